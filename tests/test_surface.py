@@ -1,4 +1,4 @@
-"""Pins every public name and signature. A line may be added to surface.txt, but never changed.
+"""Pins every public name and signature, so that none is added or changed by accident.
 
 To write the file again: python -m tests.test_surface
 """

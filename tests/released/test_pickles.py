@@ -1,0 +1,145 @@
+"""What each release pickled must open, and work, in this one."""
+
+import errno
+import pickle
+from pathlib import Path
+
+import pytest
+
+from tests.released.write_pickles import PORT
+from tests.support.proxy import Proxy
+from tests.support.servers import unique_name
+from tfenv import Env, ThreadOptions, errors
+from tfenv.fs import DirEntry, FileStatistics, FsInfo
+from tfenv.testing import DeadlockError, ScheduleFailure
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
+ENVS = ["options", "backends", "caching_over_retrying", "retrying_over_caching"]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def load(request):
+    def load(name, port=PORT):
+        data = (request.param / f"{name}.pickle").read_bytes()
+        # The port is there as text and as a number, and each must keep its length.
+        data = data.replace(b":%d" % PORT, b":%05d" % port)
+        data = data.replace(*(pickle.BININT2 + each.to_bytes(2, "little") for each in (PORT, port)))
+        # What was migrated must also survive being stored again.
+        return pickle.loads(pickle.dumps(pickle.loads(data)))
+
+    return load
+
+
+def port_of(address):
+    return int(address.rpartition(":")[2])
+
+
+def check_files(env, parent):
+    folder = f"{parent}/{unique_name()}"
+    env.create_dir(folder)
+    env.write_file(f"{folder}/a", b"some data", atomic=True)
+    env.copy_file(f"{folder}/a", f"{folder}/b")
+    env.rename_file(f"{folder}/b", f"{folder}/c")
+    assert env.get_children(folder) == ["a", "c"]
+    with env.new_random_access_file(f"{folder}/c") as file:
+        assert file.read(5, 9) == b"data"
+    env.delete_recursively(folder)
+    assert not env.file_exists(folder)
+
+
+@pytest.mark.parametrize("name", ENVS)
+class TestEnv:
+    def test_local_and_memory(self, load, name, tmp_path):
+        env = load(name)
+        check_files(env, tmp_path)
+        check_files(env, "memory:/")
+        assert env.fs_type(tmp_path) == Env().fs_type(tmp_path)
+        assert env.mounts() == Env().mounts()
+        assert env.local_temp_directories() == Env().local_temp_directories()
+
+    def test_s3(self, load, name, moto_endpoint):
+        with Proxy(moto_endpoint) as proxy:
+            env = load(name, proxy.server_port)
+            check_files(env, "s3://bucket")
+            proxy.on("PUT", 503, times=2)
+            env.write_file(f"s3://bucket/{unique_name()}", b"data")
+            assert proxy.fired == 2
+
+    def test_gcs(self, load, name, gcs_endpoint):
+        check_files(load(name, port_of(gcs_endpoint)), "gs://bucket")
+
+    def test_sftp(self, load, name, sftp_server):
+        check_files(load(name, sftp_server[0]["port"]), "sftp://")
+
+    def test_http(self, load, name, http_server):
+        address, folder = http_server
+        (folder / name).write_bytes(b"some data")
+        assert load(name).read_file(f"{address}/{name}") == b"some data"
+
+
+def test_thread_options(load):
+    assert load("options").thread_options == ThreadOptions(stack_size=1 << 20, daemon=True)
+
+
+@pytest.mark.parametrize("name", ["caching_over_retrying", "retrying_over_caching"])
+def test_wrappers_keep_their_settings(load, name, tmp_path, moto_endpoint):
+    with Proxy(moto_endpoint) as proxy:
+        env = load(name, proxy.server_port)
+        (tmp_path / "f").write_bytes(b"old")
+        assert env.read_file(tmp_path / "f") == b"old"
+        (tmp_path / "f").write_bytes(b"new")
+        assert env.read_file(tmp_path / "f") == b"old"
+        # The deadline of 2 s has room for these few attempts. The storage option's has more.
+        proxy.on("GET", 503, times=9)
+        with pytest.raises(errors.UnavailableError, match=r"attempts: \d\)"):
+            env.get_children("s3://bucket")
+
+
+def test_registered_filesystems(load, moto_endpoint):
+    env = load("registered", port_of(moto_endpoint))
+    for parent in ("data:/", "scratch:/", "minio://bucket"):
+        check_files(env, parent)
+    assert env.fs_type("minio://bucket") == "minio"
+
+
+def test_cache(load):
+    cache = load("cache")
+    for key in "abc":
+        cache.insert(key, "1234")
+    assert sorted(cache.keys()) == ["b", "c"]
+    cache.insert("d", "1234567")
+    assert list(cache.keys()) == ["d"]
+    cache.insert("e", "1")
+    cache.insert("f", "1")
+    assert sorted(cache.keys()) == ["e", "f"]
+
+
+def test_errors(load):
+    loaded = load("errors")
+    for name in set(errors.__all__) - {"Code"}:
+        error = loaded[name]
+        assert type(error) is getattr(errors, name)
+        assert (str(error), error.filename) == ("the reason: '/d/f'", "/d/f")
+    for name, builtin in [
+        ("directory", IsADirectoryError),
+        ("not a directory", NotADirectoryError),
+        ("closed", ValueError),
+        ("shut down", RuntimeError),
+    ]:
+        assert isinstance(loaded[name], errors.FailedPreconditionError)
+        assert isinstance(loaded[name], builtin)
+    left = loaded["incomplete"]
+    assert (left.errno, left.undeleted_files, left.undeleted_dirs) == (errno.EPERM, 3, 2)
+    assert type(loaded["deadlock"]) is DeadlockError
+    assert (type(loaded["schedule"]), loaded["schedule"].token) == (ScheduleFailure, "a token")
+
+
+def test_results(load):
+    statistics, entry, info, stats, code = load("results")
+    assert (type(statistics), statistics) == (FileStatistics, (3, 10**18, False))
+    assert (type(entry), entry) == (DirEntry, ("name", True, True))
+    assert info == FsInfo(
+        type="nfs", mount_point="/data", options=("rw",), is_network=True, free_bytes=7
+    )
+    assert (stats.hits, stats.misses, stats.entries) == (1, 0, 1)
+    assert code is errors.Code.NOT_FOUND
