@@ -9,8 +9,7 @@ import pytest
 
 import tfenv
 from tfenv.cache import ExpiringLRUCache
-from tfenv.testing import explore
-from tfenv.testing._sim import source
+from tfenv.testing import _source, explore
 
 UNDER_TEST = tuple(
     os.path.join(os.path.dirname(tfenv.__file__), name)
@@ -160,8 +159,8 @@ def a_cancelled_periodic_timer_stops(env):
     ],
 )
 def test_no_schedule_fails(body, preempt, monkeypatch):
-    is_users = source.is_users
-    monkeypatch.setattr(source, "is_users", lambda f: f.startswith(UNDER_TEST) or is_users(f))
+    is_users = _source.is_users
+    monkeypatch.setattr(_source, "is_users", lambda f: f.startswith(UNDER_TEST) or is_users(f))
     explore(body, runs=150, preempt=preempt)
 
 

@@ -12,8 +12,9 @@ from typing import Literal, NamedTuple
 
 from tfenv.clock import Duration
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
+from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
-from tfenv.testing._sim import interrupts, lines, simulation, source, tokens
+from tfenv.testing._sim import interrupts, lines, simulation, tokens
 from tfenv.testing._sim.failures import ScheduleFailure
 from tfenv.testing._sim.policies import Recipe, Recorder, Switch, from_recipe
 from tfenv.testing._sim.pytest_link import RunningTest
@@ -193,7 +194,7 @@ def _plans_to_show(watchdog: Watchdog, body: Body, plan: Plan, first: _Result) -
 
 def _signature(error: BaseException | None) -> object:
     """Return what two failures must share to count as the same."""
-    return error and (type(error).__qualname__, source.site_of_error(error))
+    return error and (type(error).__qualname__, _source.site_of_error(error))
 
 
 def _fingerprint(trace: Trace, error: BaseException) -> int:
@@ -216,15 +217,15 @@ def _shrunk_to(recipe: Recipe) -> str:
 
 
 def _summary(error: BaseException) -> str:
-    text = "\n".join(map(source.printable, str(error).split("\n"))).replace("\n", "\n  ")
-    site = source.site_of_error(error)
+    text = "\n".join(map(_source.printable, str(error).split("\n"))).replace("\n", "\n  ")
+    site = _source.site_of_error(error)
     return f"{type(error).__name__}: {text}".removesuffix(": ") + (f"\n  at {site}" if site else "")
 
 
 def _replay_commands(body: Body, token: str) -> str:
     commands = []
     if test := RunningTest.current:
-        address = shlex.quote(source.printable(test.address()))
+        address = shlex.quote(_source.printable(test.address()))
         commands.append(f"  pytest {address} --tfenv-replay={token}")
     if not (test and isinstance(body, MarkedTest)):
         name = getattr(body, "__name__", "")

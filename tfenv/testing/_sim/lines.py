@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from tfenv.testing._sim import source
+from tfenv.testing import _source
 from tfenv.testing._sim.scheduler import current_task
 from tfenv.testing._sim.task import Action, Task
 
@@ -28,7 +28,7 @@ def call(task: Task, function: Callable[..., object], *args: object) -> object:
 
 
 def _on_call(frame: FrameType, event: str, argument: object) -> Any:
-    return _on_line if source.runs_users_code(frame) else None
+    return _on_line if _source.runs_users_code(frame) else None
 
 
 def _on_line(frame: FrameType, event: str, argument: object) -> Any:

@@ -11,10 +11,10 @@ from types import FrameType
 from typing import Any
 
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
-from tfenv.testing._sim import source
+from tfenv.testing import _source
 from tfenv.testing._sim.failures import DeadlockError
-from tfenv.testing._sim.source import Site
 from tfenv.testing._sim.task import Action, Hold, Task, Wait
+from tfenv.testing._source import Site
 
 _MAX_LISTED = 20
 
@@ -53,12 +53,12 @@ def stuck(task: Task, seconds: float) -> DeadlineExceededError:
         f"thread {task.thread.name!r} is stuck: it ran or blocked for stuck_after={seconds:g} real"
         " seconds without a switch. It may be spinning, or blocked on something real, such as a"
         " socket, a process or a thread from before the simulation; if the work is just long,"
-        f" raise stuck_after\n{_lines(task, source.frame_of(task.ident))}"
+        f" raise stuck_after\n{_lines(task, _source.frame_of(task.ident))}"
     )
 
 
 def abandoned(task: Task) -> str:
-    lines = _lines(task, source.frame_of(task.ident))
+    lines = _lines(task, _source.frame_of(task.ident))
     return f"thread {task.thread.name!r} would not unwind, and was abandoned\n{lines}"
 
 
@@ -68,7 +68,7 @@ def raised_in(thread: threading.Thread, origin: Site | None) -> str:
 
 
 def also_raised(thread: threading.Thread, error: BaseException) -> str:
-    site = source.site_of_error(error)
+    site = _source.site_of_error(error)
     return f"Simulated thread {thread.name!r} also raised {error!r}" + (
         f" at {site}" if site else ""
     )
@@ -105,7 +105,7 @@ def _threads(tasks: Collection[Task], holds: Holds, first: Task | None = None) -
 
 
 def _waiting(task: Task, wait: Wait, holds: Holds, frame: FrameType | None) -> str:
-    site = source.site_of(frame)
+    site = _source.site_of(frame)
     doing = f"waits in {site.call} for" if site and site.call else "waits for"
     if wait.action is Action.JOIN:
         return f"{doing} {_name(task.scheduler.tasks[id(wait.resource)])} to end"
@@ -127,7 +127,7 @@ def _held(waiter: Task, hold: Hold | None) -> str:
 
 
 def _lines(task: Task, frame: FrameType | None) -> str:
-    site = source.site_of(frame)
+    site = _source.site_of(frame)
     lines = [f"at {site}"] if site else []
     if task.wait is not None and task.wait.action is Action.EVENT_LOOP:
         lines += [f"a task awaits at {each}" for each in _awaiting_sites(frame)[:_MAX_LISTED]]
@@ -139,7 +139,7 @@ def _lines(task: Task, frame: FrameType | None) -> str:
 def _awaiting_sites(frame: FrameType | None) -> list[Site]:
     """Return the user's line in each task of the event loop that `frame` is running."""
     sites = []
-    for each in source.stack(frame):
+    for each in _source.stack(frame):
         if each.f_code.co_qualname == "BaseEventLoop._run_once":
             for task in asyncio.all_tasks(each.f_locals["self"]):
                 sites += [site for site in _awaits(task.get_coro()) if site.is_users][-1:]

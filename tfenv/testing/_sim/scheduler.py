@@ -22,10 +22,10 @@ from tfenv.clock import Clock
 from tfenv.testing._sim import one_cpu, real, reports
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.policies import Policy
-from tfenv.testing._sim.source import Site
 from tfenv.testing._sim.task import Action, Hold, Task, Wait
 from tfenv.testing._sim.virtual_time import VirtualTime
 from tfenv.testing._sim.waits import Waits
+from tfenv.testing._source import Site
 
 __tracebackhide__ = True
 

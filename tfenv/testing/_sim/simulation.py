@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, NoReturn
 from tfenv.clock import NANOS_PER_SECOND, Duration, to_nanos
 from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
+from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
-from tfenv.testing._sim import interrupts, reports, source, substitutions, threads
+from tfenv.testing._sim import interrupts, reports, substitutions, threads
 from tfenv.testing._sim.clock import SimulatedClock
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.policies import Policy, RandomPolicy
@@ -74,7 +75,7 @@ def simulation(
 @contextlib.contextmanager
 def stage(stuck_after_seconds: float) -> Iterator[Watchdog]:
     """Set up what any number of runs can share: the stand-ins, and a watchdog."""
-    claim = [source.site_of(sys._getframe())]
+    claim = [_source.site_of(sys._getframe())]
     if (holder := _stage_claim.setdefault("holder", claim)) is not claim:
         raise reports.nested(outer=holder[0], inner=claim[0])
     random_state = random.getstate()

@@ -12,7 +12,7 @@ from tfenv.testing._sim import real
 
 if TYPE_CHECKING:
     from tfenv.testing._sim.scheduler import Scheduler
-    from tfenv.testing._sim.source import Site
+    from tfenv.testing._source import Site
 
 
 class Action(enum.Enum):

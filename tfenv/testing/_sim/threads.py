@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tfenv.testing._sim import lines, one_cpu, real, reports, source
+from tfenv.testing import _source
+from tfenv.testing._sim import lines, one_cpu, real, reports
 from tfenv.testing._sim.callers import switch_point
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.locks import deadline_of
@@ -28,7 +29,7 @@ def start(thread: threading.Thread) -> None:
     scheduler = parent.scheduler
     if scheduler.ending:
         raise Unwind
-    origin = source.site_of(sys._getframe(1))
+    origin = _source.site_of(sys._getframe(1))
     child = scheduler.new_task(
         thread, origin if origin and origin.is_users else parent.origin or origin
     )

@@ -8,7 +8,8 @@ import sys
 import zlib
 from typing import NamedTuple
 
-from tfenv.testing._sim import reports, source
+from tfenv.testing import _source
+from tfenv.testing._sim import reports
 from tfenv.testing._sim.task import Action, Task
 
 _MAX_ROWS = 60
@@ -44,7 +45,7 @@ class Trace:
         latest = self._latest.get(task)
         if latest and latest is not self._rows[-1] and _is_yet_to_happen(latest):
             self._add(task, latest.site, latest.actions[-1])
-        self._add(task, None if action is Action.END else source.site_of(sys._getframe()), action)
+        self._add(task, None if action is Action.END else _source.site_of(sys._getframe()), action)
 
     def _add(self, task: Task, site: source.Site | None, action: Action) -> None:
         row = _Row(task, site, task.scheduler.time.elapsed_seconds(), [action])
@@ -61,7 +62,7 @@ class Trace:
         rows = list(self._rows)
         names = reports.distinct_names(self._latest)
         table = [
-            (source.printable(names[row.task]), *_cells(row, following))
+            (_source.printable(names[row.task]), *_cells(row, following))
             for row, following in itertools.zip_longest(rows, rows[1:])
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -10,7 +10,8 @@ import sys
 import threading
 from typing import Any, Self
 
-from tfenv.testing._sim import real, reports, source
+from tfenv.testing import _source
+from tfenv.testing._sim import real, reports
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.scheduler import Scheduler
 from tfenv.testing._sim.task import Task
@@ -113,5 +114,5 @@ class Watchdog:
 
 
 def _is_being_debugged(task: Task) -> bool:
-    frames = source.stack(source.frame_of(task.ident))
+    frames = _source.stack(_source.frame_of(task.ident))
     return any(str(f.f_globals.get("__name__")).partition(".")[0] in _DEBUGGERS for f in frames)

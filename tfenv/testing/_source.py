@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-_SIMULATOR = os.path.dirname(__file__) + os.sep
-_TFENV = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_SIMULATOR = os.path.join(os.path.dirname(__file__), "_sim", "")
+_TFENV = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 
