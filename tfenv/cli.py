@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tfenv._text import printable
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.env import Env
 from tfenv.errors import OpError, redact
@@ -58,7 +59,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(_printable(redact(message)))
+        super().error(_for_terminal(redact(message)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -177,15 +178,14 @@ def _in_units(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
-def _printable(text: str) -> str:
+def _for_terminal(text: str) -> str:
     """Escape line breaks, terminal controls, and what the output's encoding lacks."""
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _say(line: str) -> None:
-    print(_printable(line))
+    print(_for_terminal(line))
 
 
 def _say_json(value: object) -> None:
@@ -193,7 +193,7 @@ def _say_json(value: object) -> None:
 
 
 def _say_table(rows: list[list[str]]) -> None:
-    cells = [[_printable(cell) for cell in row] for row in rows]
+    cells = [[_for_terminal(cell) for cell in row] for row in rows]
     # One very long cell pushes only its own row out of line.
     widths = [
         max((len(cell) for cell in column if len(cell) <= _WIDEST_ALIGNED_CELL), default=0)
@@ -205,4 +205,4 @@ def _say_table(rows: list[list[str]]) -> None:
 
 def _complain(message: str) -> None:
     if sys.stderr:  # If it is closed, `print` would mix the message into the results.
-        print(f"{_PROGRAM}: {_printable(message)}", file=sys.stderr)
+        print(f"{_PROGRAM}: {_for_terminal(message)}", file=sys.stderr)

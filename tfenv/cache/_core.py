@@ -6,13 +6,13 @@ import contextlib
 import functools
 import inspect
 import math
-import operator
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from types import CoroutineType
 from typing import Any, Generic, TypeVar
 
+from tfenv._checks import whole_number
 from tfenv._fork import call_after_fork
 from tfenv.cache._flight import ABANDONED, Flight
 from tfenv.cache._store import Reason, Removal, Store
@@ -50,8 +50,8 @@ class CacheCore(Generic[K, V]):
     ) -> None:
         self._max_age = max_age
         self._max_age_nanos = age_in_nanos(max_age)
-        self._max_entries = _count(max_entries, "max_entries")
-        self._max_size = _count(max_size, "max_size")
+        self._max_entries = whole_number(max_entries, "max_entries", at_least=0)
+        self._max_size = whole_number(max_size, "max_size", at_least=0)
         if clock is not None and not isinstance(clock, Clock):
             raise InvalidArgumentError(f"clock must be a Clock, such as env.clock, not {clock!r}")
         for name, function in ("size_of", size_of), ("on_evict", on_evict):
@@ -112,7 +112,9 @@ class CacheCore(Generic[K, V]):
             raise errors[0]
 
     def _measure(self, value: V) -> int:
-        return 0 if self._size_of is None else _count(self._size_of(value), "a value's size")
+        if self._size_of is None:
+            return 0
+        return whole_number(self._size_of(value), "a value's size", at_least=0)
 
     def _compute_once(self, key: K, compute: Callable[[K], V]) -> V:
         value: V = ABANDONED
@@ -231,12 +233,6 @@ def _refuse_coroutine(value: object) -> None:
 
 def age_in_nanos(max_age: Duration) -> float:
     return math.inf if max_age == math.inf else to_nanos(max_age, "max_age")
-
-
-def _count(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
-        raise InvalidArgumentError(f"{what} must be an integer of 0 or more, not {value!r}")
-    return operator.index(value)
 
 
 def _length(value: Any) -> int:

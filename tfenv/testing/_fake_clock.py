@@ -9,8 +9,9 @@ import threading
 from collections.abc import Callable
 from typing import final
 
+from tfenv._checks import whole_number
 from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos
-from tfenv.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
+from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 
 # Far from any likely wall time, so that code which mixes the two fails at once.
 MONOTONIC_ORIGIN_NANOS = 1_000_000 * NANOS_PER_SECOND
@@ -90,9 +91,7 @@ class FakeClock(Clock):
         One whose time has come does not count. Raise `DeadlineExceededError` if they are not
         there within `stall_timeout` real seconds.
         """
-        if not isinstance(count, int) or count < 0:
-            raise InvalidArgumentError(f"count must be an int of 0 or more, not {count!r}")
-        self._wait_for_sleepers(count)
+        self._wait_for_sleepers(whole_number(count, "count", at_least=0))
 
     def wait_idle(self) -> None:
         """Inside `simulate`, return once all other threads are blocked. No time passes.

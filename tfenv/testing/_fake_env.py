@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn, cast, final
 
+from tfenv._checks import check_seed, whole_number
 from tfenv.clock import Clock, Duration
 from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError
@@ -73,10 +74,10 @@ class FakeEnv(Env):
         cpu_count: int = 4,
         memory_limit: int | None = None,
     ) -> None:
-        _check_int("seed", seed)
-        _check_int("cpu_count", cpu_count, least=1)
+        check_seed(seed)
+        cpu_count = whole_number(cpu_count, "cpu_count", at_least=1)
         if memory_limit is not None:
-            _check_int("memory_limit", memory_limit, least=1)
+            memory_limit = whole_number(memory_limit, "memory_limit", at_least=1)
         self._boot(FakeClock(now), _FakeHost(str(seed), cpu_count, memory_limit))
 
     @classmethod
@@ -169,7 +170,7 @@ class FakeEnv(Env):
         if not isinstance(type, str) or not type:
             raise InvalidArgumentError(f"type must be a name, such as 'nfs', not {type!r}")
         if capacity is not None:
-            _check_int("capacity", capacity, least=0)
+            capacity = whole_number(capacity, "capacity", at_least=0)
         self._backends.posix.mount(name, Mount(type, capacity, bool(read_only)))
 
     def crash(self) -> FakeEnv:
@@ -196,9 +197,3 @@ class FakeEnv(Env):
             yield recording
         finally:
             recording._stop()
-
-
-def _check_int(name: str, value: object, least: int | None = None) -> None:
-    if not isinstance(value, int) or (least is not None and value < least):
-        wanted = "an int" if least is None else f"an int of {least} or more"
-        raise InvalidArgumentError(f"{name} must be {wanted}, not {value!r}")

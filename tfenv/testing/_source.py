@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
+from tfenv._text import printable
+
 _SIMULATOR = os.path.join(os.path.dirname(__file__), "_sim", "")
 _TFENV = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -90,11 +92,6 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def frame_of(thread_ident: int | None) -> FrameType | None:
     return sys._current_frames().get(thread_ident or 0)
-
-
-def printable(text: str) -> str:
-    """Escape line breaks and terminal controls."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _is_installed(filename: str) -> bool:

@@ -1,18 +1,8 @@
 """Checks of arguments that threads, pools and timers share."""
 
 import inspect
-import operator
-from typing import Any
 
 from tfenv.errors import InvalidArgumentError
-
-
-def whole_number(value: Any, what: str, *, at_least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < at_least:
-        raise InvalidArgumentError(
-            f"{what} must be an integer of at least {at_least}, not {value!r}"
-        )
-    return operator.index(value)
 
 
 def check_callable(fn: object) -> None:

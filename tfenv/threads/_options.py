@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import final
 
+from tfenv._checks import whole_number
 from tfenv.errors import InvalidArgumentError
-from tfenv.threads._checks import whole_number
 
 _SMALLEST_STACK = 32 * 1024  # CPython's.
 

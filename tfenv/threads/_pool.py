@@ -10,8 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import ParamSpec, TypeVar, final
 
+from tfenv._checks import whole_number
 from tfenv.errors import CancelledError
-from tfenv.threads._checks import check_callable, check_name, check_not_async, whole_number
+from tfenv.threads._checks import check_callable, check_name, check_not_async
 from tfenv.threads._crew import Crew, PoolShutDownError
 from tfenv.threads._launch import Launcher
 from tfenv.threads._options import ThreadOptions

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Literal, TypeVar, final, get_args
 
+from tfenv._checks import whole_number
 from tfenv.clock import Clock, Duration, to_nanos
 from tfenv.errors import InvalidArgumentError, from_errno, redact
 from tfenv.fs._paths import PathLike, to_text
@@ -120,8 +121,8 @@ class Faults:
     def _schedule(
         self, key: str, nth: int | None, probability: float | None
     ) -> Callable[[int], bool]:
-        if nth is not None and (type(nth) is not int or nth < 1):
-            raise InvalidArgumentError(f"nth must be an int of 1 or more, not {nth!r}")
+        if nth is not None:
+            whole_number(nth, "nth", at_least=1)
         if probability is None:
             return lambda call: nth in (None, call)
         if nth is not None:

@@ -7,7 +7,8 @@ import reprlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, final
 
-from tfenv.errors import FailedPreconditionError, InvalidArgumentError
+from tfenv._checks import whole_number
+from tfenv.errors import FailedPreconditionError
 from tfenv.testing._disk.cuts import Cut, Outcome
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.journal import Image, Marked
@@ -78,9 +79,7 @@ class Recording:
         states come first. If there are more than `limit`, these are a sample that the Env's seed
         fixes. States are built one at a time. Call it after the block.
         """
-        if not isinstance(limit, int) or limit < 1:
-            raise InvalidArgumentError(f"limit must be an int of 1 or more, not {limit!r}")
-        self._limit = limit
+        self._limit = whole_number(limit, "limit", at_least=1)
         self._search = self._new_search()
         return map(self._state, self._search.outcomes())
 

@@ -6,6 +6,7 @@ import linecache
 import os
 from typing import NamedTuple
 
+from tfenv._text import printable
 from tfenv.errors import redact
 from tfenv.testing._disk.journal import (
     Edited,
@@ -52,7 +53,7 @@ class Report:
         if not losses:
             lines.append("All that was done on disk until then survived.")
         lines += [f"What {place!r} held is gone: it is only memory." for place in self._volatile()]
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(_shown, lines))
 
     def in_brief(self) -> str:
         step, losses = self._steps[self._cut], self._losses()
@@ -61,7 +62,7 @@ class Report:
             text += f"; {losses[0].why}: {losses[0].what}{_at(losses[0].site)}"
         if len(self._damages) > 1:
             text += f", and {len(self._damages) - 1} more"
-        return _printable(text)
+        return _shown(text)
 
     def _losses(self) -> list[_Loss]:
         numbers = sorted(self._damages)[:_MOST_LOSSES_SHOWN]
@@ -130,5 +131,5 @@ def _quote(site: Site | None, indent: str) -> list[str]:
     return [f"{indent}{filename}:{site.line}: {source}".removesuffix(": ")]
 
 
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in redact(text))
+def _shown(text: str) -> str:
+    return printable(redact(text))

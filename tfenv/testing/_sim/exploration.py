@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
+from tfenv._checks import check_seed, whole_number
+from tfenv._text import printable
 from tfenv.clock import Duration
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
@@ -54,9 +56,9 @@ def explore(
         ScheduleFailure: A run failed. Passing does not prove that none can.
     """
     _check_body(body)
-    simulation.check_seed(seed)
-    simulation.check_positive(runs, "runs")
-    simulation.check_positive(max_steps, "max_steps")
+    check_seed(seed)
+    runs = whole_number(runs, "runs", at_least=1)
+    max_steps = whole_number(max_steps, "max_steps", at_least=1)
     stuck_after_seconds = simulation.stuck_after_seconds(stuck_after)
     if preempt not in ("sync", "lines"):
         raise InvalidArgumentError(f"preempt must be 'sync' or 'lines', not {preempt!r}")
@@ -217,7 +219,7 @@ def _shrunk_to(recipe: Recipe) -> str:
 
 
 def _summary(error: BaseException) -> str:
-    text = "\n".join(map(_source.printable, str(error).split("\n"))).replace("\n", "\n  ")
+    text = "\n".join(map(printable, str(error).split("\n"))).replace("\n", "\n  ")
     site = _source.site_of_error(error)
     return f"{type(error).__name__}: {text}".removesuffix(": ") + (f"\n  at {site}" if site else "")
 
@@ -225,7 +227,7 @@ def _summary(error: BaseException) -> str:
 def _replay_commands(body: Body, token: str) -> str:
     commands = []
     if test := RunningTest.current:
-        address = shlex.quote(_source.printable(test.address()))
+        address = shlex.quote(printable(test.address()))
         commands.append(f"  pytest {address} --tfenv-replay={token}")
     if not (test and isinstance(body, MarkedTest)):
         name = getattr(body, "__name__", "")

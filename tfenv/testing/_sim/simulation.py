@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
+from tfenv._checks import check_seed, whole_number
 from tfenv.clock import NANOS_PER_SECOND, Duration, to_nanos
 from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
@@ -31,7 +32,7 @@ _PREEMPT_PROBABILITY = 0.05
 _PATIENCE_SECONDS = 1.0
 
 # Holds one entry, the line that set up the stage, while there is one.
-_stage_claim: dict[str, list[source.Site | None]] = {}
+_stage_claim: dict[str, list[_source.Site | None]] = {}
 
 
 @contextlib.contextmanager
@@ -64,7 +65,7 @@ def simulation(
 ) -> Iterator[Run]:
     """Do what `simulate` does, but yield the run."""
     check_seed(seed)
-    check_positive(max_steps, "max_steps")
+    max_steps = whole_number(max_steps, "max_steps", at_least=1)
     seconds = stuck_after_seconds(stuck_after)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
     patience = min(_PATIENCE_SECONDS, seconds / 2)
@@ -182,16 +183,6 @@ def _raise_as_it_is(error: BaseException) -> NoReturn:
         raise error
     finally:
         error.__context__ = context  # Raising has made it the Unwind that is being handled.
-
-
-def check_seed(seed: object) -> None:
-    if not isinstance(seed, int):
-        raise InvalidArgumentError(f"seed must be an int, not {seed!r}")
-
-
-def check_positive(count: object, what: str) -> None:
-    if not isinstance(count, int) or count < 1:
-        raise InvalidArgumentError(f"{what} must be an int of 1 or more, not {count!r}")
 
 
 def stuck_after_seconds(stuck_after: Duration) -> float:

@@ -8,6 +8,7 @@ import sys
 import zlib
 from typing import NamedTuple
 
+from tfenv._text import printable
 from tfenv.testing import _source
 from tfenv.testing._sim import reports
 from tfenv.testing._sim.task import Action, Task
@@ -28,7 +29,7 @@ class _Row(NamedTuple):
     """Consecutive steps of one thread on one line."""
 
     task: Task
-    site: source.Site | None
+    site: _source.Site | None
     elapsed_seconds: float
     actions: list[Action]
 
@@ -47,7 +48,7 @@ class Trace:
             self._add(task, latest.site, latest.actions[-1])
         self._add(task, None if action is Action.END else _source.site_of(sys._getframe()), action)
 
-    def _add(self, task: Task, site: source.Site | None, action: Action) -> None:
+    def _add(self, task: Task, site: _source.Site | None, action: Action) -> None:
         row = _Row(task, site, task.scheduler.time.elapsed_seconds(), [action])
         if self._rows and _is_same_line(self._rows[-1], row):
             earlier = self._rows.pop()
@@ -62,7 +63,7 @@ class Trace:
         rows = list(self._rows)
         names = reports.distinct_names(self._latest)
         table = [
-            (_source.printable(names[row.task]), *_cells(row, following))
+            (printable(names[row.task]), *_cells(row, following))
             for row, following in itertools.zip_longest(rows, rows[1:])
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
