@@ -9,13 +9,13 @@ from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, cast
 from tfenv import clock as clocks
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK, Clock, Duration
 from tfenv.errors import InvalidArgumentError
-from tfenv.fs import _copy, _recipes, _trees
 from tfenv.fs._backends import RealBackends, StorageOptions
-from tfenv.fs._handles import RandomAccessFile, WritableFile, open_writable
+from tfenv.fs._files.handles import RandomAccessFile, WritableFile, open_writable
+from tfenv.fs._files.streams import open_stream
 from tfenv.fs._interface import FileStatistics, FileSystem, Progress
+from tfenv.fs._ops import copies, misc, trees
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._registry import Backends, Registry
-from tfenv.fs._streams import open_stream
 from tfenv.host import Host
 
 if TYPE_CHECKING:
@@ -212,7 +212,7 @@ class Env:
         The file is created if need be, and stays. Past `timeout` it is `DeadlineExceededError`,
         and on a backend without locks `UnimplementedError`.
         """
-        return _recipes.locked(*self._files.resolve(path), self._clock, timeout)
+        return misc.locked(*self._files.resolve(path), self._clock, timeout)
 
     # Whole files
 
@@ -224,7 +224,7 @@ class Env:
     def write_file(self, path: PathLike, data: Buffer, *, atomic: bool = False) -> None:
         """Create or replace a file with `data`. `atomic` is as for `new_writable_file`."""
         fs, name = self._files.resolve(path)
-        _copy.write_file(fs, name, data, atomic=atomic)
+        copies.write_file(fs, name, data, atomic=atomic)
 
     def copy_file(
         self,
@@ -240,12 +240,12 @@ class Env:
         `InvalidArgumentError`.
         """
         resolve = self._files.resolve
-        _copy.copy_file(*resolve(src), *resolve(dst), overwrite=overwrite, progress=progress)
+        copies.copy_file(*resolve(src), *resolve(dst), overwrite=overwrite, progress=progress)
 
     def rename_file(self, src: PathLike, dst: PathLike, *, overwrite: bool = True) -> None:
         """Move a file or directory within one filesystem, by the rules of POSIX `rename`."""
         resolve = self._files.resolve
-        _recipes.rename(*resolve(src), *resolve(dst), overwrite=overwrite)
+        misc.rename(*resolve(src), *resolve(dst), overwrite=overwrite)
 
     def delete_file(self, path: PathLike) -> None:
         """Remove a file, or a link itself."""
@@ -254,11 +254,11 @@ class Env:
 
     def file_exists(self, path: PathLike) -> bool:
         """Say whether a file or directory is there. A failure to find out is an error."""
-        return _trees.exists(*self._files.resolve(path))
+        return trees.exists(*self._files.resolve(path))
 
     def is_directory(self, path: PathLike) -> bool:
         """Say whether a directory is there. A failure to find out is an error."""
-        return _trees.is_directory(*self._files.resolve(path))
+        return trees.is_directory(*self._files.resolve(path))
 
     def stat(self, path: PathLike) -> FileStatistics:
         """Describe a file or directory, following links."""
@@ -267,13 +267,13 @@ class Env:
 
     def temp_file_name(self, suffix: str = "") -> str:
         """Create an empty file that only this user may open, and return its name."""
-        return _recipes.create_temp_file(self._files.local, self._host, suffix)
+        return misc.create_temp_file(self._files.local, self._host, suffix)
 
     # Directories
 
     def get_children(self, path: PathLike) -> list[str]:
         """Return the sorted bare names in a directory."""
-        return _trees.children(*self._files.resolve(path))
+        return trees.children(*self._files.resolve(path))
 
     def get_matching_paths(self, pattern: PathLike) -> list[str]:
         """Return the sorted paths that match `*`, `?`, `[]`, and `**` for any depth.
@@ -281,7 +281,7 @@ class Env:
         Dot files match too. A backslash escapes, and a final slash asks for directories.
         `**` does not follow links.
         """
-        from tfenv.fs._glob import matching_paths
+        from tfenv.fs._ops.patterns import matching_paths
 
         return matching_paths(*self._files.resolve(pattern), to_text(pattern))
 
@@ -290,7 +290,7 @@ class Env:
 
         Unlike `os.walk` it hides no error, not even a missing `top`.
         """
-        return _trees.walk(*self._files.resolve(top), to_text(top))
+        return trees.walk(*self._files.resolve(top), to_text(top))
 
     def create_dir(self, path: PathLike) -> None:
         """Make one directory. A name that is taken is `AlreadyExistsError`."""
@@ -319,11 +319,11 @@ class Env:
         `undeleted_dirs`. An empty path, a root, a mount point, a bare bucket and a path that
         ends in `.` or `..` are `InvalidArgumentError`.
         """
-        _trees.delete_recursively(*self._files.resolve(path))
+        trees.delete_recursively(*self._files.resolve(path))
 
     def local_temp_directories(self) -> list[str]:
         """Return the temporary directories that can be written to, best first."""
-        return _recipes.temp_directories(self._files.local, self._host)
+        return misc.temp_directories(self._files.local, self._host)
 
     # Filesystems
 
@@ -345,12 +345,12 @@ class Env:
         With `missing_ok`, a missing path gets the answer of its nearest existing ancestor.
         """
         fs, name = self._files.resolve(path)
-        return _recipes.ask_nearest(fs, name, fs._type_name, missing_ok=missing_ok)
+        return misc.ask_nearest(fs, name, fs._type_name, missing_ok=missing_ok)
 
     def fs_info(self, path: PathLike, *, missing_ok: bool = False) -> FsInfo:
         """Describe the filesystem that holds a path. `missing_ok` is as for `fs_type`."""
         fs, name = self._files.resolve(path)
-        return _recipes.ask_nearest(fs, name, fs.describe, missing_ok=missing_ok)
+        return misc.ask_nearest(fs, name, fs.describe, missing_ok=missing_ok)
 
     def mounts(self) -> list[FsInfo]:
         """Describe every mount without touching any, so sizes are None."""

@@ -14,7 +14,7 @@ import s3fs
 from tests.support.proxy import Proxy
 from tests.support.servers import put_empty_objects, s3_client, s3_options, unique_name
 from tfenv import Env, errors
-from tfenv.fs._fsspec.s3_upload import part_bytes
+from tfenv.fs._fsspec.s3.upload import part_bytes
 
 
 @pytest.fixture

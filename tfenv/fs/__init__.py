@@ -1,8 +1,10 @@
 """Files: the `FileSystem` interface, its wrappers and handles, and filesystem types."""
 
+import sys
 from typing import TYPE_CHECKING
 
-from tfenv.fs._handles import RandomAccessFile, WritableFile
+from tfenv.fs._files import handles as _handles
+from tfenv.fs._files.handles import RandomAccessFile, WritableFile
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Reader, Writer
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "Writer",
     "fs_type_from_magic",
 ]
+
+sys.modules["tfenv.fs._handles"] = _handles  # Pickles from release 1.0 use this name.
 
 if TYPE_CHECKING:
     from tfenv.fs._caching import CachingFileSystem

@@ -15,7 +15,7 @@ from tfenv.errors import AbortedError, InvalidArgumentError
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import Forwarding
 from tfenv.fs._interface import FileStatistics, FileSystem, Pacing, Reader, WriteMode, Writer
-from tfenv.fs._object_files import ObjectReader
+from tfenv.fs._objects.files import ObjectReader
 from tfenv.fs._retrier import Retrier
 
 T = TypeVar("T")

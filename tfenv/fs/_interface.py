@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, final
 
 from tfenv.errors import UnimplementedError
-from tfenv.fs import _atomic, _copy, _paths, _trees
+from tfenv.fs import _paths
+from tfenv.fs._ops import atomic, copies, trees
 
 if TYPE_CHECKING:
     from tfenv.fs._retrier import Retrier
@@ -171,27 +172,27 @@ class FileSystem(ABC):
     def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> Writer:
         """Open a writer whose bytes replace `path` all at once, on `close` alone."""
         token = os.urandom(8).hex()
-        return _atomic.SiblingWriter(self, path, token, exclusive=exclusive, durable=durable)
+        return atomic.SiblingWriter(self, path, token, exclusive=exclusive, durable=durable)
 
     def _copy_file(self, src: str, dst: str, *, overwrite: bool, progress: Progress) -> None:
-        _copy.stream(self, src, self, dst, overwrite=overwrite, progress=progress)
+        copies.stream(self, src, self, dst, overwrite=overwrite, progress=progress)
 
     def _create_dirs(self, path: str) -> None:
-        _trees.create_dirs(self, path)
+        trees.create_dirs(self, path)
 
     def _delete_tree(self, path: str) -> None:
-        _trees.delete_entry_by_entry(self, path)
+        trees.delete_entry_by_entry(self, path)
 
     def _identity(self, path: str) -> Hashable:
         """Return a value that is equal for all the names of one existing file or directory."""
-        return os.path.normpath(_paths.split_scheme(_atomic.follow_links(self, path))[1])
+        return os.path.normpath(_paths.split_scheme(atomic.follow_links(self, path))[1])
 
     def _is_root(self, path: str) -> bool:
         """Say whether `path` is the top of a filesystem or a bucket."""
         return not _paths.split_scheme(path)[1].strip("/")
 
     def _is_writable_dir(self, path: str) -> bool:
-        return _trees.is_directory(self, path) and not self.describe(path).is_read_only
+        return trees.is_directory(self, path) and not self.describe(path).is_read_only
 
     def _type_name(self, path: str) -> str:
         return self.describe(path).type

@@ -8,9 +8,9 @@ from typing import TypeVar, final
 
 from tfenv.clock import Clock, Duration, to_nanos
 from tfenv.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, NotFoundError
-from tfenv.fs import _trees
 from tfenv.fs._forwarding import Forwarding
 from tfenv.fs._interface import FileSystem, Pacing, Reader, WriteMode, Writer
+from tfenv.fs._ops import trees
 from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class RetryingFileSystem(Forwarding):
         return self._change_once(call, AlreadyExistsError, unknown)
 
     def create_dir(self, path: str) -> None:
-        settle = functools.partial(_trees.ensure_dir, self._inner, path)
+        settle = functools.partial(trees.ensure_dir, self._inner, path)
         self._change_once(lambda: self._inner.create_dir(path), AlreadyExistsError, settle)
 
     def delete_dir(self, path: str) -> None:
@@ -113,11 +113,11 @@ class RetryingFileSystem(Forwarding):
         if self._pacing == "retries":
             self._inner._delete_tree(path)
         else:
-            _trees.delete_entry_by_entry(self, path)
+            trees.delete_entry_by_entry(self, path)
 
 
 def _is_taken(fs: FileSystem, path: str) -> bool:
-    return fs.read_link(path) is not None or _trees.exists(fs, path)
+    return fs.read_link(path) is not None or trees.exists(fs, path)
 
 
 class _RetryingReader:

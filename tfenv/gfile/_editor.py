@@ -6,8 +6,8 @@ import os
 
 from tfenv.env import Env
 from tfenv.fs import WritableFile
-from tfenv.fs._copy import CHUNK_BYTES
-from tfenv.fs._finalizers import clean_up
+from tfenv.fs._files.finalizers import clean_up
+from tfenv.fs._ops.copies import CHUNK_BYTES
 
 _LARGEST_PATCH_BYTES = 64 << 20
 

@@ -11,8 +11,8 @@ from typing import IO, TYPE_CHECKING, Any, Self, final
 
 from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError, OutOfRangeError, PermissionDeniedError, redact
-from tfenv.fs._copy import as_bytes
-from tfenv.fs._handles import ClosedFileError
+from tfenv.fs._files.handles import ClosedFileError
+from tfenv.fs._ops.copies import as_bytes
 from tfenv.fs._paths import PathLike
 from tfenv.gfile._editor import Editor
 from tfenv.gfile._functions import clean

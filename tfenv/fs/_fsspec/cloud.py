@@ -9,8 +9,8 @@ from typing import Self
 
 from tfenv.errors import AbortedError, InvalidArgumentError, NotFoundError, UnavailableError
 from tfenv.fs._fsspec.requests import Requests
+from tfenv.fs._objects.store import Condition, Expect, Object, Store, conflict
 from tfenv.fs._retrier import Retrier
-from tfenv.fs._store import Condition, Expect, Object, Store, conflict
 from tfenv.fs._types import FsInfo
 
 _MAX_KEY_BYTES = 1024

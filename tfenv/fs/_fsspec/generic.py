@@ -19,13 +19,13 @@ import fsspec
 
 from tfenv.clock import signed_nanos
 from tfenv.errors import NotFoundError, OpError, UnimplementedError, from_errno
-from tfenv.fs._atomic import TEMPORARY_PREFIX
-from tfenv.fs._copy import CHUNK_BYTES
-from tfenv.fs._finalizers import holding_up_requests
+from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import PerProcess, translating
+from tfenv.fs._objects.store import Condition, Expect, Moves, Names, Object, Store, conflict
+from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._ops.trees import ABSENT
 from tfenv.fs._retrier import TRANSIENT, Retrier
-from tfenv.fs._store import Condition, Expect, Moves, Names, Object, Store, conflict
-from tfenv.fs._trees import ABSENT
 from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")

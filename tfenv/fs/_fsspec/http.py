@@ -19,11 +19,11 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from tfenv.clock import signed_nanos
 from tfenv.errors import AbortedError, from_errno
-from tfenv.fs._atomic import naming
 from tfenv.fs._fsspec.client import PerProcess, from_status, translating
 from tfenv.fs._fsspec.cloud import whole_range
 from tfenv.fs._fsspec.requests import Pulse, Requests, receive, receive_into, translate_aiohttp
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Pacing, Reader, WriteMode
+from tfenv.fs._ops.atomic import naming
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._types import FsInfo
 

@@ -15,7 +15,7 @@ from fsspec.implementations.memory import MemoryFile
 
 from tfenv.clock import signed_nanos
 from tfenv.errors import OpError, from_errno
-from tfenv.fs._store import Condition, Expect, Names, Object, Store, conflict
+from tfenv.fs._objects.store import Condition, Expect, Names, Object, Store, conflict
 from tfenv.fs._types import FsInfo
 
 # Makes a write's check and its effect one step. fsspec's store is shared by every Env.

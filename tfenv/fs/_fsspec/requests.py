@@ -19,7 +19,7 @@ import fsspec.asyn
 
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.errors import DeadlineExceededError, OpError, UnavailableError
-from tfenv.fs._finalizers import this_thread
+from tfenv.fs._files.finalizers import this_thread
 from tfenv.fs._fsspec.client import PerProcess, refuse_if_finalizing, translate_local, translating
 from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tfenv.errors import OpError
 from tfenv.fs import _paths
-from tfenv.fs._atomic import SiblingWriter
 from tfenv.fs._interface import (
     DirEntry,
     FileStatistics,
@@ -20,7 +19,8 @@ from tfenv.fs._interface import (
     Writer,
 )
 from tfenv.fs._objects import ObjectFileSystem
-from tfenv.fs._store import Names, Object
+from tfenv.fs._objects.store import Names, Object
+from tfenv.fs._ops.atomic import SiblingWriter
 from tfenv.testing._disk.faults import Faults, Op
 from tfenv.testing._disk.posix_files import PosixWriter
 from tfenv.testing._disk.store import FakeStore

@@ -7,7 +7,7 @@ import errno
 from typing import TYPE_CHECKING
 
 from tfenv.errors import InvalidArgumentError, OpError, from_errno
-from tfenv.fs._store import Condition, Expect, Names, Object, Store, conflict
+from tfenv.fs._objects.store import Condition, Expect, Names, Object, Store, conflict
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, File
 

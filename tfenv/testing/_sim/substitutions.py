@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfenv.clock import SystemClock
-from tfenv.fs import _streams
+from tfenv.fs._files import streams as _streams
 from tfenv.testing._sim import (
     callers,
     clock,

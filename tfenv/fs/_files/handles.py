@@ -10,8 +10,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Self, final
 
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
-from tfenv.fs._copy import as_bytes
-from tfenv.fs._finalizers import clean_up, report_lost_work
+from tfenv.fs._files.finalizers import clean_up, report_lost_work
+from tfenv.fs._ops.copies import as_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from tfenv.errors import InvalidArgumentError, redact
-from tfenv.fs._handles import ClosedFileError, RandomAccessFile, WritableFile, open_writable
+from tfenv.fs._files.handles import ClosedFileError, RandomAccessFile, WritableFile, open_writable
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer

@@ -17,10 +17,10 @@ from tfenv.errors import (
     from_errno,
     from_os_error,
 )
-from tfenv.fs import _copy
-from tfenv.fs._atomic import SiblingWriter
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress, WriteMode, Writer
-from tfenv.fs._local_files import READ_FLAGS, LocalReader, LocalWriter, read_to_end, send_all
+from tfenv.fs._local.files import READ_FLAGS, LocalReader, LocalWriter, read_to_end, send_all
+from tfenv.fs._ops import copies
+from tfenv.fs._ops.atomic import SiblingWriter
 
 if TYPE_CHECKING:
     from tfenv.fs._types import FsInfo
@@ -113,7 +113,7 @@ class LocalFileSystem(FileSystem):
             if overwrite:
                 os.replace(src, dst)
             else:
-                from tfenv.fs._local_calls import rename_without_replacing
+                from tfenv.fs._local.calls import rename_without_replacing
 
                 rename_without_replacing(src, dst)
         except _FAILURES as error:
@@ -131,7 +131,7 @@ class LocalFileSystem(FileSystem):
     def lock(self, path: str, *, blocking: bool) -> Callable[[], None] | None:
         if sys.platform == "win32":
             return super().lock(path, blocking=blocking)
-        from tfenv.fs._local_calls import lock_file
+        from tfenv.fs._local.calls import lock_file
 
         return _call(path, lock_file, path, blocking=blocking)
 
@@ -183,11 +183,11 @@ class LocalFileSystem(FileSystem):
     def _copy_file(self, src: str, dst: str, *, overwrite: bool, progress: Progress) -> None:
         with contextlib.closing(self.open_read(src)) as reader:
             writer, sibling = self._open_sibling(dst, exclusive=not overwrite, durable=False)
-            with _copy.completing(writer):
+            with copies.completing(writer):
                 if not writer.replaces:
                     sibling.set_permissions(reader.permissions())
                 if not send_all(reader, sibling, dst, progress):
-                    _copy.pump(reader, writer, progress)
+                    copies.pump(reader, writer, progress)
 
     def _identity(self, path: str) -> Hashable:
         found = _call(path, os.stat, path)

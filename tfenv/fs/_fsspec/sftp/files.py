@@ -9,9 +9,9 @@ import paramiko
 from paramiko import sftp as protocol
 
 from tfenv.errors import AbortedError, UnavailableError, UnimplementedError
-from tfenv.fs._atomic import naming
 from tfenv.fs._fsspec.client import PerProcess
-from tfenv.fs._fsspec.sftp_session import Client, Session, read_attributes
+from tfenv.fs._fsspec.sftp.session import Client, Session, read_attributes
+from tfenv.fs._ops.atomic import naming
 
 _BLOCK_BYTES = 1 << 15  # The most that every server must accept in one request.
 _TURN_BYTES = 1 << 20  # After this much, other threads get the connection.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tfenv.fs._atomic import naming
-from tfenv.fs._copy import ignore_progress
-from tfenv.fs._store import Condition, Object, Store, Upload
+from tfenv.fs._objects.store import Condition, Object, Store, Upload
+from tfenv.fs._ops.atomic import naming
+from tfenv.fs._ops.copies import ignore_progress
 
 
 class ObjectReader:

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfenv.errors import InvalidArgumentError, OpError, UnavailableError
-from tfenv.fs._copy import ignore_progress
 from tfenv.fs._fsspec.client import PerProcess
 from tfenv.fs._fsspec.cloud import CloudStore, expecting, whole_range
 from tfenv.fs._fsspec.requests import Pulse, Request, Requests, receive
-from tfenv.fs._fsspec.s3_calls import address, call, classify, connect, describe, from_code, sender
-from tfenv.fs._fsspec.s3_upload import COPY_BYTES_PER_SECOND, S3Upload
+from tfenv.fs._fsspec.s3.calls import address, call, classify, connect, describe, from_code, sender
+from tfenv.fs._fsspec.s3.upload import COPY_BYTES_PER_SECOND, S3Upload
 from tfenv.fs._interface import Progress
+from tfenv.fs._objects.store import Condition, Expect, Moves, Names, Object, conflict
+from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import TRANSIENT
-from tfenv.fs._store import Condition, Expect, Moves, Names, Object, conflict
 
 _KEYS_PER_DELETE = 1000
 _DELETES_AT_ONCE = 4

@@ -18,7 +18,6 @@ from google.auth import exceptions as auth
 from tfenv import errors
 from tfenv.clock import signed_nanos
 from tfenv.errors import NotFoundError, OpError
-from tfenv.fs._copy import ignore_progress
 from tfenv.fs._fsspec.client import PerProcess, from_status
 from tfenv.fs._fsspec.cloud import CloudStore, Parts, expecting, whole_range
 from tfenv.fs._fsspec.requests import (
@@ -31,8 +30,9 @@ from tfenv.fs._fsspec.requests import (
     translate_aiohttp,
 )
 from tfenv.fs._interface import Progress
+from tfenv.fs._objects.store import Condition, Expect, Names, Object
+from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import TRANSIENT
-from tfenv.fs._store import Condition, Expect, Names, Object
 
 _CHUNK_BYTES = 8 << 20  # Must be a multiple of 256 KiB.
 _REWRITE_BYTES = 64 << 20

@@ -13,7 +13,7 @@ from tfenv.clock import signed_nanos
 from tfenv.errors import OpError
 from tfenv.fs._fsspec.client import from_status
 from tfenv.fs._fsspec.requests import Body, Pulse, Send, new_socket, translate_aiohttp
-from tfenv.fs._store import Object
+from tfenv.fs._objects.store import Object
 
 # Codes that mean something other than their HTTP status does.
 _STATUS_OF_CODE = {

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tfenv.errors import AbortedError, AlreadyExistsError, OpError
-from tfenv.fs._copy import CHUNK_BYTES, ignore_progress
+from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
 
 if TYPE_CHECKING:
     from tfenv.fs._interface import Progress

@@ -10,9 +10,9 @@ from typing import Any
 from tfenv.errors import AbortedError, NotFoundError, OutOfRangeError, PermissionDeniedError
 from tfenv.fs._fsspec.cloud import Parts, expecting
 from tfenv.fs._fsspec.requests import Pulse, Request, Requests
-from tfenv.fs._fsspec.s3_calls import address, call, sender
+from tfenv.fs._fsspec.s3.calls import address, call, sender
 from tfenv.fs._interface import Progress
-from tfenv.fs._store import Condition, Expect, Object
+from tfenv.fs._objects.store import Condition, Expect, Object
 
 # The slowest that a server is expected to copy, and to join parts.
 COPY_BYTES_PER_SECOND = 16 << 20

@@ -17,7 +17,7 @@ from paramiko import sftp as protocol
 
 from tfenv import errors
 from tfenv.errors import OpError
-from tfenv.fs._finalizers import holding_up_requests
+from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import refuse_if_finalizing, translate_local, translating
 
 _ERRNO_OF_STATUS = {

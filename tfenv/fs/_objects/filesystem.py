@@ -15,12 +15,13 @@ from tfenv.errors import (
     about,
     from_errno,
 )
-from tfenv.fs import _paths, _trees
-from tfenv.fs._atomic import naming
-from tfenv.fs._copy import ignore_progress
+from tfenv.fs import _paths
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Pacing, Progress, WriteMode
-from tfenv.fs._object_files import ObjectReader, ObjectWriter
-from tfenv.fs._store import Condition, Expect, Object, Store
+from tfenv.fs._objects.files import ObjectReader, ObjectWriter
+from tfenv.fs._objects.store import Condition, Expect, Object, Store
+from tfenv.fs._ops import trees
+from tfenv.fs._ops.atomic import naming
+from tfenv.fs._ops.copies import ignore_progress
 
 if TYPE_CHECKING:
     from tfenv.fs._retrier import Retrier
@@ -153,7 +154,7 @@ class ObjectFileSystem(FileSystem):
             self._store.copy(source, name, condition, progress)
 
     def _create_dirs(self, path: str) -> None:
-        _trees.ensure_dir(self, path)
+        trees.ensure_dir(self, path)
 
     def _delete_tree(self, path: str) -> None:
         try:
@@ -169,7 +170,7 @@ class ObjectFileSystem(FileSystem):
             directories = {d for left in failures for d in _ancestors(left) if len(d) >= len(name)}
             first = min(files or failures)
             failure = about(failures[first], _paths.split_scheme(path)[0] + first)
-            raise _trees.incomplete_deletion(failure, len(files), len(directories))
+            raise trees.incomplete_deletion(failure, len(files), len(directories))
         if is_tree:
             with naming(path):
                 self._sweep(name)

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tfenv.clock import Clock, Duration, to_nanos
 from tfenv.errors import DeadlineExceededError, InvalidArgumentError, NotFoundError, from_errno
-from tfenv.fs import _copy, _paths
-from tfenv.fs._atomic import follow_links
+from tfenv.fs import _paths
 from tfenv.fs._interface import FileSystem
-from tfenv.fs._trees import ABSENT
+from tfenv.fs._ops import copies
+from tfenv.fs._ops.atomic import follow_links
+from tfenv.fs._ops.trees import ABSENT
 
 if TYPE_CHECKING:
     from tfenv.host import Host
@@ -60,7 +61,7 @@ def create_temp_file(fs: FileSystem, host: Host, suffix: str) -> str:
         path = _paths.join(directories[0], f"tfenv-{host.unique_token()}{suffix}")
         with (
             contextlib.suppress(FileExistsError),
-            _copy.completing(fs.open_write(path, "x", permissions=0o600)),
+            copies.completing(fs.open_write(path, "x", permissions=0o600)),
         ):
             return path
 

@@ -23,11 +23,11 @@ from tfenv.errors import (
     from_errno,
 )
 from tfenv.fs import _paths
-from tfenv.fs._atomic import naming
 from tfenv.fs._fsspec.client import PerProcess, translating
-from tfenv.fs._fsspec.sftp_files import SftpReader, SftpWriter
-from tfenv.fs._fsspec.sftp_session import Client, Session
+from tfenv.fs._fsspec.sftp.files import SftpReader, SftpWriter
+from tfenv.fs._fsspec.sftp.session import Client, Session
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Pacing, WriteMode
+from tfenv.fs._ops.atomic import naming
 from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier
 from tfenv.fs._types import FsInfo
 

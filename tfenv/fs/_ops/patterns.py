@@ -11,8 +11,8 @@ from collections.abc import Hashable, Iterator
 from tfenv.errors import InvalidArgumentError, OpError
 from tfenv.fs import _paths
 from tfenv.fs._interface import DirEntry, FileSystem
+from tfenv.fs._ops.trees import ABSENT
 from tfenv.fs._registry import family_of
-from tfenv.fs._trees import ABSENT
 
 _MAX_PATTERN_LENGTH = 8192
 _NAMED_CLASSES = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tfenv.errors import InvalidArgumentError
-from tfenv.fs import _trees
+from tfenv.fs._ops import trees
 
 if TYPE_CHECKING:
     from tfenv.fs._interface import FileSystem, Progress, Reader, Writer
@@ -67,9 +67,7 @@ def copy_file(
     report = progress or ignore_progress
     if src_fs is not dst_fs:
         stream(src_fs, src, dst_fs, dst, overwrite=overwrite, progress=report)
-    elif (
-        overwrite and _trees.exists(dst_fs, dst) and src_fs._identity(src) == dst_fs._identity(dst)
-    ):
+    elif overwrite and trees.exists(dst_fs, dst) and src_fs._identity(src) == dst_fs._identity(dst):
         raise InvalidArgumentError("Cannot copy a file onto itself", filename=src)
     else:
         src_fs._copy_file(src, dst, overwrite=overwrite, progress=report)

@@ -1,0 +1,1 @@
+"""The open files that `Env` hands out."""

@@ -1,0 +1,3 @@
+"""The local backend."""
+
+from tfenv.fs._local.filesystem import LocalFileSystem as LocalFileSystem

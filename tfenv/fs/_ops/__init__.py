@@ -1,0 +1,1 @@
+"""Operations that are written once, over the `FileSystem` interface."""
