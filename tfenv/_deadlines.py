@@ -1,7 +1,6 @@
 """A heap of deadlines from which any item can be cancelled cheaply."""
 
 import heapq
-import itertools
 from typing import Generic, TypeVar, final
 
 T = TypeVar("T")
@@ -11,29 +10,40 @@ _SMALL_HEAP = 64
 
 @final
 class Deadlines(Generic[T]):
-    """Items in order of deadline, and then of arrival. Callers do their own locking."""
+    """Items in order of deadline, and then of arrival. Callers do their own locking.
+
+    A finalizer may add or cancel an item while its thread is inside any of these methods.
+    """
 
     def __init__(self) -> None:
+        self._last_serial = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop every item. Serial numbers are not used again, so an old one cancels nothing."""
         # The heap holds only numbers, so what is cancelled can stay in it and keep nothing alive.
         self._heap: list[tuple[int, int]] = []
         self._items: dict[int, T] = {}
-        self._serials = itertools.count()
 
     def __len__(self) -> int:
         return len(self._items)
 
     def add(self, deadline_nanos: int, item: T) -> int:
         """Return the serial number that cancels the item."""
-        serial = next(self._serials)
+        self._last_serial = serial = self._last_serial + 1
+        # The pair is made first, since allocating it may run a finalizer that replaces the heap.
+        pair = deadline_nanos, serial
         self._items[serial] = item
-        heapq.heappush(self._heap, (deadline_nanos, serial))
+        heapq.heappush(self._heap, pair)
         return serial
 
     def cancel(self, serial: int) -> T | None:
         """Take an item out and return it, or None if it has left already."""
         item = self._items.pop(serial, None)
         if len(self._heap) > 2 * len(self._items) + _SMALL_HEAP:
-            self._heap = sorted([each for each in self._heap if each[1] in self._items])
+            self._compact()
+        elif not self._items:
+            self._heap.clear()
         return item
 
     def earliest_nanos(self) -> int | None:
@@ -48,3 +58,10 @@ class Deadlines(Generic[T]):
             if serial in self._items:
                 return deadline_nanos, self._items.pop(serial)
         return None
+
+    def _compact(self) -> None:
+        last_serial, items = self._last_serial, self._items
+        live = [each for each in self._heap.copy() if each[1] in items]
+        heapq.heapify(live)
+        if last_serial == self._last_serial:  # Otherwise a finalizer added what `live` lacks.
+            self._heap = live
