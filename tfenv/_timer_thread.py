@@ -1,16 +1,13 @@
-"""A heap of deadlines, served by one thread that lives only while a call is pending."""
+"""The thread behind real timers, which lives only while a call is pending."""
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import threading
 from collections.abc import Callable
 from typing import final
 
+from tfenv._deadlines import Deadlines
 from tfenv.errors import ResourceExhaustedError
-
-_SMALL_HEAP = 64
 
 
 @final
@@ -22,15 +19,15 @@ class TimerThread:
 
     def __init__(self, monotonic_nanos: Callable[[], int]) -> None:
         self._monotonic_nanos = monotonic_nanos
-        self._serials = itertools.count()
+        self._calls: Deadlines[Callable[[], None]] = Deadlines()
+        self._wakes_at_nanos = 0
         self.reset()
 
     def reset(self) -> None:
         """Drop every pending call, in a forked child: they are the parent's to make."""
-        # Reentrant, since a finalizer may cancel while its thread holds the lock.
+        # The lock is reentrant, since a finalizer may cancel while its thread holds it.
         self._changed = threading.Condition()
-        self._deadlines: list[tuple[int, int]] = []
-        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._calls.clear()
         self._thread: threading.Thread | None = None
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
@@ -38,27 +35,17 @@ class TimerThread:
         with self._changed:
             if self._thread is None:
                 self._start()
-            self._compact()
-            serial = next(self._serials)
-            self._callbacks[serial] = callback
-            heapq.heappush(self._deadlines, (deadline_nanos, serial))
-            if self._deadlines[0][1] == serial:
+            serial = self._calls.add(deadline_nanos, callback)
+            if deadline_nanos < self._wakes_at_nanos:
                 self._changed.notify()
         return lambda: self._cancel(serial)
 
     def _cancel(self, serial: int) -> None:
         with self._changed:
-            callback = self._callbacks.pop(serial, None)
-            if callback is not None and (not self._callbacks or self._mostly_cancelled()):
+            # The variable keeps the callback, and so its finalizers, until the lock is free.
+            callback = self._calls.cancel(serial)
+            if callback is not None and not self._calls:
                 self._changed.notify()
-
-    def _mostly_cancelled(self) -> bool:
-        return len(self._deadlines) > 2 * len(self._callbacks) + _SMALL_HEAP
-
-    def _compact(self) -> None:
-        if self._mostly_cancelled():
-            self._deadlines = [each for each in self._deadlines if each[1] in self._callbacks]
-            heapq.heapify(self._deadlines)
 
     def _start(self) -> None:
         thread = threading.Thread(target=self._serve, name="tfenv-timers", daemon=True)
@@ -83,7 +70,7 @@ class TimerThread:
         try:
             callback()
         except SystemExit:
-            pass  # As in any thread it is no failure, and it must not end other timers.
+            pass  # An exit is no failure in a thread, and it must not end the other timers.
         except BaseException:
             import logging
 
@@ -92,17 +79,14 @@ class TimerThread:
 
     def _wait_for_due_call(self) -> Callable[[], None] | None:
         with self._changed:
-            if self._thread is not threading.current_thread():  # A callback forked.
-                return None
-            while self._callbacks:
-                self._compact()
-                deadline_nanos, serial = self._deadlines[0]
-                remaining_nanos = deadline_nanos - self._monotonic_nanos()
-                if remaining_nanos > 0 and serial in self._callbacks:
-                    self._changed.wait(min(remaining_nanos, 10**18) / 1e9)
-                    continue
-                heapq.heappop(self._deadlines)
-                if (callback := self._callbacks.pop(serial, None)) is not None:
-                    return callback
-            self._deadlines, self._callbacks, self._thread = [], {}, None
+            if self._thread is not threading.current_thread():
+                return None  # A callback forked, and the child's timers get a thread of their own.
+            while (deadline_nanos := self._calls.earliest_nanos()) is not None:
+                now_nanos = self._monotonic_nanos()
+                if due := self._calls.pop_due(now_nanos):
+                    return due[1]
+                self._wakes_at_nanos = deadline_nanos
+                self._changed.wait(min(deadline_nanos - now_nanos, 10**18) / 1e9)
+            self._calls.clear()  # An emptied dict keeps its memory until it is replaced.
+            self._thread = None
             return None

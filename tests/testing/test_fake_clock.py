@@ -96,7 +96,7 @@ def test_cancelled_timers_are_released(clock):
         clock.call_at(clock.monotonic_nanos() + 1, callback)()
     del callback
     assert reference() is None
-    assert clock._timers == []
+    assert clock._timers._heap == []
 
 
 def test_wall_steps_move_neither_monotonic_time_nor_timers(env, clock):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
 import threading
 from collections.abc import Callable
 from typing import final
 
 from tfenv._checks import whole_number
+from tfenv._deadlines import Deadlines
 from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 
@@ -36,9 +35,7 @@ class FakeClock(Clock):
         # Guards all that follows. It is reentrant, since a finalizer may cancel a timer.
         self._changed = threading.Condition()
         self._sleepers: list[int] = []  # Their deadlines.
-        self._timers: list[tuple[int, int]] = []  # A heap of (deadline, number).
-        self._callbacks: dict[int, Callable[[], None]] = {}  # By number; cancelled ones are gone.
-        self._numbers = itertools.count()
+        self._timers: Deadlines[Callable[[], None]] = Deadlines()
         self._advancing = threading.Lock()
         self._advancer: threading.Thread | None = None
         self._on_move: Callable[[], None] = lambda: None  # Called before anyone sees the new time.
@@ -60,10 +57,8 @@ class FakeClock(Clock):
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
         with self._changed:
-            number = next(self._numbers)
-            self._callbacks[number] = callback
-            heapq.heappush(self._timers, (deadline_nanos, number))
-        return lambda: self._cancel(number)
+            serial = self._timers.add(deadline_nanos, callback)
+        return lambda: self._cancel(serial)
 
     def advance(self, seconds: Duration) -> None:
         """Pass time, and run the timers that fall due, in deadline order, on this thread.
@@ -134,19 +129,12 @@ class FakeClock(Clock):
 
     def _pop_timer_due_by(self, target_nanos: int) -> tuple[int, Callable[[], None]] | None:
         with self._changed:
-            while self._timers and self._timers[0][0] <= target_nanos:
-                deadline_nanos, number = heapq.heappop(self._timers)
-                if number in self._callbacks:
-                    return deadline_nanos, self._callbacks.pop(number)
-        return None
+            return self._timers.pop_due(target_nanos)
 
-    def _cancel(self, number: int) -> None:
+    def _cancel(self, serial: int) -> None:
         with self._changed:
-            callback = self._callbacks.pop(number, None)
-            if len(self._timers) > 2 * len(self._callbacks):
-                self._timers = [timer for timer in self._timers if timer[1] in self._callbacks]
-                heapq.heapify(self._timers)
-        del callback  # Outside the lock, since its finalizers may use the clock.
+            callback = self._timers.cancel(serial)
+        del callback  # The callback is released outside the lock, as its finalizers may wait.
 
     def _wait_for_clock(self, nanos: int) -> None:
         with self._changed:
