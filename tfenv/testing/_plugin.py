@@ -39,7 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
         " thread schedules; the arguments are those of tfenv.testing.explore",
     )
     if (token := config.getoption("tfenv_replay")) is not None:
-        from tfenv.testing._sim.tokens import decode
+        from tfenv.testing._sim.search.tokens import decode
 
         try:
             decode(token)
@@ -129,7 +129,7 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
             yield
     finally:
         if "sim_env" in getattr(item, "fixturenames", ()):
-            from tfenv.testing._sim.rebinding import undo_what_was_covered
+            from tfenv.testing._sim.stand_ins.rebinding import undo_what_was_covered
 
             undo_what_was_covered()
 

@@ -15,7 +15,7 @@ import pytest
 from tests.testing.sim import races
 from tfenv import errors
 from tfenv.testing import DeadlockError, ScheduleFailure, explore, replay
-from tfenv.testing._sim import substitutions
+from tfenv.testing._sim.stand_ins import substitutions
 
 RACES = [
     (races.lost_update, "sync", AssertionError),

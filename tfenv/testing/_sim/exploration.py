@@ -16,14 +16,16 @@ from tfenv.clock import Duration
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
-from tfenv.testing._sim import interrupts, lines, simulation, tokens
+from tfenv.testing._sim import simulation
+from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import ScheduleFailure
-from tfenv.testing._sim.policies import Recipe, Recorder, Switch, from_recipe
 from tfenv.testing._sim.pytest_link import RunningTest
-from tfenv.testing._sim.shrinking import shrink
-from tfenv.testing._sim.tokens import Plan, Token
-from tfenv.testing._sim.trace import Trace
-from tfenv.testing._sim.watchdog import Watchdog
+from tfenv.testing._sim.report.trace import Trace
+from tfenv.testing._sim.search import tokens
+from tfenv.testing._sim.search.policies import Recipe, Recorder, Switch, from_recipe
+from tfenv.testing._sim.search.shrinking import shrink
+from tfenv.testing._sim.search.tokens import Plan, Token
+from tfenv.testing._sim.stand_ins import interrupts, lines
 
 __tracebackhide__ = True
 

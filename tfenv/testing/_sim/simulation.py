@@ -15,15 +15,16 @@ from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
-from tfenv.testing._sim import interrupts, reports, substitutions, threads
-from tfenv.testing._sim.clock import SimulatedClock
+from tfenv.testing._sim.core.scheduler import Scheduler, active
+from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.policies import Policy, RandomPolicy
-from tfenv.testing._sim.scheduler import Scheduler, active
-from tfenv.testing._sim.watchdog import Watchdog
+from tfenv.testing._sim.report import reports
+from tfenv.testing._sim.search.policies import Policy, RandomPolicy
+from tfenv.testing._sim.stand_ins import interrupts, substitutions, threads
+from tfenv.testing._sim.stand_ins.clock import SimulatedClock
 
 if TYPE_CHECKING:
-    from tfenv.testing._sim.task import Action, Task
+    from tfenv.testing._sim.core.task import Action, Task
 
 __tracebackhide__ = True
 

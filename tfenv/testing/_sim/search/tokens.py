@@ -8,7 +8,7 @@ import zlib
 from typing import NamedTuple
 
 from tfenv.errors import InvalidArgumentError
-from tfenv.testing._sim.policies import Recipe, from_recipe
+from tfenv.testing._sim.search.policies import Recipe, from_recipe
 
 _PREFIX = "v1."
 _MAX_LENGTH = 10_000

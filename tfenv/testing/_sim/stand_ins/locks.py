@@ -15,10 +15,10 @@ import threading
 from types import FrameType
 from typing import Any
 
-from tfenv.testing._sim import real
-from tfenv.testing._sim.callers import PREEMPTIBLE, REAL, switch_point, treatment_of
-from tfenv.testing._sim.scheduler import active, current_task
-from tfenv.testing._sim.task import Action, Task, Wait
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.scheduler import active, current_task
+from tfenv.testing._sim.core.task import Action, Task, Wait
+from tfenv.testing._sim.stand_ins.callers import PREEMPTIBLE, REAL, switch_point, treatment_of
 
 __tracebackhide__ = True
 

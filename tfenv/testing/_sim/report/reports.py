@@ -12,8 +12,8 @@ from typing import Any
 
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 from tfenv.testing import _source
+from tfenv.testing._sim.core.task import Action, Hold, Task, Wait
 from tfenv.testing._sim.failures import DeadlockError
-from tfenv.testing._sim.task import Action, Hold, Task, Wait
 from tfenv.testing._source import Site
 
 _MAX_LISTED = 20

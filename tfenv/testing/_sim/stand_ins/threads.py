@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tfenv.testing import _source
-from tfenv.testing._sim import lines, one_cpu, real, reports
-from tfenv.testing._sim.callers import switch_point
+from tfenv.testing._sim.core import one_cpu, real
+from tfenv.testing._sim.core.scheduler import Scheduler, active, current_task
+from tfenv.testing._sim.core.task import Action, Task, Wait
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.locks import deadline_of
-from tfenv.testing._sim.scheduler import Scheduler, active, current_task
-from tfenv.testing._sim.task import Action, Task, Wait
+from tfenv.testing._sim.report import reports
+from tfenv.testing._sim.stand_ins import lines
+from tfenv.testing._sim.stand_ins.callers import switch_point
+from tfenv.testing._sim.stand_ins.locks import deadline_of
 from tfenv.threads._thread import _unjoined_failures
 
 __tracebackhide__ = True

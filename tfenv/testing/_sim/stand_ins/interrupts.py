@@ -10,8 +10,8 @@ from _thread import RLock, get_ident
 from collections.abc import Iterator
 from functools import partial
 
-from tfenv.testing._sim import real
-from tfenv.testing._sim.scheduler import active
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.scheduler import active
 
 __tracebackhide__ = True
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING
 
-from tfenv.testing._sim import real
+from tfenv.testing._sim.core import real
 
 if TYPE_CHECKING:
-    from tfenv.testing._sim.scheduler import Scheduler
+    from tfenv.testing._sim.core.scheduler import Scheduler
     from tfenv.testing._source import Site
 
 

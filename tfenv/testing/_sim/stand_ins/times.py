@@ -7,10 +7,10 @@ import time as time_module
 from typing import Any
 
 from tfenv.clock import NANOS_PER_SECOND
-from tfenv.testing._sim import real
-from tfenv.testing._sim.callers import task_for_time
-from tfenv.testing._sim.locks import deadline_of
-from tfenv.testing._sim.task import Action, Task, Wait
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.task import Action, Task, Wait
+from tfenv.testing._sim.stand_ins.callers import task_for_time
+from tfenv.testing._sim.stand_ins.locks import deadline_of
 
 __tracebackhide__ = True
 

@@ -7,10 +7,10 @@ import sys
 from types import FrameType
 from typing import Any
 
-from tfenv.testing._sim import real
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.scheduler import active, current_task
+from tfenv.testing._sim.core.task import Action, Task
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.scheduler import active, current_task
-from tfenv.testing._sim.task import Action, Task
 
 __tracebackhide__ = True
 

@@ -23,19 +23,19 @@ from typing import Any
 
 from tfenv.clock import SystemClock
 from tfenv.fs._files import streams as _streams
-from tfenv.testing._sim import (
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.stand_ins import (
     callers,
     clock,
     event_loop,
     interrupts,
     locks,
-    real,
     repeatable,
     streams,
     threads,
     times,
 )
-from tfenv.testing._sim.rebinding import Rebinding
+from tfenv.testing._sim.stand_ins.rebinding import Rebinding
 
 
 class _TimeFunction(staticmethod):  # type: ignore[type-arg]

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tfenv.testing._sim.task import Task
+from tfenv.testing._sim.core.task import Task
 
 
 class Policy(Protocol):

@@ -6,7 +6,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterable
 
-from tfenv.testing._sim.task import Task, Wait
+from tfenv.testing._sim.core.task import Task, Wait
 
 
 class Waits:

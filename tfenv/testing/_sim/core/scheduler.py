@@ -19,12 +19,13 @@ from _thread import get_ident
 from collections.abc import Callable
 
 from tfenv.clock import Clock
-from tfenv.testing._sim import one_cpu, real, reports
+from tfenv.testing._sim.core import one_cpu, real
+from tfenv.testing._sim.core.task import Action, Hold, Task, Wait
+from tfenv.testing._sim.core.virtual_time import VirtualTime
+from tfenv.testing._sim.core.waits import Waits
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.policies import Policy
-from tfenv.testing._sim.task import Action, Hold, Task, Wait
-from tfenv.testing._sim.virtual_time import VirtualTime
-from tfenv.testing._sim.waits import Waits
+from tfenv.testing._sim.report import reports
+from tfenv.testing._sim.search.policies import Policy
 from tfenv.testing._source import Site
 
 __tracebackhide__ = True

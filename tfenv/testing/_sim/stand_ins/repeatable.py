@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tfenv.testing._sim import real
-from tfenv.testing._sim.scheduler import current_task
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.scheduler import current_task
 
 
 class Future(concurrent.futures.Future[Any]):

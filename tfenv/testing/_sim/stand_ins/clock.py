@@ -9,9 +9,10 @@ from tfenv._timer_thread import TimerThread
 from tfenv.clock import NANOS_PER_SECOND, SystemClock
 from tfenv.errors import FailedPreconditionError
 from tfenv.testing._fake_clock import FakeClock
-from tfenv.testing._sim import real, threads
-from tfenv.testing._sim.scheduler import Scheduler, active, current_task
-from tfenv.testing._sim.task import Action, Task, Wait
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.scheduler import Scheduler, active, current_task
+from tfenv.testing._sim.core.task import Action, Task, Wait
+from tfenv.testing._sim.stand_ins import threads
 
 __tracebackhide__ = True
 

@@ -8,8 +8,8 @@ from types import FrameType
 from typing import Any
 
 from tfenv.testing import _source
-from tfenv.testing._sim.scheduler import current_task
-from tfenv.testing._sim.task import Action, Task
+from tfenv.testing._sim.core.scheduler import current_task
+from tfenv.testing._sim.core.task import Action, Task
 
 __tracebackhide__ = True
 

@@ -11,10 +11,11 @@ import threading
 from typing import Any, Self
 
 from tfenv.testing import _source
-from tfenv.testing._sim import real, reports
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.scheduler import Scheduler
-from tfenv.testing._sim.task import Task
+from tfenv.testing._sim.report import reports
 
 __tracebackhide__ = True
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tfenv.testing._sim import real
-from tfenv.testing._sim.policies import Switch
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.search.policies import Switch
 
 _MAX_ATTEMPTS = 500
 _MAX_SECONDS = 10

@@ -6,9 +6,9 @@ import selectors
 import sys
 from typing import Any
 
-from tfenv.testing._sim import real
-from tfenv.testing._sim.scheduler import current_task
-from tfenv.testing._sim.task import Action, Wait
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.scheduler import current_task
+from tfenv.testing._sim.core.task import Action, Wait
 
 __tracebackhide__ = True
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tfenv._text import printable
 from tfenv.testing import _source
-from tfenv.testing._sim import reports
-from tfenv.testing._sim.task import Action, Task
+from tfenv.testing._sim.core.task import Action, Task
+from tfenv.testing._sim.report import reports
 
 _MAX_ROWS = 60
 _MAX_SOURCE_WIDTH = 60

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import sys
 
-from tfenv.testing._sim.task import Task
+from tfenv.testing._sim.core.task import Task
 
 if sys.platform == "linux":
     from os import sched_getaffinity, sched_setaffinity  # By name, out of reach of a test's mocks.

@@ -1,0 +1,1 @@
+"""The scheduler and its parts: who runs, who waits, and when time moves."""

@@ -1,0 +1,1 @@
+"""Chooses schedules, shrinks one that failed, and encodes it for a replay."""
