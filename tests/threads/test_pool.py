@@ -10,7 +10,7 @@ import pytest
 
 from tests.threads.helpers import PATIENCE, run_script, wait_until
 from tfenv import Env, ThreadOptions, errors
-from tfenv.threads import _crew
+from tfenv.threads import _workers
 
 env = Env()
 BIG_STACK = ThreadOptions(stack_size=2**24)
@@ -108,7 +108,7 @@ def test_a_worker_may_submit_to_a_full_queue():
 
 
 def test_many_submitters_lose_no_task_while_workers_come_and_go(monkeypatch):
-    monkeypatch.setattr(_crew, "IDLE_SECONDS", 1e-6)
+    monkeypatch.setattr(_workers, "IDLE_SECONDS", 1e-6)
     ran = []
 
     def submit_many(first):
@@ -153,7 +153,7 @@ def test_a_task_may_shut_its_own_pool_down():
 
 
 def test_idle_workers_leave_and_come_back(monkeypatch):
-    monkeypatch.setattr(_crew, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(_workers, "IDLE_SECONDS", 0.01)
     with env.new_thread_pool(1) as pool:
         first = pool.submit(threading.current_thread).result()
         wait_until(lambda: not first.is_alive())
@@ -161,7 +161,7 @@ def test_idle_workers_leave_and_come_back(monkeypatch):
 
 
 def test_a_dropped_pool_finishes_its_work_and_frees_its_threads(gate, monkeypatch):
-    monkeypatch.setattr(_crew, "IDLE_SECONDS", 3600)
+    monkeypatch.setattr(_workers, "IDLE_SECONDS", 3600)
     pool = env.new_thread_pool(1, options=ThreadOptions(daemon=True))
     occupy(pool, gate)
     future = pool.submit(threading.current_thread)
@@ -299,8 +299,8 @@ def test_workers_restart_after_a_fork_and_no_task_runs_twice():
 
 def test_a_multiprocessing_child_finishes_its_tasks_and_exits():
     script = """
-        import multiprocessing, tfenv.threads._crew
-        tfenv.threads._crew.IDLE_SECONDS = 3600
+        import multiprocessing, tfenv.threads._workers
+        tfenv.threads._workers.IDLE_SECONDS = 3600
         pool = env.new_thread_pool(2)
         late = lambda: (time.sleep(0.05), print("ran"))
         child = multiprocessing.get_context("fork").Process(target=pool.submit, args=(late,))
@@ -325,8 +325,8 @@ def test_a_thread_may_submit_after_the_main_thread_has_returned(warm_up):
 
 def test_exit_waits_for_queued_work_but_not_for_idle_or_daemon_workers():
     script = """
-        import tfenv.threads._crew
-        tfenv.threads._crew.IDLE_SECONDS = 3600
+        import tfenv.threads._workers
+        tfenv.threads._workers.IDLE_SECONDS = 3600
         idle, busy = env.new_thread_pool(1), env.new_thread_pool(1)
         daemon = env.new_thread_pool(1, options=ThreadOptions(daemon=True))
         idle.submit(int).result()

@@ -7,7 +7,7 @@ from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapp
 from typing import Any, TypeVar, final, overload
 
 from tfenv.cache._core import MISSING, CacheCore, K, Uncounted, V, age_in_nanos
-from tfenv.cache._store import CacheStats, Removal
+from tfenv.cache._table import CacheStats, Removal
 from tfenv.clock import Duration, default_slot
 
 T = TypeVar("T")

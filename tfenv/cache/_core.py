@@ -14,8 +14,8 @@ from typing import Any, Generic, TypeVar
 
 from tfenv._checks import whole_number
 from tfenv._fork import call_after_fork
-from tfenv.cache._flight import ABANDONED, Flight
-from tfenv.cache._store import Reason, Removal, Store
+from tfenv.cache._computation import ABANDONED, Flight
+from tfenv.cache._table import Reason, Removal, Store
 from tfenv.clock import Clock, ClockSlot, Duration, default_slot, to_nanos
 from tfenv.errors import InvalidArgumentError
 

@@ -11,7 +11,7 @@ from cachetools.keys import hashkey
 
 from tfenv.cache._cache import ExpiringLRUCache
 from tfenv.cache._core import Uncounted
-from tfenv.cache._store import CacheStats
+from tfenv.cache._table import CacheStats
 from tfenv.clock import Clock, Duration
 from tfenv.errors import InvalidArgumentError
 

@@ -13,9 +13,9 @@ from typing import ParamSpec, TypeVar, final
 from tfenv._checks import whole_number
 from tfenv.errors import CancelledError
 from tfenv.threads._checks import check_callable, check_name, check_not_async
-from tfenv.threads._crew import Crew, PoolShutDownError
 from tfenv.threads._launch import Launcher
 from tfenv.threads._options import ThreadOptions
+from tfenv.threads._workers import Crew, PoolShutDownError
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from typing import Any, Literal, final
 
 import cachetools
 
-from tfenv.cache._flight import Flight
+from tfenv.cache._computation import Flight
 from tfenv.clock import Clock
 
 Reason = Literal["expired", "evicted", "replaced", "deleted"]
