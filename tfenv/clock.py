@@ -130,6 +130,11 @@ def to_nanos(duration: Duration, what: str = "duration") -> int:
     return nanos
 
 
+def to_nanos_or_inf(duration: Duration, what: str) -> float:
+    """Do as `to_nanos`, but let `math.inf`, which means no limit, through."""
+    return math.inf if duration == math.inf else to_nanos(duration, what)
+
+
 def sleep(clock: Clock, duration: Duration) -> None:
     """Sleep on `clock`; a time of zero or less returns at once."""
     nanos = signed_nanos(duration, "the time to sleep")

@@ -2,19 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
-from typing import Any, TypeVar, final, overload
+import inspect
+import threading
+from collections.abc import (
+    Awaitable,
+    Callable,
+    ItemsView,
+    Iterator,
+    KeysView,
+    MutableMapping,
+    ValuesView,
+)
+from types import CoroutineType
+from typing import Any, Generic, TypeVar, final, overload
 
-from tfenv.cache._core import MISSING, CacheCore, K, Uncounted, V, age_in_nanos
-from tfenv.cache._table import CacheStats, Removal
-from tfenv.clock import Duration, default_slot
+from tfenv._checks import whole_number
+from tfenv._fork import call_after_fork
+from tfenv.cache._computation import MISSING, Computation
+from tfenv.cache._table import CacheStats, EntryTable, Reason, Removal
+from tfenv.clock import Clock, ClockSlot, Duration, default_slot, to_nanos_or_inf
+from tfenv.errors import InvalidArgumentError
 
+K = TypeVar("K")
+V = TypeVar("V")
 T = TypeVar("T")
+
+# A cached value may refer to its clock, so weak references alone would not bound the tables.
+_MOST_CLOCKS = 8
+
+
+class Uncounted:
+    """As `lookup`'s default, this leaves a miss to be counted by the computation that follows.
+
+    It is a class so that it stays itself when cloudpickle copies a `@cached` function.
+    """
 
 
 @final
-class ExpiringLRUCache(CacheCore[K, V], MutableMapping[K, V]):
+class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
     """A thread-safe mapping whose entries expire, and which drops the least recently used.
 
     Args:
@@ -34,32 +61,61 @@ class ExpiringLRUCache(CacheCore[K, V], MutableMapping[K, V]):
     A forked child keeps the entries. A pickle or a copy has only the settings.
     """
 
+    def __init__(
+        self,
+        max_age: Duration,
+        max_entries: int = 0,
+        *,
+        clock: Clock | None = None,
+        max_size: int = 0,
+        size_of: Callable[[V], int] | None = None,
+        on_evict: Callable[[K, V, Reason], object] | None = None,
+    ) -> None:
+        self._max_age = max_age
+        self._max_age_nanos = to_nanos_or_inf(max_age, "max_age")
+        self._max_entries = whole_number(max_entries, "max_entries", at_least=0)
+        self._max_size = whole_number(max_size, "max_size", at_least=0)
+        if clock is not None and not isinstance(clock, Clock):
+            raise InvalidArgumentError(f"clock must be a Clock, such as env.clock, not {clock!r}")
+        for name, function in ("size_of", size_of), ("on_evict", on_evict):
+            if function is not None and not callable(function):
+                raise InvalidArgumentError(f"{name} must be callable, not {function!r}")
+            if inspect.iscoroutinefunction(function):
+                raise InvalidArgumentError(f"{name} must not be an `async def`: nothing awaits it")
+        self._size_of = _length if size_of is None and max_size else size_of
+        self._on_evict = on_evict
+        self._slot = default_slot if clock is None else ClockSlot(clock)
+        self._table = EntryTable(self._slot.clock, self._max_entries, self._max_size)
+        self._tables = [self._table]  # Each clock has a table, and the one used last comes last.
+        self._tables_lock = threading.RLock()
+        call_after_fork(ExpiringLRUCache._after_fork, self)
+
     @overload
     def lookup(self, key: K) -> V | None: ...
     @overload
     def lookup(self, key: K, default: T) -> V | T: ...
     def lookup(self, key: K, default: Any = None) -> Any:
         """Return the key's live value, or `default`."""
-        clock, store = self._slot.clock, self._store
-        if store.clock() is not clock:
-            store = self._store_for(clock)
+        clock, table = self._slot.clock, self._table
+        if table.clock() is not clock:
+            table = self._table_for(clock)
         now = clock.monotonic_nanos()
-        lock = store.lock
-        try:  # `with lock` is slower, and this is the hottest path.
+        lock = table.lock
+        try:  # This is the hottest path, and `with lock` would be slower.
             lock.acquire()
             try:
-                entry = store.use(key)
+                entry = table.use(key)
                 if now <= entry[1]:
-                    store.hits += 1
+                    table.hits += 1
                     return entry[0]
             except KeyError:
                 pass
-            store.misses += default is not Uncounted
+            table.misses += default is not Uncounted
             return default
         finally:
             try:  # noqa: SIM105
                 lock.release()
-            except RuntimeError:  # The wait for it was interrupted.
+            except RuntimeError:  # An interrupt came before the lock was acquired.
                 pass
 
     get = lookup
@@ -71,19 +127,19 @@ class ExpiringLRUCache(CacheCore[K, V], MutableMapping[K, V]):
         key, but the key's old value goes. A size that is negative or not an integer is an
         `InvalidArgumentError`, and changes nothing.
         """
-        age = self._max_age_nanos if max_age is None else age_in_nanos(max_age)
+        age = self._max_age_nanos if max_age is None else to_nanos_or_inf(max_age, "max_age")
         size = 0 if self._size_of is None else self._measure(value)
-        clock, store = self._slot.clock, self._store
-        if store.clock() is not clock:
-            store = self._store_for(clock)
+        clock, table = self._slot.clock, self._table
+        if table.clock() is not clock:
+            table = self._table_for(clock)
         now = clock.monotonic_nanos()
         removed: list[Removal] = []
-        with store.lock:
-            if store.flights:
-                store.flights.pop(key, None)
-            store.put(key, value, now, age, size, removed)
+        with table.lock:
+            if table.computations:
+                table.computations.pop(key, None)
+            table.put(key, value, now, age, size, removed)
         if self._on_evict is not None:
-            self._announce(removed)
+            self._call_on_evict(removed)
 
     def lookup_or_compute(self, key: K, compute: Callable[[K], V]) -> V:
         """Return the key's live value, or else call `compute(key)`, store that and return it.
@@ -104,19 +160,19 @@ class ExpiringLRUCache(CacheCore[K, V], MutableMapping[K, V]):
 
     def clear(self) -> None:
         """Remove every entry. The statistics stay."""
-        with self._tidied() as (store, removed):
-            store.flights.clear()
-            store.clear(removed)
+        with self._live_table() as (table, removed):
+            table.computations.clear()
+            table.clear(removed)
 
     def expire(self) -> int:
         """Release the expired entries now, and return how many there were."""
-        with self._tidied() as (_, removed):
+        with self._live_table() as (_, removed):
             return len(removed)
 
     def stats(self) -> CacheStats:
         """Return the counts so far."""
-        with self._tidied() as (store, _):
-            return store.stats()
+        with self._live_table() as (table, _):
+            return table.stats()
 
     def __getitem__(self, key: K) -> V:
         value: V = self.lookup(key, MISSING)
@@ -131,13 +187,13 @@ class ExpiringLRUCache(CacheCore[K, V], MutableMapping[K, V]):
         self.pop(key)
 
     def __contains__(self, key: object) -> bool:
-        store, now = self._store_and_time()
-        with store.lock:
-            return store.has(key) and now <= store.peek(key)[1]
+        table, now = self._table_and_time()
+        with table.lock:
+            return table.has(key) and now <= table.peek(key)[1]
 
     def __len__(self) -> int:
-        with self._tidied() as (store, _):
-            return len(store.entries)
+        with self._live_table() as (table, _):
+            return len(table.entries)
 
     def __iter__(self) -> Iterator[K]:
         return iter(self._snapshot())
@@ -169,10 +225,10 @@ class ExpiringLRUCache(CacheCore[K, V], MutableMapping[K, V]):
 
     def popitem(self) -> tuple[K, V]:
         """Remove and return the least recently used live entry, or raise `KeyError`."""
-        with self._tidied() as (store, removed):
-            if not store.entries:
+        with self._live_table() as (table, removed):
+            if not table.entries:
                 raise KeyError("the cache is empty")
-            store.remove_least_recent("deleted", removed)
+            table.remove_least_recent("deleted", removed)
             return removed[-1][:2]
 
     def setdefault(self, key: K, default: V = None) -> V:  # type: ignore[assignment]
@@ -194,13 +250,148 @@ class ExpiringLRUCache(CacheCore[K, V], MutableMapping[K, V]):
         return remake, (self._max_age, self._max_entries)
 
     def _take(self, key: K) -> Any:
-        with self._tidied() as (store, removed):
-            store.flights.pop(key, None)
-            if not store.has(key):
+        with self._live_table() as (table, removed):
+            table.computations.pop(key, None)
+            if not table.has(key):
                 return MISSING
-            store.remove(key, "deleted", removed)
+            table.remove(key, "deleted", removed)
             return removed[-1][1]
 
     def _snapshot(self) -> dict[K, V]:
-        with self._tidied() as (store, _):
-            return store.snapshot()
+        with self._live_table() as (table, _):
+            return table.snapshot()
+
+    def _table_and_time(self) -> tuple[EntryTable, int]:
+        """Return the current clock's table and time. `lookup` and `insert` inline it for speed."""
+        clock, table = self._slot.clock, self._table
+        if table.clock() is not clock:
+            table = self._table_for(clock)
+        return table, clock.monotonic_nanos()
+
+    def _table_for(self, clock: Clock) -> EntryTable:
+        with self._tables_lock:
+            before = self._tables  # This keeps dropped tables' values alive until the lock is free.
+            table = next((each for each in before if each.clock() is clock), None)
+            table = table or EntryTable(clock, self._max_entries, self._max_size)
+            others = [each for each in before if each is not table and each.clock() is not None]
+            self._table, self._tables = table, [*others, table][-_MOST_CLOCKS:]
+        return table
+
+    def _after_fork(self) -> None:
+        self._tables_lock = threading.RLock()
+        for table in self._tables:
+            table.after_fork()
+
+    @contextlib.contextmanager
+    def _live_table(self) -> Iterator[tuple[EntryTable, list[Removal]]]:
+        """Lock the table and drop what has expired. Afterwards, tell `on_evict` what left."""
+        table, now = self._table_and_time()
+        removed: list[Removal] = []
+        try:
+            with table.lock:
+                table.expire(now, removed)
+                yield table, removed
+        finally:
+            self._call_on_evict(removed)
+
+    def _call_on_evict(self, removed: list[Removal]) -> None:
+        if self._on_evict is None:
+            return
+        errors = []
+        for removal in removed:
+            try:
+                self._on_evict(*removal)
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _measure(self, value: V) -> int:
+        if self._size_of is None:
+            return 0
+        return whole_number(self._size_of(value), "a value's size", at_least=0)
+
+    def _compute_once(self, key: K, compute: Callable[[K], V]) -> V:
+        value: V = MISSING
+        while value is MISSING:  # A caller tries again if the computation was abandoned.
+            table, now = self._table_and_time()
+            value, computation, ended = table.value_or_computation(key, now)
+            if computation is None:
+                break
+            removed: list[Removal] = []
+            try:
+                computation.begin_wait(key)
+                if ended is not None:
+                    ended.result()
+                else:
+                    with computation:
+                        self._keep_result(table, key, computation, compute(key), removed)
+            finally:
+                if ended is None:
+                    # The flag is set here too, since at the recursion limit the call may fail.
+                    computation.is_over = True
+                    table.end(key, computation)
+                computation.end_wait()
+            self._call_on_evict(removed)
+            value = computation.outcome()
+        return value
+
+    async def _await_once(self, key: K, compute: Callable[[K], Awaitable[V]]) -> V:
+        """The computation is a task of its own, which is cancelled only with its last caller."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        value: V = MISSING
+        while value is MISSING:  # A caller tries again if the computation was abandoned.
+            table, now = self._table_and_time()
+            value, computation, ended = table.value_or_computation(key, now)
+            if computation is None:
+                break
+            try:
+                computation.begin_wait(key)
+                if ended is not None:
+                    await asyncio.wrap_future(ended)
+                else:
+                    work = self._compute_in_task(table, key, computation, compute)
+                    task = computation.task = loop.create_task(work)
+                    task.add_done_callback(functools.partial(table.end, key, computation))
+                    await asyncio.shield(task)
+            finally:
+                computation.end_wait()
+                table.remove_caller(key, computation)
+            value = computation.outcome()
+        return value
+
+    async def _compute_in_task(
+        self, table: EntryTable, key: K, computation: Computation, fn: Callable[[K], Awaitable[V]]
+    ) -> None:
+        removed: list[Removal] = []
+        with computation:
+            self._keep_result(table, key, computation, await fn(key), removed)
+        self._call_on_evict(removed)
+
+    def _keep_result(
+        self, table: EntryTable, key: K, computation: Computation, value: V, removed: list[Removal]
+    ) -> None:
+        """Give the computation its value, and store that unless the key has changed meanwhile."""
+        if isinstance(value, CoroutineType):
+            value.close()
+            raise InvalidArgumentError(
+                "the computation returned a coroutine, which can be awaited only once;"
+                " put @cached on the `async def` itself"
+            )
+        size = self._measure(value)
+        clock = table.clock()
+        now = 0 if clock is None else clock.monotonic_nanos()
+        with table.lock:
+            if table.stop_sharing(key, computation):
+                table.put(key, value, now, self._max_age_nanos, size, removed)
+        computation.value = value
+
+
+def _length(value: Any) -> int:
+    if not hasattr(value, "__len__"):
+        raise InvalidArgumentError(
+            f"max_size needs size_of, since a value of type {type(value).__name__} has no len()"
+        )
+    return len(value)

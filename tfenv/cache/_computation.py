@@ -11,19 +11,19 @@ from tfenv.errors import FailedPreconditionError
 if TYPE_CHECKING:
     import asyncio
 
-ABANDONED: Any = object()
+MISSING: Any = object()
 
 
 @final
-class _Needs:
-    """The computations that one waits for. It holds no result, as a context may keep it long."""
+class _Dependencies:
+    """What a computation waits for. It holds no result, since a context may keep it for long."""
 
     __slots__ = ("others",)
 
     def __init__(self) -> None:
-        self.others: list[_Needs] = []
+        self.others: list[_Dependencies] = []
 
-    def leads_to(self, target: _Needs) -> bool:
+    def leads_to(self, target: _Dependencies) -> bool:
         seen, unvisited = {self}, [self]
         while unvisited:
             for other in unvisited.pop().others[:]:
@@ -33,41 +33,41 @@ class _Needs:
         return target in seen
 
 
-# A context variable, so that it follows a computation into the tasks and threads that it starts.
-_computing: contextvars.ContextVar[_Needs | None] = contextvars.ContextVar(
+# A context variable follows a computation into the tasks and threads that it starts.
+_computing: contextvars.ContextVar[_Dependencies | None] = contextvars.ContextVar(
     "tfenv.cache.computing", default=None
 )
 
 
 @final
-class Flight:
-    """It ends with a value, an error, or neither if it was abandoned.
+class Computation:
+    """A computation ends with a value, an error, or neither if it was abandoned.
 
-    `with flight:` marks a block as the computation, and keeps the block's error for its callers.
+    `with computation:` marks the block that computes, and keeps its error for the callers.
     """
 
     def __init__(self) -> None:
-        self.value: Any = ABANDONED
+        self.value: Any = MISSING
         self.error: Exception | None = None
         self.callers = 1
         self.is_over = False
         self.task: asyncio.Task[None] | None = None
-        self.ended: Future[None] | None = None  # Made only if someone comes to wait.
-        self._needs = _Needs()
+        self.ended: Future[None] | None = None  # Only a second caller needs this future.
+        self._dependencies = _Dependencies()
 
-    def board(self) -> None:
-        """Add a caller, who is to wait for `ended`. The store's lock is held."""
+    def add_caller(self) -> None:
+        """Add a caller, who is to wait for `ended`. The table's lock is held."""
         self.callers += 1
         if self.ended is None:
             self.ended = Future()
-            self.ended.set_running_or_notify_cancel()  # Now no waiter can cancel it.
+            self.ended.set_running_or_notify_cancel()  # No caller can cancel a running future.
 
-    def is_stranded(self) -> bool:
-        """Return whether waiting is no use, as when its event loop has stopped."""
-        return self.is_over or (self.task is not None and not self.task.get_loop().is_running())
+    def is_worth_waiting_for(self) -> bool:
+        """Return False if the computation is over, or its task's event loop has stopped."""
+        return not self.is_over and (self.task is None or self.task.get_loop().is_running())
 
     def outcome(self) -> Any:
-        """Return the value or `ABANDONED`, or raise the error."""
+        """Return the value, or `MISSING` if the computation was abandoned, or raise the error."""
         if self.error is not None:
             raise self.error
         return self.value
@@ -79,27 +79,27 @@ class Flight:
         """
         if (caller := _computing.get()) is None:
             return
-        # Noted before the search, so that of two who close a circle at once, one must see it.
-        caller.others.append(self._needs)
-        if self._needs.leads_to(caller):
+        # The wait is noted before the search, so that two threads cannot close a circle unseen.
+        caller.others.append(self._dependencies)
+        if self._dependencies.leads_to(caller):
             raise FailedPreconditionError(
                 f"the computation of key {key!r} asks for its own result, directly or through"
                 " other keys"
             )
 
     def end_wait(self) -> None:
-        if (caller := _computing.get()) is not None and self._needs in caller.others:
-            caller.others.remove(self._needs)
+        if (caller := _computing.get()) is not None and self._dependencies in caller.others:
+            caller.others.remove(self._dependencies)
 
     def __enter__(self) -> None:
         self._outer = _computing.get()
-        _computing.set(self._needs)
+        _computing.set(self._dependencies)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        # Not `reset`, which fails when the collector closes a coroutine in another context.
-        if _computing.get() is self._needs:
+        # `ContextVar.reset` would fail when the collector closes a coroutine in another context.
+        if _computing.get() is self._dependencies:
             _computing.set(self._outer)
-        # An interrupt or a cancellation is the leader's alone: the others try again.
+        # An interrupt or a cancellation is not shared, so that the other callers try again.
         if isinstance(error, Exception):
             self.error = error
         return self.error is not None

@@ -9,8 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 from cachetools.keys import hashkey
 
-from tfenv.cache._cache import ExpiringLRUCache
-from tfenv.cache._core import Uncounted
+from tfenv.cache._cache import ExpiringLRUCache, Uncounted
 from tfenv.cache._table import CacheStats
 from tfenv.clock import Clock, Duration
 from tfenv.errors import InvalidArgumentError
@@ -38,7 +37,7 @@ class CachedFunction(Protocol[P, R_co]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
-    # On an instance it may be a static method, or one whose `self` is positional-only.
+    # The bound signature is unknown: the function may be static, or its `self` positional-only.
     @overload
     def __get__(self, instance: None, owner: type[Any], /) -> Self: ...
     @overload
@@ -95,14 +94,13 @@ def cached(
         raise InvalidArgumentError("@cached needs an age, as in @cached(max_age=60)")
     if key is not None and not callable(key):
         raise InvalidArgumentError(f"key must be callable, not {key!r}")
-    # Made only so that bad settings fail on the line they are on.
+    # This cache is thrown away. Making it reports bad settings on the line that gives them.
     ExpiringLRUCache(max_age, max_entries, clock=clock)
 
     def decorate(fn: Callable[..., Any]) -> Any:
         _check_cacheable(fn)
         cache: ExpiringLRUCache[Any, Any] = ExpiringLRUCache(max_age, max_entries, clock=clock)
-        is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
-        wrapper = functools.wraps(fn)((_wrap_async if is_async else _wrap)(fn, cache, key))
+        wrapper = functools.wraps(fn)(_wrap(fn, cache, key))
         vars(wrapper).update(cache=cache, cache_clear=cache.clear, cache_info=cache.stats)
         return wrapper
 
@@ -132,24 +130,17 @@ def _wrap(
             return cache._compute_once(found, _bind(fn, args, kwargs))
         return value
 
-    return wrapper
-
-
-def _wrap_async(
-    fn: Callable[..., Any], cache: ExpiringLRUCache[Any, Any], key: Callable[..., Hashable] | None
-) -> Callable[..., Any]:
-    make_key = key or hashkey
-
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
         found = make_key(*args, **kwargs) if key or kwargs else args
         value = cache.lookup(found, Uncounted)
         if value is Uncounted:
             return await cache._await_once(found, _bind(fn, args, kwargs))
         return value
 
-    return wrapper
+    is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    return async_wrapper if is_async else wrapper
 
 
 def _bind(fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[object], Any]:
-    # Apart from the wrappers, where a closure over the arguments would slow every hit.
+    # The closure is made here, since one inside the wrappers would slow every hit.
     return lambda _key: fn(*args, **kwargs)

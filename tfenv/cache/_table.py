@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import math
 import threading
 import weakref
+from concurrent.futures import Future
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, Literal, final
 
 import cachetools
 
-from tfenv.cache._computation import Flight
+from tfenv.cache._computation import MISSING, Computation
 from tfenv.clock import Clock
 
 Reason = Literal["expired", "evicted", "replaced", "deleted"]
-Removal = tuple[Any, Any, Reason]  # The key, the value and why it left.
-Entry = tuple[Any, float, int, int]  # The value, its last valid nanosecond, a serial and its size.
+Removal = tuple[Any, Any, Reason]  # A removal is the key, the value and why it left.
+# An entry is a value, its last valid nanosecond, its serial number and its size.
+Entry = tuple[Any, float, int, int]
 
 _SMALL_HEAP = 64
 
@@ -44,14 +48,18 @@ class CacheStats:
 
 
 @final
-class Store:
-    """Callers hold `lock`. What leaves is added to `removed`, to be let go of outside the lock."""
+class EntryTable:
+    """One clock's entries, counts and running computations.
+
+    Callers hold `lock`, except around the methods that take it themselves. A value that leaves is
+    added to `removed`, so that the caller can release it outside the lock.
+    """
 
     def __init__(self, clock: Clock, max_entries: int, max_size: int) -> None:
         self.clock = weakref.ref(clock)
-        # Reentrant, since a key's `__eq__` or a finalizer may use the cache.
+        # The lock is reentrant, since a key's `__eq__` or a finalizer may use the cache.
         self.lock = threading.RLock()
-        self.flights: dict[Any, Flight] = {}
+        self.computations: dict[Any, Computation] = {}
         self.hits = self.misses = self.evictions = self.expirations = 0
         self._max_entries = max_entries
         self._max_size = max_size
@@ -59,37 +67,73 @@ class Store:
         self._start_empty()
 
     def _start_empty(self) -> None:
-        # Unbounded, because `put` makes room itself: there are two limits, and it reports who left.
+        # The LRUCache has no limit, because `put` enforces two and must report what it evicts.
         self.entries: cachetools.LRUCache[Any, Entry] = cachetools.LRUCache(math.inf)
-        # Bound methods cost much less than the operators. `use` renews an entry's recency.
+        # Bound methods cost much less than operators. `use` renews recency, and `peek` does not.
         self.has = self.entries.__contains__
         self.use = self.entries.__getitem__
+        self.peek = MethodType(cachetools.Cache.__getitem__, self.entries)
         self._set = self.entries.__setitem__
         self.size = 0
-        # The heap holds only numbers, so a stale item in it keeps no key or value alive.
+        # This heap is not a `Deadlines`, because calling one makes every insert 5% slower.
+        # It holds only numbers, so a stale item in it keeps no key or value alive.
         self._deadlines: list[tuple[float, int]] = []
         self._key_of_serial: dict[int, Any] = {}
 
     def after_fork(self) -> None:
         """Forget the parent's computations, and the entries too if it was changing them."""
-        self.flights = {}
+        self.computations = {}
         if self.lock.acquire(blocking=False):
             self.lock.release()
         else:
             self.lock = threading.RLock()
             self._start_empty()
 
-    def end_flight(self, key: Any, flight: Flight) -> bool:
-        """Let nobody else join a computation, and return whether its result is still wanted."""
-        if self.flights.get(key) is not flight:
+    def value_or_computation(
+        self, key: Any, now: int
+    ) -> tuple[Any, Computation | None, Future[None] | None]:
+        """Return the key's live value, or else `MISSING` and its computation, new if need be.
+
+        With a computation comes a future to wait for, or None if the caller is the one to compute.
+        """
+        with self.lock:
+            if self.has(key) and now <= (entry := self.use(key))[1]:
+                self.hits += 1
+                return entry[0], None, None
+            computation = self.computations.get(key)
+            if computation is not None and computation.is_worth_waiting_for():
+                self.hits += 1
+                computation.add_caller()
+            else:
+                self.misses += 1
+                computation = self.computations[key] = Computation()
+            return MISSING, computation, computation.ended
+
+    def stop_sharing(self, key: Any, computation: Computation) -> bool:
+        """Let no new caller share a computation, and return whether its result is still wanted."""
+        if self.computations.get(key) is not computation:
             return False
-        del self.flights[key]
+        del self.computations[key]
         return True
 
-    def peek(self, key: Any) -> Entry:
-        """Return an entry, live or not, without renewing its recency."""
-        entry: Entry = cachetools.Cache.__getitem__(self.entries, key)
-        return entry
+    def end(self, key: Any, computation: Computation, _task: object = None) -> None:
+        """Wake a computation's callers, whether or not it has an outcome."""
+        with self.lock:
+            computation.is_over = True
+            self.stop_sharing(key, computation)
+        if computation.ended is not None:
+            computation.ended.set_result(None)
+
+    def remove_caller(self, key: Any, computation: Computation) -> None:
+        """Count one caller fewer, and cancel a running computation's task if none is left."""
+        with self.lock:
+            computation.callers -= 1
+            if computation.callers or computation.is_over:
+                return
+            self.stop_sharing(key, computation)
+        if (task := computation.task) is not None:
+            with contextlib.suppress(RuntimeError):  # The task's loop may be closed already.
+                task.get_loop().call_soon_threadsafe(task.cancel)
 
     def put(
         self, key: Any, value: Any, now: int, age: float, size: int, removed: list[Removal]
@@ -97,15 +141,15 @@ class Store:
         """Replace a key's value. One that cannot be kept only takes the old one away."""
         keys = self._key_of_serial
         is_kept = age > 0 and not 0 < self._max_size < size
-        is_present = self.has(key)  # First, so that an unhashable key changes nothing.
+        is_present = self.has(key)  # This comes first, so an unhashable key changes nothing.
         try:
             if self._deadlines and self._deadlines[0][0] < now:
                 self.expire(now, removed)
                 is_present = self.has(key)
             if is_present:
                 self.remove(key, "replaced", removed)
-                if is_kept and removed[-1][1] is value:  # It has not left, so nobody must close it.
-                    removed.pop()
+                if is_kept and removed[-1][1] is value:
+                    removed.pop()  # The same value stays, so `on_evict` must not close it.
             if not is_kept:
                 return
             while 0 < self._max_entries <= len(keys) or 0 < self._max_size < self.size + size:
@@ -119,7 +163,7 @@ class Store:
             if len(self._deadlines) > 2 * len(keys) + _SMALL_HEAP:
                 self._drop_stale_deadlines()
             heapq.heappush(self._deadlines, (deadline, serial))
-        except KeyboardInterrupt:  # Half a write would fail every later one.
+        except KeyboardInterrupt:  # A half-made write would make every later write fail.
             self._start_empty()
             raise
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable
 from typing import final
 
 from tfenv._checks import whole_number
 from tfenv._deadlines import Deadlines
-from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos
+from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos, to_nanos_or_inf
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 
 # Far from any likely wall time, so that code which mixes the two fails at once.
@@ -28,9 +27,7 @@ class FakeClock(Clock):
     def __init__(self, now: Duration = 0, *, stall_timeout: Duration = 10) -> None:
         self._monotonic_nanos = MONOTONIC_ORIGIN_NANOS
         self._wall_offset_nanos = signed_nanos(now, "now") - MONOTONIC_ORIGIN_NANOS
-        self.stall_timeout = math.inf
-        if stall_timeout != math.inf:
-            self.stall_timeout = to_nanos(stall_timeout, "stall_timeout") / NANOS_PER_SECOND
+        self.stall_timeout = to_nanos_or_inf(stall_timeout, "stall_timeout") / NANOS_PER_SECOND
         self._owner = threading.current_thread()
         # Guards all that follows. It is reentrant, since a finalizer may cancel a timer.
         self._changed = threading.Condition()
