@@ -268,7 +268,7 @@ def test_a_cancelled_parallel_for_does_not_look_finished(gate):
     with env.new_thread_pool(1, options=BIG_STACK) as pool:
         occupy(pool, gate)
         caller = env.start_thread(pool.parallel_for, 5, print)
-        wait_until(lambda: pool._crew._queue)
+        wait_until(lambda: pool._workers._queue)
         pool.shutdown(wait=False, cancel_futures=True)
         with pytest.raises(errors.CancelledError):
             caller.join(PATIENCE)

@@ -11,7 +11,7 @@ def check_callable(fn: object) -> None:
 
 
 def check_not_async(fn: object) -> None:
-    """For a call whose result is thrown away, where an `async def` would quietly never run."""
+    """Refuse an `async def` where the result is thrown away, since it would quietly never run."""
     check_callable(fn)
     if inspect.iscoroutinefunction(fn):
         raise InvalidArgumentError("fn must not be an `async def`, since nothing would await it")

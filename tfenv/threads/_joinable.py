@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.005
 class JoinableThread(threading.Thread):
     """Before Python 3.13, an interrupted `join` marks a running thread as ended, for good."""
 
-    _running_in: int | None = None  # A process id, since a forked child does not have the thread.
+    _running_in: int | None = None  # A process id tells a forked child that it lacks the thread.
 
     def run(self) -> None:
         self._running_in = os.getpid()
@@ -30,7 +30,7 @@ class JoinableThread(threading.Thread):
     def join(self, timeout: float | None = None) -> None:
         super().join(timeout)
         left = math.inf if timeout is None else timeout
-        # Polled, as an event would cost every thread something for the sake of this rare case.
+        # This polls, since an event would cost every thread something for the sake of a rare case.
         while left > 0 and self._running_in and not super().is_alive() and self.is_alive():
             time.sleep(min(left, _POLL_SECONDS))
             left -= _POLL_SECONDS

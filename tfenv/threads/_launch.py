@@ -30,7 +30,7 @@ _launched = threading.local()
 
 @final
 class Launcher:
-    """Options that have been checked against this machine."""
+    """Starts threads with options that it has checked against this machine."""
 
     def __init__(self, options: ThreadOptions | None) -> None:
         if options is None:
@@ -94,7 +94,7 @@ class _ProcessStackSize:
 
     @contextlib.contextmanager
     def set_to(self, size: int) -> Iterator[None]:
-        # Starts at the default size take the lock too, or they might get another's size.
+        # A default-sized thread takes the lock too, or it might start with another thread's size.
         with self._lock:
             if not size:
                 yield
@@ -124,8 +124,8 @@ _stack_size = _ProcessStackSize()
 def _set_kernel_name(name: str) -> None:
     if sys.platform != "linux":
         return
-    printable = "".join(letter if letter.isprintable() else "?" for letter in name)
-    whole_letters = printable.encode()[:_KERNEL_NAME_BYTES].decode(errors="ignore")
+    shown = "".join(letter if letter.isprintable() else "?" for letter in name)
+    whole_letters = shown.encode()[:_KERNEL_NAME_BYTES].decode(errors="ignore")
     with contextlib.suppress(OSError), open("/proc/thread-self/comm", "wb", buffering=0) as comm:
         comm.write(whole_letters.encode())
 

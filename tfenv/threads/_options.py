@@ -6,7 +6,7 @@ from typing import final
 from tfenv._checks import whole_number
 from tfenv.errors import InvalidArgumentError
 
-_SMALLEST_STACK = 32 * 1024  # CPython's.
+_SMALLEST_STACK = 32 * 1024  # CPython refuses a smaller stack.
 
 
 @final

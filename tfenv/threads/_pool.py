@@ -15,12 +15,12 @@ from tfenv.errors import CancelledError
 from tfenv.threads._checks import check_callable, check_name, check_not_async
 from tfenv.threads._launch import Launcher
 from tfenv.threads._options import ThreadOptions
-from tfenv.threads._workers import Crew, PoolShutDownError
+from tfenv.threads._workers import PoolShutDownError, Workers
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# More blocks than threads, so that one slow block does not leave the other threads idle.
+# Each thread gets several blocks, so that one slow block does not leave the other threads idle.
 _BLOCKS_PER_THREAD = 4
 
 
@@ -46,7 +46,7 @@ class ThreadPool(Executor):
             max_queued = whole_number(max_queued, "max_queued", at_least=1)
         check_name(name)
         self._launcher = Launcher(options)
-        self._crew = Crew(self._num_threads, name or "tfenv-pool", self._launcher, max_queued)
+        self._workers = Workers(self._num_threads, name or "tfenv-pool", self._launcher, max_queued)
 
     @property
     def num_threads(self) -> int:
@@ -60,14 +60,14 @@ class ThreadPool(Executor):
         `shutdown` it raises a `FailedPreconditionError` that is also a `RuntimeError`.
         """
         check_callable(fn)
-        return self._crew.submit(fn, args, kwargs, bounded=True)
+        return self._workers.submit(fn, args, kwargs, bounded=True)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse new tasks. `cancel_futures` cancels the queued ones; `wait` waits for the rest.
 
         The pool's own workers never wait here.
         """
-        self._crew.shut_down(wait=wait, cancel_futures=cancel_futures)
+        self._workers.shut_down(wait=wait, cancel_futures=cancel_futures)
 
     def parallel_for(
         self, total: int, fn: Callable[[int, int], object], block_size: int | None = None
@@ -83,36 +83,36 @@ class ThreadPool(Executor):
         if block_size is None:
             block_size = max(1, -(-total // (self._num_threads * _BLOCKS_PER_THREAD)))
         block_size = whole_number(block_size, "block_size", at_least=1)
-        on_worker = self._crew.is_worker()
+        on_worker = self._workers.is_worker()
         if not on_worker:
-            self._crew.check_open()
+            self._workers.check_open()
         caller_helps = on_worker or self._launcher.suits_this_thread()
-        loop = _Loop(total, fn, block_size)
+        blocks = _Blocks(total, fn, block_size)
         helpers: list[Future[None]] = []
         try:
-            # After a shutdown, whoever is already at work can finish the loop.
+            # A shutdown is no error yet, since the threads already at work can finish the blocks.
             with contextlib.suppress(PoolShutDownError):
                 for _ in range(min(self._num_threads, -(-total // block_size)) - caller_helps):
-                    helpers.append(self._crew.submit(loop.run_blocks, (), {}, bounded=False))
+                    helpers.append(self._workers.submit(blocks.run, (), {}, bounded=False))
             if caller_helps:
-                contextvars.copy_context().run(loop.run_blocks)
+                contextvars.copy_context().run(blocks.run)
             elif helpers:
                 _wait_for(helpers[0])
         finally:
-            is_complete = loop.stop()
+            is_complete = blocks.stop()
             for helper in helpers:
                 if helper.cancel():
-                    self._crew.forget_if_cancelled(helper)
+                    self._workers.forget_if_cancelled(helper)
             for helper in helpers:
                 _wait_for(helper)
-        if loop.errors:
-            raise loop.errors[0]
+        if blocks.errors:
+            raise blocks.errors[0]
         if not is_complete:
             raise CancelledError("the pool was shut down before parallel_for could run")
 
     def __del__(self) -> None:
-        if hasattr(self, "_crew"):
-            self._crew.dismiss_idle_workers()
+        if hasattr(self, "_workers"):  # `__init__` may have refused its arguments.
+            self._workers.dismiss_idle_workers()
 
 
 def _wait_for(future: Future[None]) -> None:
@@ -121,7 +121,7 @@ def _wait_for(future: Future[None]) -> None:
 
 
 @final
-class _Loop:
+class _Blocks:
     """The blocks of one `parallel_for`, which each thread claims one at a time."""
 
     def __init__(self, total: int, fn: Callable[[int, int], object], block_size: int) -> None:
@@ -132,7 +132,7 @@ class _Loop:
         self._next_begin = 0
         self.errors: list[BaseException] = []
 
-    def run_blocks(self) -> None:
+    def run(self) -> None:
         while (begin := self._claim()) < self._total:
             try:
                 self._fn(begin, min(begin + self._block_size, self._total))

@@ -19,7 +19,7 @@ from tfenv.threads._options import ThreadOptions
 
 T = TypeVar("T")
 
-# The handles that hold an exception which nobody has seen yet.
+# These handles hold an exception, which is reported at exit if nobody has seen it by then.
 _unjoined_failures: weakref.WeakValueDictionary[int, Thread[Any]] = weakref.WeakValueDictionary()
 
 
@@ -75,7 +75,7 @@ class Thread(Generic[T]):
             return
         if error is None:
             self.join()
-        self._report()  # The block's own exception is the one to propagate.
+        self._report()  # The block's own exception propagates, so the thread's is only reported.
 
     def __repr__(self) -> str:
         return f"<Thread {self.name!r} {'running' if self.is_alive() else 'finished'}>"
@@ -92,16 +92,6 @@ class Thread(Generic[T]):
         self._thread.join(seconds)
         if self._thread.is_alive():
             raise DeadlineExceededError(f"thread {self.name!r} is still running after {seconds} s")
-
-    def _keep(self, error: BaseException) -> bool:
-        """Keep an exception for `join`, and return whether that settles it."""
-        self._error = error
-        if not isinstance(error, Exception):
-            # It may be tearing the thread down, so it also goes on up. An exit is no failure.
-            return isinstance(error, SystemExit)
-        self._error_is_unseen = True
-        _unjoined_failures[id(self)] = self
-        return True
 
     def _report(self) -> None:
         error = self._error
@@ -123,7 +113,7 @@ def start_thread(
     check_name(name)
     launcher = Launcher(options)
     handle: Thread[T] = Thread()
-    # Held weakly, so that the thread can tell when nobody is left to join it.
+    # The thread holds its handle weakly, so that it can tell when nobody is left to join it.
     find_handle = weakref.ref(handle)
     context = contextvars.copy_context()
 
@@ -131,7 +121,7 @@ def start_thread(
         try:
             result = context.run(fn, *args)
         except BaseException as error:
-            if not _hand_over(error, find_handle()):
+            if not _keep_for_join(error, find_handle()):
                 raise
         else:
             if (owner := find_handle()) is not None:
@@ -141,9 +131,17 @@ def start_thread(
     return handle
 
 
-def _hand_over(error: BaseException, handle: Thread[Any] | None) -> bool:
-    # Apart from `run`, whose frame the traceback keeps, and which must not keep the handle.
-    return handle._keep(error) if handle is not None else isinstance(error, SystemExit)
+def _keep_for_join(error: BaseException, handle: Thread[Any] | None) -> bool:
+    """Give a thread's exception to its handle. Return False if the thread must also raise it."""
+    # This is not inside `run`, since the traceback keeps that frame and must not keep the handle.
+    if handle is not None:
+        handle._error = error
+        if isinstance(error, Exception):
+            handle._error_is_unseen = True
+            _unjoined_failures[id(handle)] = handle
+            return True
+    # An exit is no failure. Any other exception has no handle, or may be tearing the thread down.
+    return isinstance(error, SystemExit)
 
 
 @atexit.register

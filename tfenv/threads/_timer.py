@@ -28,7 +28,7 @@ class Timer:
         self._period_nanos = period_nanos
         self._deadline_nanos = clock.monotonic_nanos() + delay_nanos
         context = contextvars.copy_context()
-        # Whoever pops the call owns it. With no lock, a finalizer or a forked child can cancel.
+        # Popping this list claims the call with no lock, so a finalizer or forked child can cancel.
         self._pending: list[Callable[[], object]] = [lambda: context.run(fn)]
         self._arm()
 
@@ -50,7 +50,7 @@ class Timer:
 
     def _arm(self) -> None:
         self._disarm = self._clock.call_at(self._deadline_nanos, self._fire)
-        if not self._pending:
+        if not self._pending:  # A `cancel` meanwhile could not reach the call that was just set.
             self._disarm()
 
     def _fire(self) -> None:

@@ -1,4 +1,4 @@
-"""A pool's queue and workers. The workers hold this and not the pool, so a pool can be dropped."""
+"""A pool's queue and threads. The threads do not refer to the pool, so that it can be dropped."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ IDLE_SECONDS = 30.0
 
 
 class PoolShutDownError(FailedPreconditionError, RuntimeError):
-    """Also a `RuntimeError`, which is what every other `Executor` raises."""
+    """This is also a `RuntimeError`, because that is what every other `Executor` raises."""
 
 
 @final
-class Crew:
+class Workers:
     """Workers start when there is work for them, and leave when there has been none for a while."""
 
     def __init__(self, size: int, name: str, launcher: Launcher, max_queued: int | None) -> None:
@@ -37,16 +37,16 @@ class Crew:
         self._launcher = launcher
         self._max_queued = max_queued
         self._is_shut_down = False
-        self._workers_linger = True
+        self._keeps_idle_workers = True
         self._start_empty()
-        _exit.crews[id(self)] = self
-        # The parent's workers are gone, and its tasks must not run twice.
-        call_after_fork(Crew._start_empty, self)
+        _exit.workers[id(self)] = self
+        # A forked child has none of the parent's threads, and must not run its tasks again.
+        call_after_fork(Workers._start_empty, self)
 
     def _start_empty(self) -> None:
-        # Reentrant, since the pool's finalizer may run on a worker that holds it.
+        # The lock is reentrant, since the pool's finalizer may run on a worker that holds it.
         self._lock = threading.RLock()
-        # Idle workers wait on this, which is written in C and so wakes sooner than a Condition.
+        # Idle workers wait on a SimpleQueue, which is in C and so wakes sooner than a Condition.
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_room = threading.Condition(self._lock)
         self._queue: OrderedDict[Future[Any], _Call] = OrderedDict()
@@ -109,12 +109,12 @@ class Crew:
     def dismiss_idle_workers(self) -> None:
         """From now on, let each worker leave as soon as the queue is empty."""
         with self._lock:
-            self._workers_linger = False
+            self._keeps_idle_workers = False
             for _ in range(self._idle):
                 self._wake_ups.put(None)
 
     def _wait_for_room(self, most_unfinished: int) -> None:
-        # If workers waited for room, all of them might, and then nobody would make any.
+        # A worker never waits for room, since if all of them did, none would be left to make any.
         while (
             len(self._queue) + len(self._busy) >= most_unfinished
             and not self._is_shut_down
@@ -123,7 +123,7 @@ class Crew:
             self._has_room.wait()
 
     def _wake_a_worker(self) -> None:
-        """Wake one for a task about to be queued, unless enough are waking already."""
+        """Wake a worker for a task about to be queued, unless enough are waking already."""
         if self._idle and self._wake_ups.qsize() < min(self._idle, len(self._queue) + 1):
             self._wake_ups.put(None)
 
@@ -133,7 +133,7 @@ class Crew:
         try:
             thread = self._launcher.launch(self._work, f"{self._name}-{number}")
         except ResourceExhaustedError:
-            if not self._number_of_worker:  # Otherwise the others will reach the task.
+            if not self._number_of_worker:  # Any existing worker will reach the task.
                 raise
         else:
             self._number_of_worker[thread] = number
@@ -141,34 +141,32 @@ class Crew:
     def _work(self) -> None:
         worker = threading.current_thread()
         try:
-            task = self._next_task(worker)
-            while task is not None:
+            while task := self._next_task(worker):
                 try:
                     _run(*task)
-                except SystemExit:  # From a done-callback. The queue must still be served.
+                except SystemExit:  # A done-callback that exits must not strand the queue.
                     pass
                 except BaseException:
                     logging.getLogger("tfenv").exception("a task's future could not be completed")
                 del task  # An idle worker must not keep arguments or results alive.
-                task = self._next_task(worker)
         finally:
             self._number_of_worker.pop(worker, None)
             self._busy.discard(worker)
 
     def _next_task(self, worker: threading.Thread) -> tuple[Future[Any], _Call] | None:
         with self._lock:
-            if worker not in self._number_of_worker:  # Its task forked, and this is the child.
-                return None
+            if worker not in self._number_of_worker:
+                return None  # The last task forked, and the child's pool gets new workers.
             self._busy.discard(worker)
             if self._max_queued is not None:
                 self._has_room.notify()
-            lingers = True
+            may_wait = True
             while not self._queue:
-                if not (lingers and self._workers_linger and not _exit.has_begun):
+                if not (may_wait and self._keeps_idle_workers and not _exit.has_begun):
                     del self._number_of_worker[worker]
                     self._departed = [*(each for each in self._departed if each.is_alive()), worker]
                     return None
-                lingers = self._wait_to_be_woken()
+                may_wait = self._wait_to_be_woken()
             self._busy.add(worker)
             return self._queue.popitem(last=False)
 
@@ -194,7 +192,7 @@ def _run(future: Future[Any], call: _Call) -> None:
         result = context.run(fn, *args, **kwargs)
     except BaseException as error:
         future.set_exception(error)
-        del future  # The traceback keeps this frame, which would close a cycle.
+        del future  # The traceback keeps this frame, so the future here would form a cycle.
     else:
         future.set_result(result)
 
@@ -204,19 +202,19 @@ class _Exit:
     """Keeps idle workers from holding up the process's exit. Pools still take work after it."""
 
     def __init__(self) -> None:
-        self.crews: weakref.WeakValueDictionary[int, Crew] = weakref.WeakValueDictionary()
+        self.workers: weakref.WeakValueDictionary[int, Workers] = weakref.WeakValueDictionary()
         self.has_begun = False
         try:
-            # `concurrent.futures` uses this hook too: `atexit`'s run only after threads are joined.
+            # `atexit` runs only after threads are joined, so this uses `concurrent.futures`' hook.
             threading._register_atexit(self._begin)  # type: ignore[attr-defined]
-        except RuntimeError:
+        except RuntimeError:  # The hook is refused once the process is exiting.
             self.has_begun = True
 
     def _begin(self) -> None:
         self.has_begun = True
-        for reference in self.crews.valuerefs():
-            if crew := reference():
-                crew.dismiss_idle_workers()
+        for reference in self.workers.valuerefs():
+            if workers := reference():
+                workers.dismiss_idle_workers()
 
 
 _exit = _Exit()
