@@ -1,4 +1,4 @@
-"""Lets an object mend itself in a forked child, without being kept alive for that."""
+"""Lets an object repair itself in a forked child, without being kept alive for that."""
 
 from __future__ import annotations
 

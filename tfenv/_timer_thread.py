@@ -57,25 +57,19 @@ class TimerThread:
 
     def _serve(self) -> None:
         try:
-            while self._make_next_call():
-                pass
+            while (callback := self._wait_for_due_call()) is not None:
+                try:
+                    callback()
+                except SystemExit:
+                    pass  # An exit is no failure in a thread, and it must not end the other timers.
+                except BaseException:
+                    import logging
+
+                    logging.getLogger("tfenv").exception("a timer's callback failed")
+                del callback  # The waiting thread must not keep a finished callback alive.
         finally:
             if self._thread is threading.current_thread():
                 self._thread = None
-
-    def _make_next_call(self) -> bool:
-        callback = self._wait_for_due_call()
-        if callback is None:
-            return False
-        try:
-            callback()
-        except SystemExit:
-            pass  # An exit is no failure in a thread, and it must not end the other timers.
-        except BaseException:
-            import logging
-
-            logging.getLogger("tfenv").exception("a timer's callback failed")
-        return True
 
     def _wait_for_due_call(self) -> Callable[[], None] | None:
         with self._changed:

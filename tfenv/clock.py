@@ -61,18 +61,17 @@ class SystemClock(Clock):
 
     def now_nanos(self) -> int:
         read = time.time_ns
-        if type(read) is BuiltinFunctionType or not _is_freezegun(read):
+        if type(read) is BuiltinFunctionType or getattr(read, "__module__", "") != "freezegun.api":
             return read()
-        # freezegun's `time_ns` is inexact, and real near the top of a thread's stack.
-        since_epoch = datetime.datetime.utcnow() - datetime.datetime(1970, 1, 1)
-        return signed_nanos(since_epoch)
+        # freezegun's `time_ns` is inexact, and gives real time near the top of a thread's stack.
+        return signed_nanos(datetime.datetime.utcnow() - datetime.datetime(1970, 1, 1))
 
     if sys.platform != "win32":
 
         def monotonic_nanos(self) -> int:
             return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
 
-    else:  # freezegun replaces what modules hold, but not what classes do.
+    else:  # The class holds the function, since freezegun replaces those that modules hold.
         monotonic_nanos = staticmethod(time.monotonic_ns)
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
@@ -80,10 +79,6 @@ class SystemClock(Clock):
 
     def __reduce__(self) -> str:
         return "SYSTEM_CLOCK"
-
-
-def _is_freezegun(function: object) -> bool:
-    return getattr(function, "__module__", None) == "freezegun.api"
 
 
 SYSTEM_CLOCK = SystemClock()

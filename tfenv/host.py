@@ -18,7 +18,7 @@ class Host:
         It is the least of the CPU affinity and every cgroup quota above it, rounded up.
         """
         if hasattr(os, "sched_getaffinity"):
-            # By process id, since the calling thread may be pinned more narrowly.
+            # This asks about the process, since the calling thread may be pinned more narrowly.
             allowed = len(os.sched_getaffinity(os.getpid()))
         else:
             allowed = os.cpu_count() or 1
@@ -40,12 +40,12 @@ class Host:
         usual = ["/tmp", "/var/tmp", "/usr/tmp"] if os.name == "posix" else []
         found = []
         for path in filter(None, chosen + usual):
-            with contextlib.suppress(FileNotFoundError):  # Relative to a deleted directory.
+            with contextlib.suppress(FileNotFoundError):  # The working directory may be deleted.
                 found.append(os.path.abspath(path))
         return list(dict.fromkeys(found))
 
     def unique_token(self) -> str:
-        """Return 16 hex digits that no other call is likely to, here or in a forked child."""
+        """Return 16 hex digits that are unlikely to repeat, here or in a forked child."""
         return os.urandom(8).hex()
 
 
@@ -102,7 +102,7 @@ def _cpu_quotas() -> Iterator[int]:
 def _memory_limits() -> Iterator[int]:
     for folder in _cgroup_folders("memory"):
         limits = [_read(folder, "memory.max"), _read(folder, "memory.limit_in_bytes")]
-        # Version 1 also tells of ancestors that are outside the mount.
+        # In cgroup v1, `memory.stat` also has the limits of ancestors outside the mount.
         inherited = _read(folder, "memory.stat").partition("hierarchical_memory_limit ")[2]
         limits.append(inherited.partition("\n")[0])
         yield from (int(limit) for limit in limits if limit.isdecimal())

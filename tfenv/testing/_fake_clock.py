@@ -11,7 +11,7 @@ from tfenv._deadlines import Deadlines
 from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos, to_nanos_or_inf
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 
-# Far from any likely wall time, so that code which mixes the two fails at once.
+# Monotonic time starts far from any likely wall time, so that code which mixes them fails at once.
 MONOTONIC_ORIGIN_NANOS = 1_000_000 * NANOS_PER_SECOND
 
 
@@ -29,13 +29,13 @@ class FakeClock(Clock):
         self._wall_offset_nanos = signed_nanos(now, "now") - MONOTONIC_ORIGIN_NANOS
         self.stall_timeout = to_nanos_or_inf(stall_timeout, "stall_timeout") / NANOS_PER_SECOND
         self._owner = threading.current_thread()
-        # Guards all that follows. It is reentrant, since a finalizer may cancel a timer.
+        # This lock guards the time, sleepers and timers. It is reentrant, as finalizers may cancel.
         self._changed = threading.Condition()
-        self._sleepers: list[int] = []  # Their deadlines.
+        self._sleeper_deadlines: list[int] = []
         self._timers: Deadlines[Callable[[], None]] = Deadlines()
         self._advancing = threading.Lock()
         self._advancer: threading.Thread | None = None
-        self._on_move: Callable[[], None] = lambda: None  # Called before anyone sees the new time.
+        self._on_move: Callable[[], None] = lambda: None  # This runs before any sleeper wakes.
 
     def __repr__(self) -> str:
         return f"FakeClock(now={self.now_nanos() / NANOS_PER_SECOND})"
@@ -80,7 +80,7 @@ class FakeClock(Clock):
     def wait_for_sleepers(self, count: int = 1) -> None:
         """Return once at least `count` other threads are asleep on this clock.
 
-        One whose time has come does not count. Raise `DeadlineExceededError` if they are not
+        A thread whose time has come does not count. Raise `DeadlineExceededError` if they are not
         there within `stall_timeout` real seconds.
         """
         self._wait_for_sleepers(whole_number(count, "count", at_least=0))
@@ -97,7 +97,7 @@ class FakeClock(Clock):
 
     def _advance_nanos(self, nanos: int) -> None:
         if self._advancer is threading.current_thread():
-            # A callback is taking time. Callbacks run one at a time, so the rest wait for it.
+            # A timer's callback is sleeping. Callbacks never nest, so timers due now wait for it.
             self._move_to(self._monotonic_nanos + nanos)
             return
         with self._advancing:
@@ -136,7 +136,7 @@ class FakeClock(Clock):
     def _wait_for_clock(self, nanos: int) -> None:
         with self._changed:
             deadline_nanos = self._monotonic_nanos + nanos
-            self._sleepers.append(deadline_nanos)
+            self._sleeper_deadlines.append(deadline_nanos)
             self._changed.notify_all()
             try:
                 while self._monotonic_nanos < deadline_nanos:
@@ -147,7 +147,7 @@ class FakeClock(Clock):
                             " advance() from the test, or run the test inside simulate()"
                         )
             finally:
-                self._sleepers.remove(deadline_nanos)
+                self._sleeper_deadlines.remove(deadline_nanos)
 
     def _wait_for_move(self) -> bool:
         seen_nanos = self._monotonic_nanos
@@ -158,7 +158,7 @@ class FakeClock(Clock):
 
     def _wait_for_sleepers(self, count: int) -> None:
         def asleep() -> int:
-            return sum(deadline > self._monotonic_nanos for deadline in self._sleepers)
+            return sum(deadline > self._monotonic_nanos for deadline in self._sleeper_deadlines)
 
         with self._changed:
             if not self._wait_until(lambda: asleep() >= count):

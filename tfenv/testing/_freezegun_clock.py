@@ -59,7 +59,7 @@ class _Follower:
         self._scratch = copy.copy(frozen)
         self._clock = FakeClock(self._peek() - _EPOCH)
         self._clock._on_move = self._set_frozen_time
-        # freezegun tells nobody about a move, so its two ways to make one are wrapped.
+        # freezegun does not announce a move, so the two methods that make one are wrapped.
         frozen.tick = functools.partial(self._move, "tick")
         frozen.move_to = functools.partial(self._move, "move_to")
         frozen._tfenv_follower = self
@@ -74,12 +74,12 @@ class _Follower:
         return clock
 
     def _peek(self) -> Any:
-        # With auto_tick_seconds, calling it would move it.
+        # This avoids calling a freeze that stands still, since `auto_tick_seconds` would move it.
         return self._frozen() if self._runs_by_itself else self._frozen.time_to_freeze
 
     def _move(self, method: str, *args: object, **kwargs: object) -> object:
         clock = self.caught_up()
-        # A copy works out the target, since timers must see the times in between first.
+        # The move is tried on a copy of the freeze, since timers must see the times between first.
         scratch = copy.copy(self._scratch)
         start = scratch.time_to_freeze = self._frozen.time_to_freeze
         scratch.step_width = getattr(self._frozen, "step_width", None)
