@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import final
 
@@ -19,11 +21,11 @@ from tfenv.errors import (
     UnimplementedError,
     from_os_error,
 )
-from tfenv.threads._joinable import JoinableThread
 from tfenv.threads._options import ThreadOptions
 
 NUMA_NODES = "/sys/devices/system/node"
 _KERNEL_NAME_BYTES = 15
+_POLL_SECONDS = 0.005
 _DEFAULT_OPTIONS = ThreadOptions()
 _launched = threading.local()
 
@@ -68,7 +70,7 @@ class Launcher:
             _set_kernel_name(name)
             target()
 
-        thread = JoinableThread(target=run, name=name, daemon=self._daemon)
+        thread = _JoinableThread(target=run, name=name, daemon=self._daemon)
         with _stack_size.set_to(self._stack_size):
             try:
                 thread.start()
@@ -81,6 +83,31 @@ class Launcher:
             thread.join()
             raise from_os_error(refusal, "sched_setaffinity") from refusal
         return thread
+
+
+@final
+class _JoinableThread(threading.Thread):
+    """Before Python 3.13, an interrupted `join` marks a running thread as ended, for good."""
+
+    _running_in: int | None = None  # A process id tells a forked child that it lacks the thread.
+
+    def run(self) -> None:
+        self._running_in = os.getpid()
+        try:
+            super().run()
+        finally:
+            self._running_in = None
+
+    def is_alive(self) -> bool:
+        return super().is_alive() or self._running_in == os.getpid()
+
+    def join(self, timeout: float | None = None) -> None:
+        super().join(timeout)
+        left = math.inf if timeout is None else timeout
+        # This polls, since an event would cost every thread something for the sake of a rare case.
+        while left > 0 and self._running_in and not super().is_alive() and self.is_alive():
+            time.sleep(min(left, _POLL_SECONDS))
+            left -= _POLL_SECONDS
 
 
 @final
