@@ -156,7 +156,8 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
 
     def delete(self, key: K) -> bool:
         """Remove a key, and return whether it had a live value."""
-        return self._take(key) is not MISSING
+        absent = object()
+        return self.pop(key, absent) is not absent
 
     def clear(self) -> None:
         """Remove every entry. The statistics stay."""
@@ -180,8 +181,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
             raise KeyError(key)
         return value
 
-    def __setitem__(self, key: K, value: V) -> None:
-        self.insert(key, value)
+    __setitem__ = insert
 
     def __delitem__(self, key: K) -> None:
         self.pop(key)
@@ -218,10 +218,14 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
     def pop(self, key: K, default: T) -> V | T: ...
     def pop(self, key: K, default: Any = MISSING) -> Any:
         """Remove a key and return its live value, or `default`, or raise `KeyError`."""
-        value = self._take(key)
-        if value is MISSING and default is MISSING:
+        with self._live_table() as (table, removed):
+            table.computations.pop(key, None)
+            if table.has(key):
+                table.remove(key, "deleted", removed)
+                return removed[-1][1]
+        if default is MISSING:
             raise KeyError(key)
-        return default if value is MISSING else value
+        return default
 
     def popitem(self) -> tuple[K, V]:
         """Remove and return the least recently used live entry, or raise `KeyError`."""
@@ -248,14 +252,6 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
             on_evict=self._on_evict,
         )
         return remake, (self._max_age, self._max_entries)
-
-    def _take(self, key: K) -> Any:
-        with self._live_table() as (table, removed):
-            table.computations.pop(key, None)
-            if not table.has(key):
-                return MISSING
-            table.remove(key, "deleted", removed)
-            return removed[-1][1]
 
     def _snapshot(self) -> dict[K, V]:
         with self._live_table() as (table, _):

@@ -139,8 +139,8 @@ class FakeClock(Clock):
             self._sleeper_deadlines.append(deadline_nanos)
             self._changed.notify_all()
             try:
-                while self._monotonic_nanos < deadline_nanos:
-                    if not self._wait_for_move():
+                while (seen_nanos := self._monotonic_nanos) < deadline_nanos:
+                    if not self._wait_until(lambda: self._monotonic_nanos != seen_nanos):
                         raise DeadlineExceededError(
                             f"thread {threading.current_thread().name!r} is asleep on a fake clock"
                             f" that has stood still for {self.stall_timeout:g} real seconds; call"
@@ -148,10 +148,6 @@ class FakeClock(Clock):
                         )
             finally:
                 self._sleeper_deadlines.remove(deadline_nanos)
-
-    def _wait_for_move(self) -> bool:
-        seen_nanos = self._monotonic_nanos
-        return self._wait_until(lambda: self._monotonic_nanos != seen_nanos)
 
     def _wait_until(self, condition: Callable[[], bool]) -> bool:
         return self._changed.wait_for(condition, min(self.stall_timeout, threading.TIMEOUT_MAX))

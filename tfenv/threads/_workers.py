@@ -11,7 +11,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar, final
+from typing import Any, ClassVar, TypeVar, final
 
 from tfenv._fork import call_after_fork
 from tfenv.errors import FailedPreconditionError, ResourceExhaustedError
@@ -21,6 +21,7 @@ T = TypeVar("T")
 _Call = tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 IDLE_SECONDS = 30.0
+_all_workers: weakref.WeakValueDictionary[int, Workers] = weakref.WeakValueDictionary()
 
 
 class PoolShutDownError(FailedPreconditionError, RuntimeError):
@@ -31,6 +32,8 @@ class PoolShutDownError(FailedPreconditionError, RuntimeError):
 class Workers:
     """Workers start when there is work for them, and leave when there has been none for a while."""
 
+    exit_has_begun: ClassVar[bool] = False
+
     def __init__(self, size: int, name: str, launcher: Launcher, max_queued: int | None) -> None:
         self._size = size
         self._name = name
@@ -39,7 +42,7 @@ class Workers:
         self._is_shut_down = False
         self._keeps_idle_workers = True
         self._start_empty()
-        _exit.workers[id(self)] = self
+        _all_workers[id(self)] = self
         # A forked child has none of the parent's threads, and must not run its tasks again.
         call_after_fork(Workers._start_empty, self)
 
@@ -162,7 +165,7 @@ class Workers:
                 self._has_room.notify()
             may_wait = True
             while not self._queue:
-                if not (may_wait and self._keeps_idle_workers and not _exit.has_begun):
+                if not (may_wait and self._keeps_idle_workers and not self.exit_has_begun):
                     del self._number_of_worker[worker]
                     self._departed = [*(each for each in self._departed if each.is_alive()), worker]
                     return None
@@ -197,24 +200,16 @@ def _run(future: Future[Any], call: _Call) -> None:
         future.set_result(result)
 
 
-@final
-class _Exit:
-    """Keeps idle workers from holding up the process's exit. Pools still take work after it."""
-
-    def __init__(self) -> None:
-        self.workers: weakref.WeakValueDictionary[int, Workers] = weakref.WeakValueDictionary()
-        self.has_begun = False
-        try:
-            # `atexit` runs only after threads are joined, so this uses `concurrent.futures`' hook.
-            threading._register_atexit(self._begin)  # type: ignore[attr-defined]
-        except RuntimeError:  # The hook is refused once the process is exiting.
-            self.has_begun = True
-
-    def _begin(self) -> None:
-        self.has_begun = True
-        for reference in self.workers.valuerefs():
-            if workers := reference():
-                workers.dismiss_idle_workers()
+def _begin_exit() -> None:
+    """Keep idle workers from holding up the process's exit. Pools still take work afterwards."""
+    Workers.exit_has_begun = True
+    for reference in _all_workers.valuerefs():
+        if workers := reference():
+            workers.dismiss_idle_workers()
 
 
-_exit = _Exit()
+try:
+    # `atexit` runs only after threads are joined, so this uses the hook of `concurrent.futures`.
+    threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]
+except RuntimeError:  # The hook is refused once the process is exiting.
+    _begin_exit()
