@@ -45,7 +45,7 @@ class Launcher:
                 f" the system's {mmap.PAGESIZE} bytes"
             )
         self._daemon = options.daemon
-        self._stack_size = -(-options.stack_size // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._stack_size = -(-int(options.stack_size) // mmap.PAGESIZE) * mmap.PAGESIZE
         self._cpus = _cpus_of_node(options.numa_node) if options.numa_node >= 0 else None
 
     def suits_this_thread(self) -> bool:
