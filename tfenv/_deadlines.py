@@ -63,5 +63,5 @@ class Deadlines(Generic[T]):
         last_serial, items = self._last_serial, self._items
         live = [each for each in self._heap.copy() if each[1] in items]
         heapq.heapify(live)
-        if last_serial == self._last_serial:  # Otherwise a finalizer added what `live` lacks.
+        if last_serial == self._last_serial:  # `live` lacks any item a finalizer has just added.
             self._heap = live

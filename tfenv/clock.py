@@ -17,7 +17,7 @@ from tfenv._timer_thread import TimerThread
 from tfenv.errors import InvalidArgumentError
 
 NANOS_PER_SECOND = 1_000_000_000
-_LONGEST_SLEEP_NANOS = 10**18  # `time.sleep` overflows at about nine times this.
+_LONGEST_SLEEP_NANOS = 10**18  # `time.sleep` overflows at about nine times this length.
 
 Duration = float | timedelta
 

@@ -266,7 +266,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
 
     def _table_for(self, clock: Clock) -> EntryTable:
         with self._tables_lock:
-            before = self._tables  # This keeps dropped tables' values alive until the lock is free.
+            before = self._tables  # `before` delays dropped values' finalizers past the lock.
             table = next((each for each in before if each.clock() is clock), None)
             table = table or EntryTable(clock, self._max_entries, self._max_size)
             others = [each for each in before if each is not table and each.clock() is not None]
@@ -324,7 +324,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
                         self._keep_result(table, key, computation, compute(key), removed)
             finally:
                 if ended is None:
-                    # The flag is set here too, since at the recursion limit the call may fail.
+                    # `table.end` sets this too, but at the recursion limit that call may fail.
                     computation.is_over = True
                     table.end(key, computation)
                 computation.end_wait()

@@ -141,7 +141,7 @@ class EntryTable:
         """Replace a key's value. One that cannot be kept only takes the old one away."""
         keys = self._key_of_serial
         is_kept = age > 0 and not 0 < self._max_size < size
-        is_present = self.has(key)  # This comes first, so an unhashable key changes nothing.
+        is_present = self.has(key)  # An unhashable key must fail before anything changes.
         try:
             if self._deadlines and self._deadlines[0][0] < now:
                 self.expire(now, removed)

@@ -35,7 +35,7 @@ class FakeClock(Clock):
         self._timers: Deadlines[Callable[[], None]] = Deadlines()
         self._advancing = threading.Lock()
         self._advancer: threading.Thread | None = None
-        self._on_move: Callable[[], None] = lambda: None  # This runs before any sleeper wakes.
+        self._on_move: Callable[[], None] = lambda: None  # The hook runs before sleepers wake.
 
     def __repr__(self) -> str:
         return f"FakeClock(now={self.now_nanos() / NANOS_PER_SECOND})"

@@ -104,7 +104,7 @@ class _JoinableThread(threading.Thread):
     def join(self, timeout: float | None = None) -> None:
         super().join(timeout)
         left = math.inf if timeout is None else timeout
-        # This polls, since an event would cost every thread something for the sake of a rare case.
+        # A thread wrongly marked as ended is polled, since an event would slow every other thread.
         while left > 0 and self._running_in and not super().is_alive() and self.is_alive():
             time.sleep(min(left, _POLL_SECONDS))
             left -= _POLL_SECONDS

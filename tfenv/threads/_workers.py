@@ -68,7 +68,7 @@ class Workers:
     def submit(
         self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], *, bounded: bool
     ) -> Future[T]:
-        # A worker takes longer to wake than the rest of this takes to run, so give it a head start.
+        # A worker is woken first, since waking takes longer than queuing the task does.
         self._wake_a_worker()
         future: Future[T] = Future()
         if self._max_queued is not None:
