@@ -8,26 +8,12 @@ from typing import TYPE_CHECKING, Any
 from tfenv.clock import Clock
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tfenv.fs._local import LocalFileSystem
-from tfenv.fs._registry import family_of
+from tfenv.fs._schemes import SCHEMES, family_of
 
 if TYPE_CHECKING:
     from tfenv.fs._interface import FileSystem
 
 StorageOptions = Mapping[str, Mapping[str, Any]]
-
-# For each scheme, the package that it needs and the extra that installs it.
-_REQUIREMENTS = {
-    "gs": ("gcsfs", "gcs"),
-    "http": ("aiohttp", "http"),
-    "s3": ("s3fs", "s3"),
-    "sftp": ("paramiko", "sftp"),
-}
-
-
-def _is_installed(package: str) -> bool:
-    import importlib.util
-
-    return importlib.util.find_spec(package) is not None
 
 
 class RealBackends:
@@ -48,16 +34,15 @@ class RealBackends:
 
     def open(self, scheme: str) -> FileSystem:
         if scheme not in self.schemes():
-            if scheme in _REQUIREMENTS:
-                package, extra = _REQUIREMENTS[scheme]
-                advice = f"it needs {package}: install tfenv with its '{extra}' extra"
+            if row := SCHEMES.get(scheme):
+                advice = f"it needs {row.package}: install tfenv with its '{row.extra}' extra"
             else:
                 available = ", ".join(sorted(["file", *self.schemes()]))
                 advice = f"available are {available}; add others with register_file_system"
             raise UnimplementedError(f"No filesystem for the scheme {scheme!r}; {advice}")
         try:
             from tfenv.fs._fsspec import open_scheme
-        except RuntimeError as error:  # From `concurrent.futures`.
+        except RuntimeError as error:  # fsspec imports `concurrent.futures`, which raises it.
             raise FailedPreconditionError(
                 "Python cannot import fsspec after the main thread has ended;"
                 f" call get_file_system({scheme!r}) before then"
@@ -71,7 +56,6 @@ class RealBackends:
         return adapt(scheme, fs, self._options.get(scheme, {}), self._clock)
 
     def schemes(self) -> list[str]:
-        return [
-            "memory",
-            *(s for s, (package, _) in _REQUIREMENTS.items() if _is_installed(package)),
-        ]
+        from importlib.util import find_spec
+
+        return [name for name, row in SCHEMES.items() if not row.extra or find_spec(row.package)]

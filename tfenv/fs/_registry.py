@@ -7,13 +7,7 @@ from typing import Any, Protocol
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs import _paths
 from tfenv.fs._interface import FileSystem
-
-_FAMILY_OF_ALIAS = {"ram": "memory", "s3a": "s3", "gcs": "gs", "ssh": "sftp", "https": "http"}
-
-
-def family_of(scheme: str) -> str:
-    """Return the one name under which a scheme and its aliases share a filesystem."""
-    return _FAMILY_OF_ALIAS.get(scheme, scheme)
+from tfenv.fs._schemes import SCHEMES, family_of
 
 
 class Backends(Protocol):
@@ -73,9 +67,8 @@ class Registry:
 
     def schemes(self) -> list[str]:
         families = {"file", *self._backends.schemes(), *self._registered}
-        return sorted(
-            families | {a for a, family in _FAMILY_OF_ALIAS.items() if family in families}
-        )
+        aliases = [alias for name in families & SCHEMES.keys() for alias in SCHEMES[name].aliases]
+        return sorted([*families, *aliases])
 
     @staticmethod
     def _checked_family(scheme: str) -> str:

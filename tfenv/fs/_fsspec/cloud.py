@@ -7,13 +7,11 @@ import copy
 from collections.abc import Iterator
 from typing import Self
 
-from tfenv.errors import AbortedError, InvalidArgumentError, NotFoundError, UnavailableError
+from tfenv.errors import AbortedError, NotFoundError, UnavailableError
 from tfenv.fs._fsspec.requests import Requests
 from tfenv.fs._objects.store import Condition, Expect, Object, Store, conflict
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._types import FsInfo
-
-_MAX_KEY_BYTES = 1024
 
 
 class CloudStore(Store):
@@ -25,14 +23,6 @@ class CloudStore(Store):
 
     def describe(self) -> FsInfo:
         return FsInfo(type=self._scheme, is_network=True, durable_sync=True, exclusive_create=True)
-
-    def check_name(self, name: str) -> None:
-        try:
-            key = name.partition("/")[2].encode()
-        except UnicodeEncodeError:
-            raise InvalidArgumentError("A key must be valid Unicode") from None
-        if len(key) > _MAX_KEY_BYTES:
-            raise InvalidArgumentError(f"A key may have at most {_MAX_KEY_BYTES} bytes")
 
     def paced_by(self, retrier: Retrier) -> Self:
         paced = copy.copy(self)

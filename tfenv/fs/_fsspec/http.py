@@ -110,7 +110,7 @@ def _entries(address: str, page: str) -> list[DirEntry]:
 class HttpFileSystem(FileSystem):
     """A directory is an HTML page whose address ends in a slash; its links are its entries."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
         client = PerProcess(functools.partial(_connect, options))
         self._requests = Requests(client, translate_aiohttp)
 

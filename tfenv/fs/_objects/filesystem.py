@@ -193,9 +193,9 @@ class ObjectFileSystem(FileSystem):
             raise InvalidArgumentError("A key cannot have a '..' segment")
         if not parts and self._store.has_buckets:
             raise InvalidArgumentError("The URL names no bucket")
-        name = "/".join(parts)
-        self._store.check_name(name)
-        return name
+        if self._store.key_rules:
+            self._store.key_rules.check("/".join(parts[1:]))
+        return "/".join(parts)
 
     def _is_root_name(self, name: str) -> bool:
         return "/" not in name if self._store.has_buckets else not name

@@ -12,6 +12,7 @@ from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
 if TYPE_CHECKING:
     from tfenv.fs._interface import Progress
     from tfenv.fs._retrier import Retrier
+    from tfenv.fs._schemes import KeyRules
     from tfenv.fs._types import FsInfo
 
 
@@ -59,6 +60,7 @@ class Store(ABC):
 
     # Whether the first part of a name is a bucket, which is never created or deleted.
     has_buckets = True
+    key_rules: KeyRules | None = None
 
     @abstractmethod
     def head(self, name: str) -> Object:
@@ -87,9 +89,6 @@ class Store(ABC):
     @abstractmethod
     def describe(self) -> FsInfo:
         """Say which promises the store keeps."""
-
-    def check_name(self, name: str) -> None:  # noqa: B027
-        """Raise `InvalidArgumentError` for a name that the store would misread."""
 
     def is_link(self, name: str) -> bool:
         """Say whether `name` is a link, which deleting must not follow."""

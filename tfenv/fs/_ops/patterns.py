@@ -12,7 +12,7 @@ from tfenv.errors import InvalidArgumentError, OpError
 from tfenv.fs import _paths
 from tfenv.fs._interface import DirEntry, FileSystem
 from tfenv.fs._ops.trees import ABSENT
-from tfenv.fs._registry import family_of
+from tfenv.fs._schemes import row_of
 
 _MAX_PATTERN_LENGTH = 8192
 _NAMED_CLASSES = {
@@ -82,7 +82,7 @@ def matching_paths(fs: FileSystem, pattern: str, shown_pattern: str) -> list[str
         return []
     prefix, rest = _paths.split_scheme(pattern)
     root = prefix + "/" * rest.startswith("/")
-    if family_of(_paths.scheme_of(pattern)) in ("http", "sftp"):
+    if (row := row_of(_paths.scheme_of(pattern))) and row.has_host:
         # A password may hold any character, and an IPv6 address has brackets.
         server, slash, _ = rest.partition("/")
         root, rest = prefix + server + slash, rest[len(server) :]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tfenv.clock import Clock
 from tfenv.fs._interface import FileSystem
+from tfenv.fs._schemes import SCHEMES
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.faulty import FaultyObjects, FaultyPosix
@@ -37,4 +38,4 @@ class FakeBackends:
         return _fsspec.adapt(scheme, fs, {}, self._clock)
 
     def schemes(self) -> list[str]:
-        return ["gs", "http", "memory", "s3", "sftp"]
+        return list(SCHEMES)

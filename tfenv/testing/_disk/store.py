@@ -6,16 +6,15 @@ import bisect
 import errno
 from typing import TYPE_CHECKING
 
-from tfenv.errors import InvalidArgumentError, OpError, from_errno
+from tfenv.errors import OpError, from_errno
 from tfenv.fs._objects.store import Condition, Expect, Names, Object, Store, conflict
+from tfenv.fs._schemes import SCHEMES
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, File
 
 if TYPE_CHECKING:
     from tfenv.fs import FsInfo
 
-_CLOUDS = ("gs", "s3")
-_LONGEST_KEY_BYTES = 1024
 _AFTER_SLASH = chr(ord("/") + 1)
 
 
@@ -23,7 +22,8 @@ class FakeStore(Store):
     """The objects of one scheme. Every bucket exists, and an object's version is its inode."""
 
     def __init__(self, disk: Disk, scheme: str) -> None:
-        self.has_buckets = scheme in _CLOUDS
+        self.key_rules = SCHEMES[scheme].key_rules if scheme in SCHEMES else None
+        self.has_buckets = self.key_rules is not None
         self._disk = disk
         self._scheme = scheme
         with disk.lock:
@@ -86,19 +86,6 @@ class FakeStore(Store):
         return FsInfo(
             type=self._scheme, is_network=is_remote, durable_sync=is_remote, exclusive_create=True
         )
-
-    def check_name(self, name: str) -> None:
-        if self._scheme == "s3" and "?versionId=" in name:
-            raise InvalidArgumentError("A key cannot hold '?versionId=', which selects a version")
-        if self._scheme == "gs" and ("\n" in name or "\r" in name):
-            raise InvalidArgumentError("A key on GCS cannot hold a line break")
-        if self.has_buckets:
-            try:
-                key = name.partition("/")[2].encode()
-            except UnicodeEncodeError:
-                raise InvalidArgumentError("A key must be valid Unicode") from None
-            if len(key) > _LONGEST_KEY_BYTES:
-                raise InvalidArgumentError(f"A key may have at most {_LONGEST_KEY_BYTES} bytes")
 
     def _existing(self, name: str) -> File:
         file = self._root.entries.get(name)

@@ -33,6 +33,7 @@ from tfenv.fs._interface import Progress
 from tfenv.fs._objects.store import Condition, Expect, Names, Object
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import TRANSIENT
+from tfenv.fs._schemes import SCHEMES
 
 _CHUNK_BYTES = 8 << 20  # Must be a multiple of 256 KiB.
 _REWRITE_BYTES = 64 << 20
@@ -112,14 +113,11 @@ def _json(requests: Requests, send: Send[_Reply]) -> Any:
 
 
 class GcsStore(CloudStore):
+    key_rules = SCHEMES["gs"].key_rules
+
     def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
         client = PerProcess(functools.partial(_connect, options))
         super().__init__(Requests(client, _classify), scheme)
-
-    def check_name(self, name: str) -> None:
-        super().check_name(name)
-        if "\n" in name or "\r" in name:
-            raise errors.InvalidArgumentError("A key on GCS cannot hold a line break")
 
     def head(self, name: str) -> Object:
         item = _json(self.requests, _sender("GET", "/storage/v1" + _resource(name)))

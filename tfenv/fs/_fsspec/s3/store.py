@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfenv.errors import InvalidArgumentError, OpError, UnavailableError
+from tfenv.errors import OpError, UnavailableError
 from tfenv.fs._fsspec.client import PerProcess
 from tfenv.fs._fsspec.cloud import CloudStore, expecting, whole_range
 from tfenv.fs._fsspec.requests import Pulse, Request, Requests, receive
@@ -17,6 +17,7 @@ from tfenv.fs._interface import Progress
 from tfenv.fs._objects.store import Condition, Expect, Moves, Names, Object, conflict
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import TRANSIENT
+from tfenv.fs._schemes import SCHEMES
 
 _KEYS_PER_DELETE = 1000
 _DELETES_AT_ONCE = 4
@@ -25,14 +26,11 @@ _LARGEST_SINGLE_COPY = 64 << 20
 
 
 class S3Store(CloudStore):
+    key_rules = SCHEMES["s3"].key_rules
+
     def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
         client = PerProcess(functools.partial(connect, options))
         super().__init__(Requests(client, classify), scheme)
-
-    def check_name(self, name: str) -> None:
-        super().check_name(name)
-        if "?versionId=" in name:
-            raise InvalidArgumentError("A key cannot hold '?versionId=', which s3fs cuts off")
 
     def head(self, name: str) -> Object:
         return describe(name, self.requests.run(sender("head_object", **address(name))))
