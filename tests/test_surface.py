@@ -11,7 +11,7 @@ from pathlib import Path
 
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ["", ".cache", ".errors", ".fs", ".gfile", ".testing", ".threads"]
-OPEN_TO_SUBCLASSES = {"Clock", "Env", "FileSystem", "FileSystemContract"}
+OPEN_TO_SUBCLASSES = {"Clock", "Env", "FileSystem", "FileSystemContract", "ForwardingFileSystem"}
 MADE_BY_USERS = {
     "CachingFileSystem",
     "DirEntry",
@@ -20,6 +20,7 @@ MADE_BY_USERS = {
     "FakeClock",
     "FakeEnv",
     "FileStatistics",
+    "ForwardingFileSystem",
     "FreezegunClock",
     "FsInfo",
     "GFile",

@@ -13,7 +13,8 @@ from tfenv.fs._backends import RealBackends, StorageOptions
 from tfenv.fs._files.handles import RandomAccessFile, WritableFile, open_writable
 from tfenv.fs._files.streams import open_stream
 from tfenv.fs._interface import FileStatistics, FileSystem, Progress
-from tfenv.fs._ops import copies, misc, trees
+from tfenv.fs._local import LocalFileSystem
+from tfenv.fs._ops import copies, locks, temporaries, trees
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._registry import Backends, Registry
 from tfenv.host import Host
@@ -184,8 +185,7 @@ class Env:
 
     def map_file(self, path: PathLike) -> memoryview:
         """Return a read-only view of a file: mapped if it is local, and otherwise read whole."""
-        fs, name = self._files.resolve(path)
-        return fs._map_file(name)
+        return copies.map_file(*self._files.resolve(path))
 
     def open(
         self,
@@ -212,14 +212,14 @@ class Env:
         The file is created if need be, and stays. Past `timeout` it is `DeadlineExceededError`,
         and on a backend without locks `UnimplementedError`.
         """
-        return misc.locked(*self._files.resolve(path), self._clock, timeout)
+        return locks.locked(*self._files.resolve(path), self._clock, timeout)
 
     # Whole files
 
     def read_file(self, path: PathLike) -> bytes:
         """Return all of a file."""
         fs, name = self._files.resolve(path)
-        return fs._read_file(name)
+        return copies.read_file(fs, name)
 
     def write_file(self, path: PathLike, data: Buffer, *, atomic: bool = False) -> None:
         """Create or replace a file with `data`. `atomic` is as for `new_writable_file`."""
@@ -245,7 +245,7 @@ class Env:
     def rename_file(self, src: PathLike, dst: PathLike, *, overwrite: bool = True) -> None:
         """Move a file or directory within one filesystem, by the rules of POSIX `rename`."""
         resolve = self._files.resolve
-        misc.rename(*resolve(src), *resolve(dst), overwrite=overwrite)
+        copies.rename(*resolve(src), *resolve(dst), overwrite=overwrite)
 
     def delete_file(self, path: PathLike) -> None:
         """Remove a file, or a link itself."""
@@ -267,7 +267,8 @@ class Env:
 
     def temp_file_name(self, suffix: str = "") -> str:
         """Create an empty file that only this user may open, and return its name."""
-        return misc.create_temp_file(self._files.local, self._host, suffix)
+        files = self._files
+        return temporaries.create_temp_file(files.local, self._host, files.can_write_in, suffix)
 
     # Directories
 
@@ -299,8 +300,7 @@ class Env:
 
     def recursively_create_dir(self, path: PathLike) -> None:
         """Make a directory and its missing parents. It may exist already."""
-        fs, name = self._files.resolve(path)
-        fs._create_dirs(name)
+        trees.create_dirs(*self._files.resolve(path))
 
     def sync_dir(self, path: PathLike) -> None:
         """Make a directory's entries, but not their bytes, survive power loss."""
@@ -323,7 +323,7 @@ class Env:
 
     def local_temp_directories(self) -> list[str]:
         """Return the temporary directories that can be written to, best first."""
-        return misc.temp_directories(self._files.local, self._host)
+        return list(filter(self._files.can_write_in, self._host.temp_directory_candidates()))
 
     # Filesystems
 
@@ -345,16 +345,18 @@ class Env:
         With `missing_ok`, a missing path gets the answer of its nearest existing ancestor.
         """
         fs, name = self._files.resolve(path)
-        return misc.ask_nearest(fs, name, fs._type_name, missing_ok=missing_ok)
+        if type(fs) is LocalFileSystem:  # It finds a type much sooner than a whole description.
+            return trees.ask_nearest(fs, name, fs.type_name, missing_ok=missing_ok)
+        return self.fs_info(path, missing_ok=missing_ok).type
 
     def fs_info(self, path: PathLike, *, missing_ok: bool = False) -> FsInfo:
         """Describe the filesystem that holds a path. `missing_ok` is as for `fs_type`."""
         fs, name = self._files.resolve(path)
-        return misc.ask_nearest(fs, name, fs.describe, missing_ok=missing_ok)
+        return trees.ask_nearest(fs, name, fs.describe, missing_ok=missing_ok)
 
     def mounts(self) -> list[FsInfo]:
         """Describe every mount without touching any, so sizes are None."""
-        return self._files.local._mounts()
+        return self._files.mounts()
 
 
 def _checked(name: str, value: T, kind: type) -> T:

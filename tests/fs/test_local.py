@@ -13,7 +13,7 @@ import threading
 import pytest
 
 from tfenv import Env, errors
-from tfenv.fs import _local_calls
+from tfenv.fs._local import calls
 
 env = Env()
 
@@ -148,7 +148,7 @@ def test_copy_onto_another_name_of_the_same_file():
 
 
 def test_rename_without_replacing_where_the_kernel_has_no_flag(monkeypatch):
-    monkeypatch.setattr(_local_calls, "_renameat2", None)
+    monkeypatch.setattr(calls, "_renameat2", None)
     env.write_file("f", b"data")
     os.mkdir("d")
     os.mkdir("empty")

@@ -1,6 +1,7 @@
 """`RetryingFileSystem` and `CachingFileSystem`, on the fake clock."""
 
 import errno
+import http.server
 import itertools
 import pickle
 import random
@@ -130,6 +131,62 @@ def test_cache_answers_until_its_age_is_up(fake_env, scheme, path):
     assert (env.stat(path).length, env.read_file(path), calls.hits) == (3, b"old", 0)
     fake_env.advance(0.001)
     assert (env.stat(path).length, env.read_file(path)) == (5, b"newer")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_cache_tells_a_link_and_dots_from_the_plain_name(tmp_path, order):
+    env = Env()
+    env.register_file_system("file", CachingFileSystem(env.get_file_system("file"), max_age=600))
+    (tmp_path / "d/e").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("d/e")
+    files = [(f"{tmp_path}/link/../f", b"the inner one"), (f"{tmp_path}/f", b"outer")][::order]
+    for is_cached in (False, True):
+        for path, data in files:
+            Env().write_file(path, b"changed behind the cache" if is_cached else data)
+            assert (env.read_file(path), env.stat(path).length) == (data, len(data))
+
+
+class EchoesThePath(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(self.path.encode())
+
+
+def test_cache_tells_web_addresses_apart():
+    env = Env()
+    env.register_file_system("http", CachingFileSystem(env.get_file_system("http")))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), EchoesThePath) as server:
+        thread = env.start_thread(server.serve_forever, 0.02)
+        try:
+            for path in ("/f?id=a//b", "/f?id=a/b", "/f?id=a/./b", "/d//f", "/d/f"):
+                url = f"http://127.0.0.1:{server.server_port}{path}"
+                assert (env.read_file(url), env.stat(url).length) == (path.encode(), len(path))
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+def test_cache_tells_working_directories_apart(tmp_path, monkeypatch):
+    env = Env()
+    env.register_file_system("file", CachingFileSystem(env.get_file_system("file")))
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "f").write_text(name)
+        monkeypatch.chdir(tmp_path / name)
+        assert env.read_file("f") == name.encode()
+
+
+def test_a_change_under_one_spelling_shows_under_all(fake_env):
+    env = wrapped(fake_env, CachingFileSystem)
+    env.recursively_create_dir("/tmp/d/e")
+    spellings = ["/tmp/d/f", "/tmp//d/./f", "/tmp/d/e/../f"]
+    for written in spellings:
+        env.write_file(written, written.encode())
+        assert {env.read_file(path) for path in spellings} == {written.encode()}
+        assert {env.stat(path).length for path in spellings} == {len(written)}
+    env.rename_file("/tmp/./d", "/tmp/moved")
+    assert not any(map(env.file_exists, spellings))
 
 
 def test_cached_reader_never_mixes_versions(fake_env):

@@ -12,6 +12,7 @@ __all__ = [
     "DirEntry",
     "FileStatistics",
     "FileSystem",
+    "ForwardingFileSystem",
     "FsInfo",
     "RandomAccessFile",
     "Reader",
@@ -25,12 +26,14 @@ sys.modules["tfenv.fs._handles"] = _handles  # Pickles from release 1.0 use this
 
 if TYPE_CHECKING:
     from tfenv.fs._caching import CachingFileSystem
+    from tfenv.fs._forwarding import ForwardingFileSystem
     from tfenv.fs._retrying import RetryingFileSystem
     from tfenv.fs._types import FsInfo, fs_type_from_magic
 else:
-    # Imported on first use, which keeps start-up short for programs that only touch local files.
+    # These are imported on first use, so that a program with only local files starts quickly.
     _MODULE_OF = {
         "CachingFileSystem": "_caching",
+        "ForwardingFileSystem": "_forwarding",
         "RetryingFileSystem": "_retrying",
         "FsInfo": "_types",
         "fs_type_from_magic": "_types",

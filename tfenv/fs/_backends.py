@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from tfenv.fs._schemes import SCHEMES, family_of
 
 if TYPE_CHECKING:
     from tfenv.fs._interface import FileSystem
+    from tfenv.fs._types import FsInfo
 
 StorageOptions = Mapping[str, Mapping[str, Any]]
 
@@ -59,3 +61,11 @@ class RealBackends:
         from importlib.util import find_spec
 
         return [name for name, row in SCHEMES.items() if not row.extra or find_spec(row.package)]
+
+    def mounts(self) -> list[FsInfo]:
+        from tfenv.fs._types import local_mounts
+
+        return local_mounts()
+
+    def can_write_in(self, directory: str) -> bool:
+        return os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)

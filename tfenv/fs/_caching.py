@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, final
 
@@ -13,15 +14,36 @@ from tfenv.cache import ExpiringLRUCache
 from tfenv.clock import Clock, Duration
 from tfenv.errors import AbortedError, InvalidArgumentError
 from tfenv.fs import _paths
-from tfenv.fs._forwarding import Forwarding
-from tfenv.fs._interface import FileStatistics, FileSystem, Pacing, Reader, WriteMode, Writer
-from tfenv.fs._objects.files import ObjectReader
-from tfenv.fs._retrier import Retrier
+from tfenv.fs._forwarding import Interceptor
+from tfenv.fs._interface import FileStatistics, FileSystem, Reader
+from tfenv.fs._ops import copies
 
 T = TypeVar("T")
 
+_CHANGES_TREES = ("rename_file", "try_delete_tree")
+_CHANGES_FILES = ("open_write", "write", "sync", "close", "lock", "delete_file")
+_CHANGES = (*_CHANGES_TREES, *_CHANGES_FILES, "try_open_atomic", "try_copy")
 
-class _Edition:
+
+class _Spellings:
+    """Stands for all the spellings of one tidied path, until a change is made under any of them.
+
+    They may name different files, as `link/../f` and `f` do, so each is cached by itself.
+    """
+
+    def __init__(self, tidied: str) -> None:
+        self.tidied = tidied
+
+
+_Key = tuple[_Spellings, str]
+
+
+def _tidied(path: str) -> str:
+    prefix, rest = _paths.split_scheme(path)
+    return os.path.normpath("/" + rest.lstrip("/")) if prefix else os.path.abspath(rest)
+
+
+class _Content:
     """One content of a file. Blocks are cached under it, so they go out of use with it."""
 
     def __init__(self, length: int, version: object) -> None:
@@ -29,13 +51,8 @@ class _Edition:
         self.version = version
 
 
-def _key(path: str) -> str:
-    prefix, rest = _paths.split_scheme(path)
-    return os.path.normpath("/" + rest.lstrip("/")) if prefix else os.path.abspath(rest)
-
-
 @final
-class CachingFileSystem(Forwarding):
+class CachingFileSystem(Interceptor):
     """Remembers files' statistics and blocks for `max_age` seconds on `clock`.
 
     It holds up to `max_entries` files (0 for no limit) and `max_bytes` of blocks (0 for no block
@@ -68,77 +85,55 @@ class CachingFileSystem(Forwarding):
             "clock": clock,
         }
         self._block_size = min(block_size, max_bytes)
-        self._stats = ExpiringLRUCache[str, FileStatistics](max_age, max_entries, clock=clock)
-        self._editions = ExpiringLRUCache[str, _Edition](max_age, max_entries, clock=clock)
-        self._blocks = ExpiringLRUCache[tuple[_Edition, int], bytes](
+        # Only cache keys hold these, so one that is taken out here makes its entries unreachable.
+        self._spellings = weakref.WeakValueDictionary[str, _Spellings]()
+        self._stats = ExpiringLRUCache[_Key, FileStatistics](max_age, max_entries, clock=clock)
+        self._contents = ExpiringLRUCache[_Key, _Content](max_age, max_entries, clock=clock)
+        self._blocks = ExpiringLRUCache[tuple[_Content, int], bytes](
             max_age, clock=clock, max_size=max_bytes or 1, size_of=len
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(CachingFileSystem, **self._settings), (self._inner,)
 
-    def _paced_by(self, retrier: Retrier) -> tuple[FileSystem, Pacing]:
-        inner, pacing = self._inner._paced_by(retrier)
-        return self if inner is self._inner else CachingFileSystem(inner, **self._settings), pacing
+    def _key(self, path: str) -> _Key:
+        tidied = _tidied(path)
+        spellings = self._spellings.setdefault(tidied, _Spellings(tidied))
+        is_relative = not os.path.isabs(path) and not _paths.scheme_of(path)
+        return spellings, os.path.join(os.getcwd(), path) if is_relative else path
 
-    def _forget(self, path: str) -> None:
-        self._stats.delete(_key(path))
-        self._editions.delete(_key(path))
+    def _forget(self, path: str, *, and_below: bool = False) -> None:
+        tidied = _tidied(path)
+        self._spellings.pop(tidied, None)
+        # `valuerefs` copies the values in one step, so other threads may add some meanwhile.
+        for reference in self._spellings.valuerefs() if and_below else ():
+            if (each := reference()) and each.tidied.startswith(_paths.join(tidied, "")):
+                self._spellings.pop(each.tidied, None)
 
-    def _forget_tree(self, path: str) -> None:
-        prefix = _paths.join(_key(path), "")
-        for cache in (self._stats, self._editions):
-            for key in cache:
-                if key.startswith(prefix):
-                    cache.delete(key)
-
-    def _change(self, call: Callable[[], T], *paths: str) -> T:
+    def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
         try:
             return call()
         finally:
-            for path in paths:
-                self._forget(path)
+            for path in paths if method in _CHANGES else ():
+                self._forget(path, and_below=method in _CHANGES_TREES)
 
     def stat(self, path: str) -> FileStatistics:
-        if path.endswith("/"):
-            return self._inner.stat(path)
-        found = self._stats.lookup_or_compute(_key(path), lambda _: self._inner.stat(path))
+        key = self._key(path)
+        found = self._stats.lookup_or_compute(key, lambda _: self._inner.stat(path))
         if found.is_directory:  # A prefix comes and goes with the files below it.
-            self._stats.delete(_key(path))
+            self._stats.delete(key)
         return found
 
     def open_read(self, path: str) -> Reader:
-        if not self._block_size or path.endswith("/"):
+        if not self._block_size:
             return self._inner.open_read(path)
         return _CachingReader(self, path)
 
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        return _ForgettingWriter(
-            super().open_write(path, mode, permissions=permissions), self, path
-        )
-
-    def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
-        try:
-            super().rename_file(src, dst, overwrite=overwrite)
-        finally:
-            self._forget_tree(src)
-            self._forget_tree(dst)
-
-    def _delete_tree(self, path: str) -> None:
-        try:
-            super()._delete_tree(path)
-        finally:
-            self._forget_tree(path)
-
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> Writer:
-        writer = super()._open_atomic(path, exclusive=exclusive, durable=durable)
-        return _ForgettingWriter(writer, self, path)
-
-    def _read_file(self, path: str) -> bytes:
+    def try_read(self, path: str) -> bytes:
         if self._block_size:
             with contextlib.suppress(AbortedError):
-                return FileSystem._read_file(self, path)
-        return self._inner._read_file(path)
+                return copies.read_through_reader(self, path)
+        return copies.read_file(self._inner, path)
 
 
 class _CachingReader:
@@ -150,81 +145,56 @@ class _CachingReader:
         self._reader: Reader | None = None
         self._opening = threading.Lock()
         self._has_answered = False
-        self._edition = fs._editions.lookup_or_compute(_key(path), lambda _: self._open())
+        self._content = fs._contents.lookup_or_compute(fs._key(path), lambda _: self._open())
 
-    def _open(self) -> _Edition:
+    def _open(self) -> _Content:
         inner = self._fs._inner
         reader = inner.open_read(self._path)
         try:
-            version: object
-            if isinstance(reader, ObjectReader):
-                version = reader.version
-            else:
-                version = inner.stat(self._path), inner._identity(self._path)
-            edition = _Edition(reader.size(), version)
+            version = getattr(reader, "pinned_version", None)
+            if version is None:
+                version = inner.stat(self._path), inner.file_identity(self._path)
+            content = _Content(reader.size(), version)
         except BaseException:
             reader.close()
             raise
         self._reader = reader
-        return edition
+        return content
 
-    def _fetch(self, key: tuple[_Edition, int]) -> bytes:
-        edition, start = key
+    def _fetch(self, key: tuple[_Content, int]) -> bytes:
+        content, start = key
         with self._opening:
-            if self._reader is None and (current := self._open()).version != edition.version:
+            if self._reader is None and (current := self._open()).version != content.version:
                 self._fs._forget(self._path)
                 if self._has_answered:
                     self.close()
                 else:
-                    self._edition = current
-            if self._reader is None or edition is not self._edition:
+                    self._content = current
+            if self._reader is None or content is not self._content:
                 raise AbortedError("The file has changed since it was cached", filename=self._path)
             reader = self._reader
         return reader.read(start, self._fs._block_size)
 
     def read(self, offset: int, n: int) -> bytes:
-        edition, size = self._edition, self._fs._block_size
-        end = min(offset + n, edition.length)
+        content, size = self._content, self._fs._block_size
+        end = min(offset + n, content.length)
         pieces = []
         try:
             for start in range(offset - offset % size, end if offset < end else 0, size):
-                block = self._fs._blocks.lookup_or_compute((edition, start), self._fetch)
+                block = self._fs._blocks.lookup_or_compute((content, start), self._fetch)
                 pieces.append(block[max(offset - start, 0) : end - start])
         except AbortedError:
-            if edition is self._edition:
+            if content is self._content:
                 raise
-            return self.read(offset, n)  # Nothing of the old edition has been handed out.
+            return self.read(offset, n)  # Nothing of the old content has been handed out.
         self._has_answered = True
         return b"".join(pieces)
 
     def size(self) -> int:
         self._has_answered = True
-        return self._edition.length
+        return self._content.length
 
     def close(self) -> None:
         reader, self._reader = self._reader, None
         if reader is not None:
             reader.close()
-
-
-class _ForgettingWriter:
-    def __init__(self, writer: Writer, fs: CachingFileSystem, path: str) -> None:
-        self._writer = writer
-        self._change = fs._change
-        self._path = path
-        self.staged = writer.staged
-
-    def write(self, data: bytes | memoryview) -> None:
-        self._change(lambda: self._writer.write(data), self._path)
-
-    def tell(self) -> int:
-        return self._writer.tell()
-
-    def sync(self) -> None:
-        self._change(self._writer.sync, self._path)
-
-    def close(self) -> None:
-        self._change(self._writer.close, self._path)
-
-    def abort(self) -> None:
-        self._writer.abort()

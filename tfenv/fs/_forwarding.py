@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,17 +16,24 @@ from tfenv.fs._interface import (
     WriteMode,
     Writer,
 )
+from tfenv.fs._ops import atomic, copies
 
 if TYPE_CHECKING:
     from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")
 
+# The primitives with which `Env` writes a sibling and renames it, and deletes a tree.
+_SIBLING_USES = ("stat", "read_link", "permissions", "rename_file", "sync_dir", "delete_file")
+_DELETION_USES = ("stat", "read_link", "list_dir", "delete_file", "delete_dir")
 
-class Forwarding(FileSystem):
-    """Forwards recipes as well as primitives, so that a backend's shortcuts survive wrapping.
 
-    Calls that only look go through `_query`, and calls that change files through `_change`.
+class ForwardingFileSystem(FileSystem):
+    """Passes every call to `fs`. Subclass it, override some methods, and call `super()` in them.
+
+    An overridden primitive sees every use of it, because each shortcut that would go round it
+    declines. The other shortcuts, the guard against deleting a root, and the retries of `fs` are
+    all kept, so a subclass that overrides nothing costs no request.
     """
 
     def __init__(self, fs: FileSystem) -> None:
@@ -36,86 +44,165 @@ class Forwarding(FileSystem):
             )
         self._inner = fs
 
-    def _query(self, call: Callable[[], T]) -> T:
-        return call()
-
-    def _change(self, call: Callable[[], T], *paths: str) -> T:
+    def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
+        """Make one `call` on the inner filesystem. A change lists its destination first."""
         return call()
 
     def open_read(self, path: str) -> Reader:
-        return self._query(lambda: self._inner.open_read(path))
+        return self._forward("open_read", lambda: self._inner.open_read(path), path)
 
     def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        return self._change(
-            lambda: self._inner.open_write(path, mode, permissions=permissions), path
-        )
+        call = functools.partial(self._inner.open_write, path, mode, permissions=permissions)
+        return self._forward("open_write", call, path)
 
     def stat(self, path: str) -> FileStatistics:
-        return self._query(lambda: self._inner.stat(path))
+        return self._forward("stat", lambda: self._inner.stat(path), path)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return self._query(lambda: self._inner.list_dir(path))
+        return self._forward("list_dir", lambda: self._inner.list_dir(path), path)
 
     def create_dir(self, path: str) -> None:
-        self._change(lambda: self._inner.create_dir(path), path)
+        self._forward("create_dir", lambda: self._inner.create_dir(path), path)
 
     def delete_dir(self, path: str) -> None:
-        self._change(lambda: self._inner.delete_dir(path), path)
+        self._forward("delete_dir", lambda: self._inner.delete_dir(path), path)
 
     def delete_file(self, path: str) -> None:
-        self._change(lambda: self._inner.delete_file(path), path)
+        self._forward("delete_file", lambda: self._inner.delete_file(path), path)
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
-        self._change(lambda: self._inner.rename_file(src, dst, overwrite=overwrite), src, dst)
+        call = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
+        self._forward("rename_file", call, dst, src)
 
     def sync_dir(self, path: str) -> None:
-        self._inner.sync_dir(path)
+        self._forward("sync_dir", lambda: self._inner.sync_dir(path), path)
 
     def describe(self, path: str) -> FsInfo:
-        return self._query(lambda: self._inner.describe(path))
+        return self._forward("describe", lambda: self._inner.describe(path), path)
 
     def lock(self, path: str, *, blocking: bool) -> Callable[[], None] | None:
-        return self._change(lambda: self._inner.lock(path, blocking=blocking), path)
+        return self._forward("lock", lambda: self._inner.lock(path, blocking=blocking), path)
 
     def read_link(self, path: str) -> str | None:
-        return self._query(lambda: self._inner.read_link(path))
+        return self._forward("read_link", lambda: self._inner.read_link(path), path)
 
     def permissions(self, path: str) -> int | None:
-        return self._query(lambda: self._inner.permissions(path))
+        return self._forward("permissions", lambda: self._inner.permissions(path), path)
 
-    def _read_file(self, path: str) -> bytes:
-        return self._query(lambda: self._inner._read_file(path))
-
-    def _map_file(self, path: str) -> memoryview:
-        return self._query(lambda: self._inner._map_file(path))
-
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> Writer:
-        return self._change(
-            lambda: self._inner._open_atomic(path, exclusive=exclusive, durable=durable), path
+    def is_root(self, path: str) -> bool:
+        # A subclass may show other directories than the inner ones, so either may say yes.
+        return self._forward("is_root", lambda: self._inner.is_root(path), path) or (
+            overrides(self, "stat", "read_link", "describe") and super().is_root(path)
         )
 
-    def _copy_file(self, src: str, dst: str, *, overwrite: bool, progress: Progress) -> None:
-        self._change(
-            lambda: self._inner._copy_file(src, dst, overwrite=overwrite, progress=progress), dst
+    def file_identity(self, path: str) -> Hashable:
+        if overrides(self, "stat", "read_link"):
+            return super().file_identity(path)
+        return self._forward("file_identity", lambda: self._inner.file_identity(path), path)
+
+    def stages_writes(self) -> bool:
+        return self._inner.stages_writes()
+
+    def try_read(self, path: str) -> bytes | None:
+        if overrides(self, "open_read"):
+            return None
+        return self._forward("try_read", lambda: copies.read_file(self._inner, path), path)
+
+    def try_map(self, path: str) -> memoryview | None:
+        if overrides(self, "open_read", "try_read"):
+            return None
+        return self._forward("try_map", lambda: self._inner.try_map(path), path)
+
+    def try_open_atomic(
+        self, path: str, *, exclusive: bool, durable: bool, permissions: int | None
+    ) -> Writer | None:
+        if _overrides_writing(self):
+            return None
+        call = functools.partial(atomic.open_atomic, self._inner, path, permissions=permissions)
+        return self._forward(
+            "try_open_atomic", lambda: call(exclusive=exclusive, durable=durable), path
         )
 
-    def _create_dirs(self, path: str) -> None:
-        self._change(lambda: self._inner._create_dirs(path), path)
+    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+        if overrides(self, "open_read", "try_open_atomic") or _overrides_writing(self):
+            return False
+        call = functools.partial(copies.copy_within, self._inner, src, dst, overwrite, progress)
+        self._forward("try_copy", call, dst)
+        return True
 
-    def _delete_tree(self, path: str) -> None:
-        self._change(lambda: self._inner._delete_tree(path), path)
+    def try_delete_tree(self, path: str) -> bool:
+        if overrides(self, *_DELETION_USES):
+            return False
+        return self._forward("try_delete_tree", lambda: self._inner.try_delete_tree(path), path)
 
-    def _identity(self, path: str) -> Hashable:
-        return self._query(lambda: self._inner._identity(path))
 
-    def _is_root(self, path: str) -> bool:
-        return self._query(lambda: self._inner._is_root(path))
+def overrides(fs: ForwardingFileSystem, *methods: str) -> bool:
+    """Say whether a user's subclass, or a mock on the instance, replaces one of these methods."""
+    return not isinstance(fs, Interceptor) and any(
+        getattr(getattr(fs, name), "__func__", None) is not vars(ForwardingFileSystem)[name]
+        for name in methods
+    )
 
-    def _is_writable_dir(self, path: str) -> bool:
-        return self._query(lambda: self._inner._is_writable_dir(path))
 
-    def _type_name(self, path: str) -> str:
-        return self._query(lambda: self._inner._type_name(path))
+def _overrides_writing(fs: ForwardingFileSystem) -> bool:
+    return overrides(fs, "open_write") or (overrides(fs, *_SIBLING_USES) and not fs.stages_writes())
 
-    def _mounts(self) -> list[FsInfo]:
-        return self._inner._mounts()
+
+class Interceptor(ForwardingFileSystem):
+    """The base of tfenv's own wrappers, which do their work in `_forward`.
+
+    It sees the shortcuts and the calls of open files too, so no shortcut needs to decline.
+    """
+
+    def open_read(self, path: str) -> Reader:
+        return InterceptedReader(super().open_read(path), self, path)
+
+    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
+        return self._intercepted(super().open_write(path, mode, permissions=permissions), path)
+
+    def try_open_atomic(
+        self, path: str, *, exclusive: bool, durable: bool, permissions: int | None
+    ) -> Writer | None:
+        writer = super().try_open_atomic(
+            path, exclusive=exclusive, durable=durable, permissions=permissions
+        )
+        return writer and self._intercepted(writer, path)
+
+    def _intercepted(self, writer: Writer, path: str) -> Writer:
+        return InterceptedWriter(writer, self, path)
+
+
+class InterceptedReader:
+    def __init__(self, inner: Reader, fs: Interceptor, path: str) -> None:
+        self._inner, self._fs, self._path = inner, fs, path
+        self.pinned_version = getattr(inner, "pinned_version", None)
+
+    def read(self, offset: int, n: int) -> bytes:
+        return self._fs._forward("read", lambda: self._inner.read(offset, n), self._path)
+
+    def size(self) -> int:
+        return self._fs._forward("size", self._inner.size, self._path)
+
+    def close(self) -> None:
+        self._fs._forward("close_reader", self._inner.close, self._path)
+
+
+class InterceptedWriter:
+    def __init__(self, inner: Writer, fs: Interceptor, path: str) -> None:
+        self._inner, self._fs, self._path = inner, fs, path
+        self.staged = inner.staged
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._fs._forward("write", lambda: self._inner.write(data), self._path)
+
+    def tell(self) -> int:
+        return self._inner.tell()
+
+    def sync(self) -> None:
+        self._fs._forward("sync", self._inner.sync, self._path)
+
+    def close(self) -> None:
+        self._fs._forward("close", self._inner.close, self._path)
+
+    def abort(self) -> None:
+        self._fs._forward("abort", self._inner.abort, self._path)

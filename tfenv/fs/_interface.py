@@ -1,25 +1,28 @@
-"""The `FileSystem` interface, and the contract of each primitive."""
+"""The `FileSystem` interface, and the contract of each of its methods."""
 
 from __future__ import annotations
 
 import errno
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, final
 
-from tfenv.errors import UnimplementedError
+from tfenv.errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
 from tfenv.fs import _paths
-from tfenv.fs._ops import atomic, copies, trees
+from tfenv.fs._schemes import row_of
 
 if TYPE_CHECKING:
-    from tfenv.fs._retrier import Retrier
     from tfenv.fs._types import FsInfo
 
 WriteMode = Literal["w", "a", "x"]
-# What a backend does about a silent server: nothing, time out, or time out and try again.
-Pacing = Literal["none", "ends stalls", "retries"]
 Progress = Callable[[int, int], object]
+# A path below a file is as absent as a missing one.
+ABSENT = (NotFoundError, NotADirectoryError)
 
 
 @final
@@ -89,6 +92,10 @@ class FileSystem(ABC):
     thread-safe, raise only `tfenv.errors`, and follow symbolic links unless they say otherwise.
     A missing path is `NotFoundError`, and a file where a directory is needed, or the reverse, is
     `FailedPreconditionError`. `tfenv.testing.FileSystemContract` checks all this.
+
+    After the primitives come three questions, whose defaults suit most backends, and five
+    shortcuts named `try_*`. A shortcut may decline, by returning None or False before it has
+    changed anything, and `Env` then does the work with the primitives. By default all decline.
     """
 
     @abstractmethod
@@ -156,53 +163,68 @@ class FileSystem(ABC):
         """Return the permission bits of an existing file, or None where files have none."""
         return None
 
-    # The rest are recipes over the primitives. The built-in backends override one where they
-    # have a better way, and `Forwarding` passes each on.
+    def is_root(self, path: str) -> bool:
+        """Say whether `path` itself is a root, a mount point or a bucket, and not a link to one.
 
-    def _read_file(self, path: str) -> bytes:
-        reader = self.open_read(path)
-        try:
-            return reader.read(0, reader.size())
-        finally:
-            reader.close()
-
-    def _map_file(self, path: str) -> memoryview:
-        return memoryview(self._read_file(path))
-
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> Writer:
-        """Open a writer whose bytes replace `path` all at once, on `close` alone."""
-        token = os.urandom(8).hex()
-        return atomic.SiblingWriter(self, path, token, exclusive=exclusive, durable=durable)
-
-    def _copy_file(self, src: str, dst: str, *, overwrite: bool, progress: Progress) -> None:
-        copies.stream(self, src, self, dst, overwrite=overwrite, progress=progress)
-
-    def _create_dirs(self, path: str) -> None:
-        trees.create_dirs(self, path)
-
-    def _delete_tree(self, path: str) -> None:
-        trees.delete_entry_by_entry(self, path)
-
-    def _identity(self, path: str) -> Hashable:
-        """Return a value that is equal for all the names of one existing file or directory."""
-        return os.path.normpath(_paths.split_scheme(atomic.follow_links(self, path))[1])
-
-    def _is_root(self, path: str) -> bool:
-        """Say whether `path` is the top of a filesystem or a bucket."""
-        return not _paths.split_scheme(path)[1].strip("/")
-
-    def _is_writable_dir(self, path: str) -> bool:
-        return trees.is_directory(self, path) and not self.describe(path).is_read_only
-
-    def _type_name(self, path: str) -> str:
-        return self.describe(path).type
-
-    def _mounts(self) -> list[FsInfo]:
-        return []
-
-    def _paced_by(self, retrier: Retrier) -> tuple[FileSystem, Pacing]:
-        """Return this filesystem under `retrier`'s time limits, and how much of them it keeps.
-
-        A backend whose operations take many requests retries each request itself.
+        `Env.delete_recursively` refuses these before it deletes anything. By default they are
+        directories with no directory above, or with a `mount_point` other than their parent's.
         """
-        return self, "none"
+        (parent, name), row = _paths.split(path), row_of(_paths.scheme_of(path))
+        begins_with_root = row is not None and (row.has_host or row.key_rules is not None)
+        if not name or (begins_with_root and _paths.has_one_segment(path)):
+            return True
+        try:
+            if self.read_link(path) is not None or not self.stat(path).is_directory:
+                return False
+        except ABSENT:
+            return False
+        try:
+            self.stat(parent)
+            return self.describe(path).mount_point != self.describe(parent).mount_point
+        except (InvalidArgumentError, *ABSENT):
+            return True
+        except PermissionDeniedError:  # Credentials for one prefix may not look above it.
+            return False
+
+    def file_identity(self, path: str) -> Hashable:
+        """Return a value that two existing paths share only if they name one file or directory.
+
+        It lets `Env` refuse to copy a file onto itself, and match patterns in loops of links.
+        """
+        prefix, rest = _paths.split_scheme(_paths.follow_links(self.read_link, path))
+        # A `..` stays, since it leads elsewhere when it follows a link.
+        names = [name for name in rest.split("/") if name not in ("", ".")]
+        return not prefix and rest.startswith("/"), *names
+
+    def stages_writes(self) -> bool:
+        """Say whether every writer is `staged`, and publishes all at once and durably.
+
+        An atomic write then opens its destination, and needs no temporary file and no rename.
+        """
+        return False
+
+    def try_read(self, path: str) -> bytes | None:
+        """Return all of a file."""
+        return None
+
+    def try_map(self, path: str) -> memoryview | None:
+        """Return a read-only view of a file, without reading it all."""
+        return None
+
+    def try_open_atomic(
+        self, path: str, *, exclusive: bool, durable: bool, permissions: int | None
+    ) -> Writer | None:
+        """Open a writer whose bytes replace `path` all at once, on `close` alone.
+
+        `exclusive` is as mode `x`. With `durable`, the file and its name survive power loss after
+        `close`. A file that is replaced keeps its bits, and a new one gets any `permissions`.
+        """
+        return None
+
+    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+        """Copy a file to another of this filesystem, as `Env.copy_file` does, and return True."""
+        return False
+
+    def try_delete_tree(self, path: str) -> bool:
+        """Delete what is not a root, as `Env.delete_recursively` does, and return True."""
+        return False

@@ -1,14 +1,17 @@
-"""Paths and URLs as text. Nothing here touches a filesystem."""
+"""Paths and URLs as text."""
 
 from __future__ import annotations
 
+import errno
 import os
+from collections.abc import Callable
 
-from tfenv.errors import InvalidArgumentError
+from tfenv.errors import InvalidArgumentError, from_errno
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 _SCHEME_CHARACTERS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789+-._")
+_MAX_LINKS = 40
 
 
 def to_text(path: PathLike) -> str:
@@ -48,3 +51,20 @@ def split(path: str) -> tuple[str, str]:
 
 def parent(path: str) -> str:
     return split(path)[0]
+
+
+def has_one_segment(url: str) -> bool:
+    """Say whether nothing follows a URL's first segment, as in `s3://bucket/` or `sftp://host`."""
+    return not split_scheme(url)[1].partition("/")[2].strip("/")
+
+
+def follow_links(read_link: Callable[[str], str | None], path: str) -> str:
+    """Return the name that a chain of links ends at, whether or not it exists."""
+    current = path
+    for _ in range(_MAX_LINKS):
+        target = read_link(current)
+        if target is None:
+            return current
+        is_whole = target.startswith("/") or scheme_of(target)
+        current = target if is_whole else join(parent(current), target)
+    raise from_errno(errno.ELOOP, path)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs import _paths
 from tfenv.fs._interface import FileSystem
+from tfenv.fs._ops import trees
 from tfenv.fs._schemes import SCHEMES, family_of
+
+if TYPE_CHECKING:
+    from tfenv.fs._types import FsInfo
 
 
 class Backends(Protocol):
@@ -25,6 +29,12 @@ class Backends(Protocol):
 
     def schemes(self) -> list[str]:
         """Name the families that `open` can build."""
+
+    def mounts(self) -> list[FsInfo]:
+        """Describe the machine's mounts without touching any."""
+
+    def can_write_in(self, directory: str) -> bool:
+        """Say whether the machine has this directory, and lets this user create files in it."""
 
 
 class Registry:
@@ -69,6 +79,15 @@ class Registry:
         families = {"file", *self._backends.schemes(), *self._registered}
         aliases = [alias for name in families & SCHEMES.keys() for alias in SCHEMES[name].aliases]
         return sorted([*families, *aliases])
+
+    def mounts(self) -> list[FsInfo]:
+        return self._backends.mounts()
+
+    def can_write_in(self, directory: str) -> bool:
+        is_replaced = self.local is not self._backends.local
+        return self._backends.can_write_in(directory) and (
+            not is_replaced or trees.is_writable_dir(self.local, directory)
+        )
 
     @staticmethod
     def _checked_family(scheme: str) -> str:

@@ -1,7 +1,8 @@
-"""The one retry policy: jittered back-off on a clock, inside a deadline."""
+"""The retry policy: jittered back-off on a clock, inside a deadline."""
 
 from __future__ import annotations
 
+import contextvars
 import random
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -32,6 +33,7 @@ class Retrier(NamedTuple):
         """Call `attempt` until it succeeds, or another try might run past the deadline.
 
         `ends_stalls` says that an attempt gives up by itself after `stall_seconds` of silence.
+        An error that a retrier further down gave up on is final, so retries never multiply.
         """
         clock = self.clock or default_slot.clock
         stall = self.deadline_nanos // 4
@@ -41,16 +43,19 @@ class Retrier(NamedTuple):
             try:
                 return attempt()
             except TRANSIENT as error:
+                if hasattr(error, "_attempts"):
+                    raise
                 attempts += 1
                 now = clock.monotonic_nanos()
                 if ends_stalls and attempts == 1:
-                    # Any longer, and it was a transfer making progress, which is not waiting.
+                    # An attempt that outlasted a stall was making progress, which does not count.
                     first_start = max(start, now - stall)
                 pause = self._pause_nanos(attempts, seed=now ^ clock.now_nanos())
-                # Room for one more stall, and then for cleaning up after it.
+                # The next attempt needs time to stall, and then time to clean up.
                 needed = 2 * stall if ends_stalls else now - start
                 if now + pause + needed - first_start > self.deadline_nanos:
                     error._describe(f"{error.strerror} (attempts: {attempts})", error.filename)
+                    vars(error)["_attempts"] = attempts
                     raise
             clock.sleep_nanos(pause)
             start = clock.monotonic_nanos()
@@ -58,5 +63,22 @@ class Retrier(NamedTuple):
     def _pause_nanos(self, attempts: int, seed: int) -> int:
         longest = min(_LONGEST_PAUSE_NANOS, self.deadline_nanos // 8)
         ceiling = min(_FIRST_PAUSE_NANOS << min(attempts - 1, 16), longest)
-        # Seeded by the time: different for each client, and repeatable on a fake clock.
+        # The seed is the time, so clients differ and a fake clock repeats the pauses.
         return random.Random(seed).randint(ceiling // 2, ceiling) + 1
+
+
+_DEFAULT = Retrier(None, DEFAULT_DEADLINE_SECONDS * NANOS_PER_SECOND)
+# The policy of the outermost `RetryingFileSystem` that the present call has come through.
+chosen_retrier = contextvars.ContextVar[Retrier | None]("chosen_retrier", default=None)
+
+
+def current_retrier() -> Retrier:
+    return chosen_retrier.get() or _DEFAULT
+
+
+def call_with(retrier: Retrier | None, call: Callable[[], T]) -> T:
+    token = chosen_retrier.set(retrier)
+    try:
+        return call()
+    finally:
+        chosen_retrier.reset(token)

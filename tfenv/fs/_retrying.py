@@ -1,23 +1,38 @@
-"""`RetryingFileSystem`."""
+"""`RetryingFileSystem`, which sets the policy, and the retrying of whole calls.
+
+Each backend has one owner of retries. Most network backends are their own, since one call may
+take many requests, and each is repeated by itself. Any other gets a `_RetriedCalls` above it.
+The owner takes its policy from `current_retrier`.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar, final
+from typing import Any, TypeVar, final
 
 from tfenv.clock import Clock, Duration, to_nanos
 from tfenv.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, NotFoundError
-from tfenv.fs._forwarding import Forwarding
-from tfenv.fs._interface import FileSystem, Pacing, Reader, WriteMode, Writer
+from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, overrides
+from tfenv.fs._interface import FileSystem, Progress, WriteMode, Writer
 from tfenv.fs._ops import trees
-from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier
+from tfenv.fs._retrier import (
+    DEFAULT_DEADLINE_SECONDS,
+    Retrier,
+    call_with,
+    chosen_retrier,
+    current_retrier,
+)
 
 T = TypeVar("T")
 
+# After a failed write or sync nobody knows what the file holds, and a file is released only once.
+_NEVER_REPEATED = ("write", "sync", "sync_dir", "close", "abort", "close_reader")
+_METHODS = [name for name in vars(FileSystem) if not name.startswith("_")]
+
 
 @final
-class RetryingFileSystem(Forwarding):
+class RetryingFileSystem(Interceptor):
     """Repeats what fails with `UnavailableError` or `DeadlineExceededError`.
 
     Pauses start at 0.1 s and double up to 8 s, with jitter, on `clock` (by default that of
@@ -36,56 +51,88 @@ class RetryingFileSystem(Forwarding):
         clock: Clock | None = None,
         deadline: Duration = DEFAULT_DEADLINE_SECONDS,
     ) -> None:
-        super().__init__(fs)
+        super().__init__(fs if _is_retried(fs) else _RetriedCalls(fs, ends_stalls=False))
         self._retrier = Retrier(clock, to_nanos(deadline, "deadline"))
         if not self._retrier.deadline_nanos:
             raise InvalidArgumentError("deadline must be more than zero")
-        self._inner, self._pacing = fs._paced_by(self._retrier)
 
-    def _paced_by(self, retrier: Retrier) -> tuple[FileSystem, Pacing]:
-        return self._inner._paced_by(retrier)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 1.0 repeated whole calls in this class, unless `_pacing` was "retries".
+        if (pacing := state.pop("_pacing", "retries")) != "retries":
+            state["_inner"] = _RetriedCalls(state["_inner"], ends_stalls=pacing == "ends stalls")
+        vars(self).update(state)
 
-    def _query(self, call: Callable[[], T]) -> T:
-        if self._pacing == "retries":
+    def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
+        return call() if chosen_retrier.get() else call_with(self._retrier, call)
+
+    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+        # The callback may use other filesystems, which must keep their own policies.
+        report = progress and (lambda *counts: call_with(None, lambda: progress(*counts)))
+        return super().try_copy(src, dst, overwrite=overwrite, progress=report)
+
+
+def retried_backend(
+    fs: FileSystem, clock: Clock, deadline: Duration, *, retries_requests: bool
+) -> RetryingFileSystem:
+    """Put the policy around a built-in backend, which gives up on a silent server by itself."""
+    retrying = RetryingFileSystem(fs, clock=clock, deadline=deadline)
+    retrying._inner = fs if retries_requests else _RetriedCalls(fs, ends_stalls=True)
+    return retrying
+
+
+def _is_retried(fs: FileSystem) -> bool:
+    """Say whether `fs` has an owner of retries, with no user's code above that could fail."""
+    while not isinstance(fs, RetryingFileSystem):
+        if not isinstance(fs, ForwardingFileSystem) or overrides(fs, *_METHODS):
+            return False
+        fs = fs._inner
+    return True
+
+
+class _RetriedCalls(Interceptor):
+    """Repeats whole calls. `ends_stalls` is as for `Retrier.call`."""
+
+    def __init__(self, fs: FileSystem, *, ends_stalls: bool) -> None:
+        super().__init__(fs)
+        self._ends_stalls = ends_stalls
+
+    def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
+        if method in _NEVER_REPEATED:
             return call()
-        return self._retrier.call(call, ends_stalls=self._pacing == "ends stalls")
-
-    def _change(self, call: Callable[[], T], *paths: str) -> T:
-        return self._query(call)
+        return current_retrier().call(call, ends_stalls=self._ends_stalls)
 
     def _change_once(
         self,
-        call: Callable[[], T],
-        sign: type[OSError] | tuple[type[OSError], ...],
+        change: Callable[[], T],
+        error_if_done: type[OSError] | tuple[type[OSError], ...],
         settle: Callable[[], T],
     ) -> T:
-        """Retry a change whose reply may be lost; `settle` decides when a repeat gives `sign`."""
-        repeated = False
+        """Retry a change whose reply may be lost.
+
+        If a repeat raises `error_if_done`, the first attempt may have worked, and `settle` decides.
+        """
+        is_repeat = False
 
         def attempt() -> T:
-            nonlocal repeated
+            nonlocal is_repeat
             try:
-                return call()
-            except sign:
-                if repeated:
+                return change()
+            except error_if_done:
+                if is_repeat:
                     return settle()
                 raise
             finally:
-                repeated = True
+                is_repeat = True
 
-        return self._query(attempt)
-
-    def open_read(self, path: str) -> Reader:
-        reader = super().open_read(path)
-        return reader if self._pacing == "retries" else _RetryingReader(reader, self)
+        return current_retrier().call(attempt, ends_stalls=self._ends_stalls)
 
     def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
         def unknown() -> Writer:
             reason = "A reply was lost, so it is unknown who created the file"
             raise AbortedError(reason, filename=path)
 
-        call = functools.partial(self._inner.open_write, path, mode, permissions=permissions)
-        return self._change_once(call, AlreadyExistsError, unknown)
+        create = functools.partial(self._inner.open_write, path, mode, permissions=permissions)
+        return self._change_once(create, AlreadyExistsError, unknown)
 
     def create_dir(self, path: str) -> None:
         settle = functools.partial(trees.ensure_dir, self._inner, path)
@@ -98,38 +145,19 @@ class RetryingFileSystem(Forwarding):
         self._change_once(lambda: self._inner.delete_file(path), NotFoundError, lambda: None)
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
-        call = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
-        if self._pacing == "retries":
-            return call()
+        rename = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
         had_source = _is_taken(self, src)
 
         def settle() -> None:
             if not had_source or _is_taken(self._inner, src) or not _is_taken(self._inner, dst):
-                call()
+                rename()
 
-        return self._change_once(call, (NotFoundError, AlreadyExistsError), settle)
+        self._change_once(rename, (NotFoundError, AlreadyExistsError), settle)
 
-    def _delete_tree(self, path: str) -> None:
-        if self._pacing == "retries":
-            self._inner._delete_tree(path)
-        else:
-            trees.delete_entry_by_entry(self, path)
+    def try_delete_tree(self, path: str) -> bool:
+        delete = functools.partial(self._inner.try_delete_tree, path)
+        return self._change_once(delete, NotFoundError, lambda: True)
 
 
 def _is_taken(fs: FileSystem, path: str) -> bool:
     return fs.read_link(path) is not None or trees.exists(fs, path)
-
-
-class _RetryingReader:
-    def __init__(self, reader: Reader, fs: RetryingFileSystem) -> None:
-        self._reader = reader
-        self._retry = fs._query
-
-    def read(self, offset: int, n: int) -> bytes:
-        return self._retry(lambda: self._reader.read(offset, n))
-
-    def size(self) -> int:
-        return self._retry(self._reader.size)
-
-    def close(self) -> None:
-        self._reader.close()

@@ -35,11 +35,13 @@ class BothDisks(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.envs = Env(), FakeEnv()
+        self.umask = os.umask(0o022)  # The fake behaves as under this mask.
         self.outer = tempfile.mkdtemp()
         self.top = self.outer + CELLAR
         self.writers, self.readers = [], []
         for env in self.envs:
             env.recursively_create_dir(f"{self.top}/a/b")
+            env.get_file_system("file").open_write(f"{self.top}/f", "x", permissions=0o600).close()
             env.write_file(f"{self.top}/f", b"top")
             env.write_file(f"{self.top}/a/f", b"below")
 
@@ -48,6 +50,7 @@ class BothDisks(RuleBasedStateMachine):
             for writer in pair:
                 writer.abort()
         shutil.rmtree(self.outer)
+        os.umask(self.umask)
 
     def agree(self, call, subjects=None, view=lambda result: result):
         results, outcomes = [], []
@@ -73,6 +76,13 @@ class BothDisks(RuleBasedStateMachine):
         def create(env):
             with env.open(self.at(path), "xb", atomic=atomic) as file:
                 file.write(data)
+
+        self.agree(create)
+
+    @rule(path=paths, bits=st.sampled_from([0o600, 0o640, 0o755]))
+    def create_with_permissions(self, path, bits):
+        def create(env):
+            env.get_file_system("file").open_write(self.at(path), "x", permissions=bits).close()
 
         self.agree(create)
 
@@ -128,6 +138,14 @@ class BothDisks(RuleBasedStateMachine):
     @invariant()
     def trees_agree(self):
         self.agree(lambda env: contents(env, self.outer))
+
+    @invariant()
+    def permissions_agree(self):
+        def permissions(env):
+            paths = [f"{top}/{name}" for top, _, names in env.walk(self.outer) for name in names]
+            return {path: env.get_file_system("file").permissions(path) for path in paths}
+
+        self.agree(permissions)
 
 
 # Set TFENV_DISK_EXAMPLES for a longer run.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self, final
 
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
 from tfenv.fs._files.finalizers import clean_up, report_lost_work
+from tfenv.fs._ops.atomic import open_atomic
 from tfenv.fs._ops.copies import as_bytes
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def open_writable(fs: FileSystem, path: str, mode: WriteMode, *, atomic: bool) -
         return WritableFile(fs.open_write(path, mode), path)
     if mode == "a":
         raise InvalidArgumentError("An append cannot be atomic", filename=path)
-    return WritableFile(fs._open_atomic(path, exclusive=mode == "x", durable=True), path)
+    return WritableFile(open_atomic(fs, path, exclusive=mode == "x", durable=True), path)
 
 
 @final

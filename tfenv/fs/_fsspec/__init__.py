@@ -12,7 +12,7 @@ from typing import Any
 
 import fsspec
 
-from tfenv.clock import Clock
+from tfenv.clock import Clock, Duration
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._fsspec.generic import GenericStore
 from tfenv.fs._fsspec.memory import MemoryStore
@@ -20,7 +20,7 @@ from tfenv.fs._interface import FileSystem
 from tfenv.fs._objects import ObjectFileSystem
 from tfenv.fs._objects.store import Store
 from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS
-from tfenv.fs._retrying import RetryingFileSystem
+from tfenv.fs._retrying import retried_backend
 from tfenv.fs._schemes import SCHEMES, Scheme, row_of
 
 
@@ -28,8 +28,9 @@ def open_scheme(scheme: str, options: Mapping[str, Any], clock: Clock) -> FileSy
     """Build one of the built-in backends. Nothing connects until it is used."""
     if scheme == "memory":
         return ObjectFileSystem(MemoryStore(fsspec.filesystem("memory"), scheme))
-    client_options = {key: value for key, value in options.items() if key != "deadline"}
-    return _retrying(_network_backend(SCHEMES[scheme], scheme, client_options), options, clock)
+    client_options = dict(options)
+    deadline = client_options.pop("deadline", DEFAULT_DEADLINE_SECONDS)
+    return _network_backend(SCHEMES[scheme], scheme, client_options, clock, deadline)
 
 
 def adapt(scheme: str, fs: Any, options: Mapping[str, Any], clock: Clock) -> FileSystem:
@@ -38,10 +39,12 @@ def adapt(scheme: str, fs: Any, options: Mapping[str, Any], clock: Clock) -> Fil
         raise InvalidArgumentError(
             f"Expected a tfenv.fs.FileSystem or an fsspec filesystem, not {type(fs).__name__}"
         )
+    deadline = options.get("deadline", DEFAULT_DEADLINE_SECONDS)
     row = row_of(fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0])
     # A subclass may have changed anything, so only a client's own class gets the built-in backend.
     if row is None or type(fs).__module__.partition(".")[0] not in ("fsspec", row.package):
-        return _retrying(ObjectFileSystem(GenericStore(fs, scheme)), options, clock)
+        generic = ObjectFileSystem(GenericStore(fs, scheme))
+        return retried_backend(generic, clock, deadline, retries_requests=True)
     if row is SCHEMES["memory"]:
         return ObjectFileSystem(MemoryStore(fs, scheme))
     client_options = dict(fs.storage_options)
@@ -49,14 +52,12 @@ def adapt(scheme: str, fs: Any, options: Mapping[str, Any], clock: Clock) -> Fil
         client_options.update(host=fs.host, host_key_policy=fs.host_key_policy)
     elif fs.storage_args:
         raise InvalidArgumentError(f"Give {type(fs).__name__} its options by keyword")
-    return _retrying(_network_backend(row, scheme, client_options), options, clock)
+    return _network_backend(row, scheme, client_options, clock, deadline)
 
 
-def _network_backend(row: Scheme, scheme: str, options: dict[str, Any]) -> FileSystem:
+def _network_backend(
+    row: Scheme, scheme: str, options: dict[str, Any], clock: Clock, deadline: Duration
+) -> FileSystem:
     backend = pkgutil.resolve_name(f"{__name__}.{row.backend}")(options, scheme)
-    return ObjectFileSystem(backend) if isinstance(backend, Store) else backend
-
-
-def _retrying(fs: FileSystem, options: Mapping[str, Any], clock: Clock) -> FileSystem:
-    deadline = options.get("deadline", DEFAULT_DEADLINE_SECONDS)
-    return RetryingFileSystem(fs, clock=clock, deadline=deadline)
+    fs = ObjectFileSystem(backend) if isinstance(backend, Store) else backend
+    return retried_backend(fs, clock, deadline, retries_requests=row.retries_requests)

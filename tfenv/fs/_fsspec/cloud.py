@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator
-from typing import Self
 
 from tfenv.errors import AbortedError, NotFoundError, UnavailableError
 from tfenv.fs._fsspec.requests import Requests
 from tfenv.fs._objects.store import Condition, Expect, Object, Store, conflict
-from tfenv.fs._retrier import Retrier
 from tfenv.fs._types import FsInfo
 
 
@@ -23,11 +20,6 @@ class CloudStore(Store):
 
     def describe(self) -> FsInfo:
         return FsInfo(type=self._scheme, is_network=True, durable_sync=True, exclusive_create=True)
-
-    def paced_by(self, retrier: Retrier) -> Self:
-        paced = copy.copy(self)
-        paced.requests = self.requests._replace(retrier=retrier)
-        return paced
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import errno
 import functools
 import os
@@ -13,7 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import fsspec
 
@@ -21,11 +20,11 @@ from tfenv.clock import signed_nanos
 from tfenv.errors import NotFoundError, OpError, UnimplementedError, from_errno
 from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import PerProcess, translating
+from tfenv.fs._interface import ABSENT, Progress
 from tfenv.fs._objects.store import Condition, Expect, Moves, Names, Object, Store, conflict
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 from tfenv.fs._ops.copies import CHUNK_BYTES
-from tfenv.fs._ops.trees import ABSENT
-from tfenv.fs._retrier import TRANSIENT, Retrier
+from tfenv.fs._retrier import TRANSIENT, current_retrier
 from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")
@@ -92,7 +91,6 @@ class GenericStore(Store):
         self._connection = PerProcess(functools.partial(_Connection, fs, os.getpid()))
         self._scheme = scheme
         self._root = str(fs.root_marker)
-        self._retrier: Retrier | None = None
         inner = _innermost(fs)
         self.has_buckets = bool(fs is inner and fs.async_impl and not fs.root_marker)
         # The inherited `mv` expands globs.
@@ -100,11 +98,6 @@ class GenericStore(Store):
         self._renames_trees = self._has_rename and not inner.async_impl
         has_copy = inner.async_impl or type(inner).cp_file is not fsspec.AbstractFileSystem.cp_file
         self._can_publish = self._has_rename or has_copy
-
-    def paced_by(self, retrier: Retrier) -> Self:
-        paced = copy.copy(self)
-        paced._retrier = retrier
-        return paced
 
     def _fs(self) -> contextlib.AbstractContextManager[Any]:
         return self._connection.get().lend()
@@ -114,7 +107,7 @@ class GenericStore(Store):
             with self._fs() as fs:
                 return request(fs)
 
-        return self._retrier.call(attempt) if self._retrier else attempt()
+        return current_retrier().call(attempt)
 
     def _info(self, name: str) -> Any:
         try:
@@ -168,6 +161,10 @@ class GenericStore(Store):
             raise UnimplementedError("A write needs a filesystem that can move or copy a file")
         return _SpooledUpload(functools.partial(self._publish, name, condition))
 
+    def send_content(self, source: Object, upload: Any, progress: Progress) -> None:
+        upload.source = source.name
+        super().send_content(source, upload, progress)
+
     def move(self, old: str, new: str) -> bool:
         # Links or letter case may make these two names of one file, which a copy and a delete
         # would destroy.
@@ -220,7 +217,7 @@ class GenericStore(Store):
         if name and self._info(name) is None:
             self._run(lambda fs: fs.makedirs(self._root + name, exist_ok=True))
 
-    def _publish(self, name: str, condition: Condition, content: Any) -> Object:
+    def _publish(self, name: str, condition: Condition, content: Any, source: str) -> Object:
         directory = posixpath.dirname(name)
         self._make_dirs(directory)
         if name.endswith("/"):
@@ -237,18 +234,16 @@ class GenericStore(Store):
         try:
             self._run(fill)
             self._check(name, condition)
+            # A file that is replaced keeps its permissions, and a new copy gets its source's.
+            mode = (self._info(name) or (source and self._info(source)) or {}).get("mode")
             with self._fs() as fs:
-                self._keep_permissions(fs, sibling, name)
+                if isinstance(mode, int) and hasattr(fs, "chmod"):
+                    fs.chmod(sibling, mode & 0o777)
                 (fs.mv if self._has_rename else fs.cp_file)(sibling, self._root + name)
         finally:
             with contextlib.suppress(OpError), self._fs() as fs:
                 fs.rm_file(sibling)
         return self.head(name)
-
-    def _keep_permissions(self, fs: Any, sibling: str, name: str) -> None:
-        mode = (self._info(name) or {}).get("mode")
-        if isinstance(mode, int) and hasattr(fs, "chmod"):
-            fs.chmod(sibling, mode & 0o777)
 
 
 Objects = list[Object]
@@ -257,7 +252,8 @@ Objects = list[Object]
 class _SpooledUpload:
     """An `Upload` that waits in a local temporary file, since any fsspec writer may publish."""
 
-    def __init__(self, publish: Callable[[Any], Object]) -> None:
+    def __init__(self, publish: Callable[[Any, str], Object]) -> None:
+        self.source = ""  # The name of the file that is being copied, if one is.
         self._publish = publish
         self._spool = tempfile.SpooledTemporaryFile(CHUNK_BYTES)  # noqa: SIM115
 
@@ -267,7 +263,7 @@ class _SpooledUpload:
 
     def commit(self) -> Object:
         with translating(), self._spool:
-            return self._publish(self._spool)
+            return self._publish(self._spool, self.source)
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import email.utils
 import errno
 import functools
@@ -19,12 +18,12 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from tfenv.clock import signed_nanos
 from tfenv.errors import AbortedError, from_errno
+from tfenv.fs import _paths
 from tfenv.fs._fsspec.client import PerProcess, from_status, translating
 from tfenv.fs._fsspec.cloud import whole_range
 from tfenv.fs._fsspec.requests import Pulse, Requests, receive, receive_into, translate_aiohttp
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Pacing, Reader, WriteMode
+from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Reader, WriteMode
 from tfenv.fs._ops.atomic import naming
-from tfenv.fs._retrier import Retrier
 from tfenv.fs._types import FsInfo
 
 _PARTIAL = 206
@@ -114,11 +113,6 @@ class HttpFileSystem(FileSystem):
         client = PerProcess(functools.partial(_connect, options))
         self._requests = Requests(client, translate_aiohttp)
 
-    def _paced_by(self, retrier: Retrier) -> tuple[FileSystem, Pacing]:
-        paced = copy.copy(self)
-        paced._requests = self._requests._replace(retrier=retrier)
-        return paced, "retries"
-
     def _probe(self, path: str) -> _Resource:
         async def send(fs: Any, pulse: Pulse) -> _Resource:
             # Not HEAD, which signed URLs refuse, and which cannot show whether ranges work.
@@ -155,7 +149,7 @@ class HttpFileSystem(FileSystem):
         with naming(path):
             return self._requests.run(send)
 
-    def _read_file(self, path: str) -> bytes:
+    def try_read(self, path: str) -> bytes:
         async def send(fs: Any, pulse: Pulse) -> bytes:
             async with _get(fs, path) as response:
                 if _describe(response).is_directory:
@@ -168,8 +162,14 @@ class HttpFileSystem(FileSystem):
     def describe(self, path: str) -> FsInfo:
         return FsInfo(type="http", is_network=True, is_read_only=True)
 
-    def _identity(self, path: str) -> str:
+    def is_root(self, path: str) -> bool:
+        return _paths.has_one_segment(path)
+
+    def file_identity(self, path: str) -> str:
         return path
+
+    def stages_writes(self) -> bool:
+        return True  # An atomic write then goes straight to `open_write`, and is refused there.
 
     def _refuse(self, path: str) -> NoReturn:
         raise from_errno(errno.EROFS, path)
@@ -177,13 +177,10 @@ class HttpFileSystem(FileSystem):
     def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> NoReturn:
         self._refuse(path)
 
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> NoReturn:
-        self._refuse(path)
-
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> NoReturn:
         self._refuse(src)
 
-    create_dir = delete_dir = delete_file = sync_dir = _delete_tree = _refuse
+    create_dir = delete_dir = delete_file = sync_dir = try_delete_tree = _refuse
 
 
 class _RangeReader:

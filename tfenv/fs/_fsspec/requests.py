@@ -21,7 +21,7 @@ from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.errors import DeadlineExceededError, OpError, UnavailableError
 from tfenv.fs._files.finalizers import this_thread
 from tfenv.fs._fsspec.client import PerProcess, refuse_if_finalizing, translate_local, translating
-from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier
+from tfenv.fs._retrier import current_retrier
 
 T = TypeVar("T")
 
@@ -130,11 +130,11 @@ class Requests(NamedTuple):
 
     client: PerProcess[Any]
     classify: Callable[[Exception], OpError]
-    retrier: Retrier = Retrier(None, DEFAULT_DEADLINE_SECONDS * NANOS_PER_SECOND)
+    unused: object = None  # Pickles from release 1.0 have a third field.
 
     def start(self, send: Send[T], *, work_seconds: float = 0) -> Request[T]:
         """Begin a request. `work_seconds` is extra silence allowed for work on the server."""
-        return Request(self, send, self.retrier.stall_seconds + work_seconds)
+        return Request(self, send, work_seconds)
 
     def run(self, send: Send[T]) -> T:
         return self.start(send).result()
@@ -154,8 +154,9 @@ class Requests(NamedTuple):
                 request.cancel()
 
     def clean_up(self, send: Send[Any]) -> None:
-        """Do the best for a request that follows a failure, in the time kept for it."""
-        brief = self.retrier._replace(deadline_nanos=self.retrier.deadline_nanos // 4)
+        """Send a request that tidies up after a failure, briefly, and ignore its own errors."""
+        retrier = current_retrier()
+        brief = retrier._replace(deadline_nanos=retrier.deadline_nanos // 4)
         with contextlib.suppress(OpError):
             brief.call(self.start(send).attempt)
 
@@ -163,10 +164,11 @@ class Requests(NamedTuple):
 class Request(Generic[T]):
     """A request whose first attempt is under way. Retries run in `result`, on the caller."""
 
-    def __init__(self, requests: Requests, send: Send[T], patience_seconds: float) -> None:
+    def __init__(self, requests: Requests, send: Send[T], work_seconds: float) -> None:
         self._requests = requests
         self._send = send
-        self._patience_seconds = patience_seconds
+        self._retrier = current_retrier()
+        self._patience_seconds = self._retrier.stall_seconds + work_seconds
         self.attempts = 0
         self._future: concurrent.futures.Future[T] | None = self._begin()
 
@@ -195,7 +197,7 @@ class Request(Generic[T]):
             return future.result()
 
     def result(self) -> T:
-        return self._requests.retrier.call(self.attempt, ends_stalls=True)
+        return self._retrier.call(self.attempt, ends_stalls=True)
 
     def cancel(self) -> None:
         if self._future is not None:

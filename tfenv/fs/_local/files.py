@@ -8,12 +8,9 @@ import errno
 import os
 import stat
 import sys
-from typing import TYPE_CHECKING
 
 from tfenv.errors import from_errno, from_os_error
-
-if TYPE_CHECKING:
-    from tfenv.fs._interface import Progress
+from tfenv.fs._interface import Progress
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _FIRST_READ_BYTES = 1 << 14
@@ -92,6 +89,17 @@ class LocalReader:
             os.close(self.fd)
 
 
+class OwnedBits(int):
+    """A file's permission bits, which also remember the user and the group that they apply to.
+
+    An atomic write passes them from `permissions` to `open_write`, so the file keeps its owner
+    whichever wrappers stand in between.
+    """
+
+    uid: int
+    gid: int
+
+
 class LocalWriter:
     """A `Writer` that changes the file in place."""
 
@@ -102,21 +110,13 @@ class LocalWriter:
         # Until the exact bits are set, only the owner may open the file.
         self.fd = os.open(path, flags, 0o666 if permissions is None else permissions & 0o600)
         self._length = os.fstat(self.fd).st_size if flags & os.O_APPEND else 0
+        if isinstance(permissions, OwnedBits):
+            with contextlib.suppress(OSError, AttributeError):  # Only root may give a file away.
+                os.fchown(self.fd, -1, permissions.gid)
+                os.fchown(self.fd, permissions.uid, -1)
         if permissions is not None:
-            self.set_permissions(permissions)
-
-    def set_permissions(self, permissions: int) -> None:
-        with contextlib.suppress(OSError, AttributeError):  # FAT, SMB and Windows have no bits.
-            os.fchmod(self.fd, permissions)
-
-    def take_owner_of(self, path: str) -> None:
-        """Give this file the group and owner of `path`, as far as this user may."""
-        with contextlib.suppress(OSError, AttributeError):
-            old, new = os.stat(path), os.fstat(self.fd)
-            if old.st_gid != new.st_gid:
-                os.fchown(self.fd, -1, old.st_gid)
-            if old.st_uid != new.st_uid:
-                os.fchown(self.fd, old.st_uid, -1)
+            with contextlib.suppress(OSError, AttributeError):  # FAT, SMB and Windows have no bits.
+                os.fchmod(self.fd, permissions)
 
     def write(self, data: bytes | memoryview) -> None:
         try:
@@ -132,7 +132,7 @@ class LocalWriter:
 
     def sync(self) -> None:
         try:
-            if sys.platform == "darwin":  # There, fsync stops at the drive's own cache.
+            if sys.platform == "darwin":  # On macOS, fsync stops at the drive's own cache.
                 import fcntl
 
                 fcntl.fcntl(self.fd, fcntl.F_FULLFSYNC)

@@ -14,11 +14,17 @@ from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     OpError,
-    from_errno,
     from_os_error,
 )
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress, WriteMode, Writer
-from tfenv.fs._local.files import READ_FLAGS, LocalReader, LocalWriter, read_to_end, send_all
+from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress, WriteMode
+from tfenv.fs._local.files import (
+    READ_FLAGS,
+    LocalReader,
+    LocalWriter,
+    OwnedBits,
+    read_to_end,
+    send_all,
+)
 from tfenv.fs._ops import copies
 from tfenv.fs._ops.atomic import SiblingWriter
 
@@ -50,7 +56,7 @@ def _call(path: str, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
 def _entry(found: os.DirEntry[str]) -> DirEntry:
     try:
         is_directory = found.is_dir()
-    except OSError:  # A loop of links, or a target out of reach.
+    except OSError:  # The entry is a loop of links, or a link to something out of reach.
         is_directory = False
     return DirEntry(found.name, is_directory, found.is_symlink())
 
@@ -139,12 +145,14 @@ class LocalFileSystem(FileSystem):
         return _call(path, os.readlink, path) if os.path.islink(path) else None
 
     def permissions(self, path: str) -> int:
-        mode = _call(path, os.stat, path).st_mode
-        if not stat.S_ISREG(mode):  # An atomic write must not take the place of /dev/null.
+        found = _call(path, os.stat, path)
+        if not stat.S_ISREG(found.st_mode):  # An atomic write must not take the place of /dev/null.
             raise FailedPreconditionError("Not a regular file", filename=path)
-        return stat.S_IMODE(mode)
+        bits = OwnedBits(stat.S_IMODE(found.st_mode))
+        bits.uid, bits.gid = found.st_uid, found.st_gid
+        return bits
 
-    def _read_file(self, path: str) -> bytes:
+    def try_read(self, path: str) -> bytes:
         try:
             fd = os.open(path, READ_FLAGS)
             try:
@@ -154,7 +162,7 @@ class LocalFileSystem(FileSystem):
         except _FAILURES as error:
             raise _translate(error, path) from error
 
-    def _map_file(self, path: str) -> memoryview:
+    def try_map(self, path: str) -> memoryview:
         import mmap
 
         with contextlib.closing(self.open_read(path)) as reader:
@@ -164,53 +172,36 @@ class LocalFileSystem(FileSystem):
             # Empty files, pipes and those in /proc and /sys cannot be mapped.
             return memoryview(_call(path, read_to_end, reader.fd))
 
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> Writer:
-        return self._open_sibling(path, exclusive=exclusive, durable=durable)[0]
-
-    def _open_sibling(
-        self, path: str, *, exclusive: bool, durable: bool
-    ) -> tuple[SiblingWriter, LocalWriter]:
+    def try_open_atomic(
+        self, path: str, *, exclusive: bool, durable: bool, permissions: int | None
+    ) -> SiblingWriter:
         if path and not os.path.isabs(path):  # The working directory may change before `close`.
             path = os.path.join(_call(path, os.getcwd), path)
-        writer = cast(
-            SiblingWriter, super()._open_atomic(path, exclusive=exclusive, durable=durable)
-        )
-        sibling = cast(LocalWriter, writer.sibling)
-        if writer.replaces:
-            sibling.take_owner_of(path)
-        return writer, sibling
+        return SiblingWriter(self, path, exclusive, durable, permissions)
 
-    def _copy_file(self, src: str, dst: str, *, overwrite: bool, progress: Progress) -> None:
+    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+        progress = progress or copies.ignore_progress
         with contextlib.closing(self.open_read(src)) as reader:
-            writer, sibling = self._open_sibling(dst, exclusive=not overwrite, durable=False)
+            writer = self.try_open_atomic(
+                dst, exclusive=not overwrite, durable=False, permissions=reader.permissions()
+            )
             with copies.completing(writer):
-                if not writer.replaces:
-                    sibling.set_permissions(reader.permissions())
-                if not send_all(reader, sibling, dst, progress):
+                if not send_all(reader, cast(LocalWriter, writer.sibling), dst, progress):
                     copies.pump(reader, writer, progress)
+        return True
 
-    def _identity(self, path: str) -> Hashable:
+    def file_identity(self, path: str) -> Hashable:
         found = _call(path, os.stat, path)
         return (found.st_dev, found.st_ino) if found.st_ino else os.path.realpath(path)
 
-    def _is_root(self, path: str) -> bool:
-        try:
-            if not os.path.ismount(path):
-                return False
-        except ValueError:
-            raise from_errno(errno.EINVAL, path) from None
-        # A Btrfs subvolume looks like a mount point, and is an ordinary tree.
-        return self.describe(path).mount_point in (None, os.path.realpath(path))
+    def is_root(self, path: str) -> bool:
+        # A change of device may be a mere Btrfs subvolume, so it counts only with no mount table.
+        return super().is_root(path) or (
+            os.path.ismount(path) and self.describe(path).mount_point is None
+        )
 
-    def _is_writable_dir(self, path: str) -> bool:
-        return os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)
-
-    def _type_name(self, path: str) -> str:
+    def type_name(self, path: str) -> str:
+        """Return the `type` that `describe` would give."""
         from tfenv.fs import _types
 
         return _types.local_fs_type(path)
-
-    def _mounts(self) -> list[FsInfo]:
-        from tfenv.fs._types import local_mounts
-
-        return local_mounts()

@@ -14,7 +14,7 @@ class ObjectReader:
         self._store = store
         self._found = found
         self._path = path
-        self.version = found.version
+        self.pinned_version = found.version
 
     def read(self, offset: int, n: int) -> bytes:
         end = min(offset + n, self._found.length)
@@ -37,14 +37,11 @@ class ObjectWriter:
 
     staged = True
 
-    def __init__(
-        self, store: Store, name: str, condition: Condition, path: str, *, atomic: bool
-    ) -> None:
+    def __init__(self, store: Store, name: str, condition: Condition, path: str) -> None:
         self._store = store
         self._name = name
         self._condition = condition
         self._path = path
-        self._atomic = atomic
         self._upload: Upload | None = None
         self._length = condition.length if isinstance(condition, Object) else 0
 
@@ -57,12 +54,15 @@ class ObjectWriter:
         return self._length
 
     def sync(self) -> None:
-        if not self._atomic:
-            self._publish()
+        if self._upload is None and isinstance(self._condition, Object):
+            return
+        with naming(self._path):
+            self._condition = self._started_upload().commit()
+        self._upload = None
 
     def close(self) -> None:
         try:
-            self._publish()
+            self.sync()
         except BaseException:
             self.abort()
             raise
@@ -78,10 +78,3 @@ class ObjectWriter:
             if isinstance(self._condition, Object):
                 self._store.send_content(self._condition, self._upload, ignore_progress)
         return self._upload
-
-    def _publish(self) -> None:
-        if self._upload is None and isinstance(self._condition, Object):
-            return
-        with naming(self._path):
-            self._condition = self._started_upload().commit()
-        self._upload = None

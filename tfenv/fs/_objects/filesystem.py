@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 from tfenv.errors import (
@@ -16,7 +16,7 @@ from tfenv.errors import (
     from_errno,
 )
 from tfenv.fs import _paths
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Pacing, Progress, WriteMode
+from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress, WriteMode
 from tfenv.fs._objects.files import ObjectReader, ObjectWriter
 from tfenv.fs._objects.store import Condition, Expect, Object, Store
 from tfenv.fs._ops import trees
@@ -24,7 +24,6 @@ from tfenv.fs._ops.atomic import naming
 from tfenv.fs._ops.copies import ignore_progress
 
 if TYPE_CHECKING:
-    from tfenv.fs._retrier import Retrier
     from tfenv.fs._types import FsInfo
 
 
@@ -51,7 +50,7 @@ class ObjectFileSystem(FileSystem):
         self, path: str, mode: WriteMode, *, permissions: int | None = None
     ) -> ObjectWriter:
         with naming(path):
-            return ObjectWriter(self._store, *self._claim(path, mode), path, atomic=False)
+            return ObjectWriter(self._store, *self._prepare_write(path, mode), path)
 
     def stat(self, path: str) -> FileStatistics:
         with naming(path):
@@ -76,21 +75,25 @@ class ObjectFileSystem(FileSystem):
             if self._lookup(name):
                 raise from_errno(errno.EEXIST)
             self._refuse_file_above(name)
-            ObjectWriter(self._store, name + "/", Expect.ANYTHING, path, atomic=True).close()
+            ObjectWriter(self._store, name + "/", Expect.ANYTHING, path).close()
 
     def delete_dir(self, path: str) -> None:
         with naming(path):
             marker = _prefix(self._name_below_root(path))
             if any(found.name != marker for found in self._list(path, recursive=False, limit=2)):
                 raise from_errno(errno.ENOTEMPTY)
-            self._delete([marker])
+            self.delete_objects([marker])
 
     def delete_file(self, path: str) -> None:
         with naming(path):
             name = self._name(path)
-            self._delete([name if self._store.is_link(name) else self._file(path).name])
+            self.delete_objects([name if self._store.is_link(name) else self._file(path).name])
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
+        self.begin_rename(src, dst, overwrite=overwrite)()
+
+    def begin_rename(self, src: str, dst: str, *, overwrite: bool) -> Callable[[], None]:
+        """Make `dst`, and return the function that completes the rename by deleting `src`."""
         with naming(src):
             old = self._name_below_root(src)
             source = self._find(src)
@@ -101,7 +104,7 @@ class ObjectFileSystem(FileSystem):
             if target and not overwrite:
                 raise from_errno(errno.EEXIST)
             if new == old:
-                return
+                return lambda: None
             if is_tree:
                 self._refuse_directory_move(old, new, target)
             elif target and _is_directory(target):
@@ -110,82 +113,86 @@ class ObjectFileSystem(FileSystem):
                 raise from_errno(errno.ENOTDIR)
             self._refuse_file_above(new)
             if self._store.move(old, new):
-                return
+                return lambda: None
             if is_tree:
                 moved = self._copy_directory(old, new)
             else:
                 condition = Expect.ANYTHING if overwrite else Expect.NOTHING
                 self._store.copy(source, new, condition, ignore_progress)
                 moved = [old]
-        with naming(src):
-            self._delete(moved)
-            if is_tree:
-                self._sweep(old)
+
+        def delete_source() -> None:
+            with naming(src):
+                self.delete_objects(moved)
+                if is_tree:
+                    self._delete_hidden_directories(old)
+
+        return delete_source
 
     def sync_dir(self, path: str) -> None:
-        # What is published is durable already.
+        # An object is durable once it is published, so only the path needs checking.
         if not self.stat(path).is_directory:
             raise from_errno(errno.ENOTDIR, path)
 
     def describe(self, path: str) -> FsInfo:
         return self._store.describe()
 
-    def _read_file(self, path: str) -> bytes:
+    def stages_writes(self) -> bool:
+        return True
+
+    def try_read(self, path: str) -> bytes:
         with naming(path):
             name = self._name(path)
-            if not path.endswith("/") and not self._is_root(path):
+            if not path.endswith("/") and not self._is_root_name(name):
                 with contextlib.suppress(NotFoundError):
                     return self._store.read_all(name)
-            # Tells a directory from nothing, unless the object has appeared meanwhile.
+            # `_file` raises the error that fits, unless the object has appeared meanwhile.
             return self._store.read_all(self._file(path).name)
 
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> ObjectWriter:
-        with naming(path):
-            claim = self._claim(path, "x" if exclusive else "w")
-            return ObjectWriter(self._store, *claim, path, atomic=True)
-
-    def _copy_file(self, src: str, dst: str, *, overwrite: bool, progress: Progress) -> None:
+    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+        progress = progress or ignore_progress
         with naming(src):
             source = self._file(src)
         with naming(dst):
-            name, condition = self._claim(dst, "w" if overwrite else "x")
+            name, condition = self._prepare_write(dst, "w" if overwrite else "x")
             if not source.length:
                 progress(0, 0)
             self._store.copy(source, name, condition, progress)
+        return True
 
-    def _create_dirs(self, path: str) -> None:
-        trees.ensure_dir(self, path)
+    def try_delete_tree(self, path: str) -> bool:
+        names = self.names_in_tree(path)
+        self.finish_deletion(path, names, self._store.delete(names))
+        return True
 
-    def _delete_tree(self, path: str) -> None:
-        try:
-            with naming(path):
-                name = self._name_below_root(path)
-                is_tree = not self._store.is_link(name) and _is_directory(self._find(path))
-                names = self._names_in(name) if is_tree else [name]
-        except OpError as error:
-            error.undeleted_dirs = 1
-            raise
-        if failures := self._store.delete(names):
+    def names_in_tree(self, path: str) -> list[str]:
+        """Name the objects that deleting `path` removes, contents before their markers."""
+        with trees.leaving_the_top(), naming(path):
+            name = self._name_below_root(path)
+            if self._store.is_link(name) or not _is_directory(self._find(path)):
+                return [name]
+            return _deepest_first(name, self._store.list(name + "/", recursive=True))
+
+    def finish_deletion(self, path: str, names: list[str], failures: dict[str, OpError]) -> None:
+        """Report the `failures` among the `names_in_tree`, or tidy up if there were none."""
+        name = names[-1].rstrip("/")
+        if failures:
             files = [left for left in failures if not left.endswith("/")]
             directories = {d for left in failures for d in _ancestors(left) if len(d) >= len(name)}
             first = min(files or failures)
             failure = about(failures[first], _paths.split_scheme(path)[0] + first)
             raise trees.incomplete_deletion(failure, len(files), len(directories))
-        if is_tree:
+        if names != [name]:
             with naming(path):
-                self._sweep(name)
+                self._delete_hidden_directories(name)
 
-    def _identity(self, path: str) -> Hashable:
+    def file_identity(self, path: str) -> Hashable:
         with naming(path):
             return self._name(path)
 
-    def _is_root(self, path: str) -> bool:
+    def is_root(self, path: str) -> bool:
         with naming(path):
             return self._is_root_name(self._name(path))
-
-    def _paced_by(self, retrier: Retrier) -> tuple[FileSystem, Pacing]:
-        paced = self._store.paced_by(retrier)
-        return (ObjectFileSystem(paced), "retries") if paced else (self, "none")
 
     def _name(self, path: str) -> str:
         parts = [p for p in _paths.split_scheme(path)[1].split("/") if p not in ("", ".")]
@@ -241,12 +248,7 @@ class ObjectFileSystem(FileSystem):
             raise from_errno(errno.ENOTDIR if self._head(name) else errno.ENOENT)
         return listing
 
-    def _names_in(self, name: str) -> list[str]:
-        """Name all that a directory holds, contents before their markers."""
-        listing = self._store.list(name + "/", recursive=True)
-        return sorted({found.name for found in listing} | {name + "/"}, reverse=True)
-
-    def _claim(self, path: str, mode: WriteMode) -> tuple[str, Condition]:
+    def _prepare_write(self, path: str, mode: WriteMode) -> tuple[str, Condition]:
         """Check that a file may be written here. Return its name, and what it may replace."""
         name = self._name(path)
         if path.endswith("/"):
@@ -263,12 +265,12 @@ class ObjectFileSystem(FileSystem):
         return name, Expect.ANYTHING if mode == "w" else current or Expect.NOTHING
 
     def _refuse_file_above(self, name: str) -> None:
-        """Some stores would hide that file behind a directory, and SeaweedFS would destroy it."""
+        """Refuse a name below a file, which a store would hide or, like SeaweedFS, destroy."""
         with contextlib.suppress(PermissionDeniedError):
             for ancestor in _ancestors(name):
                 if self._head(ancestor):
                     raise from_errno(errno.ENOTDIR)
-                # A directory in use has passed this check itself.
+                # A directory that exists was checked in this way when it was made.
                 if self._is_root_name(ancestor.rpartition("/")[0]) or self._directory(ancestor):
                     return
 
@@ -287,20 +289,24 @@ class ObjectFileSystem(FileSystem):
         """Copy every object before any is deleted. Return the names to delete."""
         listing = sorted(self._store.list(old + "/", recursive=True), key=lambda found: found.name)
         self._store.copy_many([(found, new + found.name[len(old) :]) for found in listing])
-        return sorted({found.name for found in listing} | {old + "/"}, reverse=True)
+        return _deepest_first(old, listing)
 
-    def _sweep(self, name: str) -> None:
+    def _delete_hidden_directories(self, name: str) -> None:
         """Remove the emptied directories that SeaweedFS keeps, and hides from a flat listing."""
         markers = [name + "/"]
-        for marker in markers:  # The list grows as it is read.
+        for marker in markers:  # The loop adds to this list as it runs.
             listing = self._store.list(marker, recursive=False)
             markers += [f.name for f in listing if _is_directory(f) and f.name != marker]
         if len(markers) > 1:
             self._store.delete(markers[::-1])
 
-    def _delete(self, names: list[str]) -> None:
+    def delete_objects(self, names: list[str]) -> None:
         for failure in self._store.delete(names).values():
             raise failure
+
+
+def _deepest_first(directory: str, listing: list[Object]) -> list[str]:
+    return sorted({found.name for found in listing} | {directory + "/"}, reverse=True)
 
 
 def _is_directory(found: Object) -> bool:

@@ -11,7 +11,6 @@ from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
 
 if TYPE_CHECKING:
     from tfenv.fs._interface import Progress
-    from tfenv.fs._retrier import Retrier
     from tfenv.fs._schemes import KeyRules
     from tfenv.fs._types import FsInfo
 
@@ -121,11 +120,7 @@ class Store(ABC):
             upload.write(self.read(source, start, end))
             progress(end, source.length)
 
-    def paced_by(self, retrier: Retrier) -> Store | None:
-        """Return this store with each request under `retrier`, or None if it sends none."""
-        return None
 
-
-# Named out here because `list` means the method inside the class.
+# These are named outside `Store`, because inside it `list` means the method.
 Names = list[str]
 Moves = list[tuple[Object, str]]

@@ -4,29 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from tfenv.errors import NotFoundError, OpError, about, from_errno
 from tfenv.fs import _paths
-
-if TYPE_CHECKING:
-    from tfenv.fs._interface import FileSystem
+from tfenv.fs._interface import FileSystem, Writer
 
 TEMPORARY_PREFIX = ".tfenv-"
-_MAX_LINKS = 40
-
-
-def follow_links(fs: FileSystem, path: str) -> str:
-    """Return the name that a chain of links ends at, whether or not it exists."""
-    current = path
-    for _ in range(_MAX_LINKS):
-        target = fs.read_link(current)
-        if target is None:
-            return current
-        is_whole = target.startswith("/") or _paths.scheme_of(target)
-        current = target if is_whole else _paths.join(_paths.parent(current), target)
-    raise from_errno(errno.ELOOP, path)
 
 
 @contextlib.contextmanager
@@ -39,28 +24,61 @@ def naming(path: str) -> Iterator[None]:
         raise
 
 
+def open_atomic(
+    fs: FileSystem, path: str, *, exclusive: bool, durable: bool, permissions: int | None = None
+) -> Writer:
+    """Do what `FileSystem.try_open_atomic` describes, on any filesystem."""
+    writer = fs.try_open_atomic(path, exclusive=exclusive, durable=durable, permissions=permissions)
+    if writer is not None:
+        return writer
+    if fs.stages_writes():
+        return _PublishedOnClose(fs.open_write(path, "x" if exclusive else "w"))
+    return SiblingWriter(fs, path, exclusive, durable, permissions)
+
+
+class _PublishedOnClose:
+    """A `Writer` over a staged one, whose own `sync` would publish half of the file."""
+
+    staged = True
+
+    def __init__(self, writer: Writer) -> None:
+        self.write, self.tell = writer.write, writer.tell
+        self.close, self.abort = writer.close, writer.abort
+
+    def sync(self) -> None:
+        pass
+
+
 class SiblingWriter:
     """A `Writer` that replaces `path` on `close`. Without `durable` it skips both syncs."""
 
     staged = True
 
     def __init__(
-        self, fs: FileSystem, path: str, token: str, *, exclusive: bool, durable: bool
+        self,
+        fs: FileSystem,
+        path: str,
+        exclusive: bool,
+        durable: bool,
+        permissions: int | None,
+        token: str = "",
     ) -> None:
         self._fs = fs
         self._path = path
         self._exclusive = exclusive
         self._durable = durable
         with naming(path):
-            self._target = follow_links(fs, path)
-            self.replaces, permissions = self._inspect_target()
+            self._target = _paths.follow_links(fs.read_link, path)
+            replaces, old_permissions = self._inspect_target()
             self._directory = _paths.parent(self._target)
-            self._temporary = _paths.join(self._directory, TEMPORARY_PREFIX + token)
+            name = TEMPORARY_PREFIX + (token or os.urandom(8).hex())
+            self._temporary = _paths.join(self._directory, name)
+            permissions = old_permissions if replaces else permissions
             self.sibling = fs.open_write(self._temporary, "x", permissions=permissions)
         self._sibling_is_open = True
 
     def _inspect_target(self) -> tuple[bool, int | None]:
-        """Refuse now what the rename would refuse later. Return: does it exist, and its bits."""
+        """Refuse now what the rename would later. Return whether the file exists, and its bits."""
         try:
             is_directory = self._fs.stat(self._target).is_directory
             permissions = None if is_directory else self._fs.permissions(self._target)

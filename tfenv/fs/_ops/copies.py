@@ -1,16 +1,15 @@
-"""Moving bytes: whole-file writes, and copies within or across filesystems."""
+"""Whole files: reading, writing, renaming, and copying within or across filesystems."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from tfenv.errors import InvalidArgumentError
+from tfenv.errors import FailedPreconditionError, InvalidArgumentError, from_errno
+from tfenv.fs._interface import FileSystem, Progress, Reader, Writer
 from tfenv.fs._ops import trees
-
-if TYPE_CHECKING:
-    from tfenv.fs._interface import FileSystem, Progress, Reader, Writer
+from tfenv.fs._ops.atomic import open_atomic
 
 CHUNK_BYTES = 8 << 20
 
@@ -41,18 +40,39 @@ def completing(writer: Writer) -> Iterator[None]:
         raise
 
 
+def read_file(fs: FileSystem, path: str) -> bytes:
+    data = fs.try_read(path)
+    return read_through_reader(fs, path) if data is None else data
+
+
+def read_through_reader(fs: FileSystem, path: str) -> bytes:
+    with contextlib.closing(fs.open_read(path)) as reader:
+        return reader.read(0, reader.size())
+
+
+def map_file(fs: FileSystem, path: str) -> memoryview:
+    view = fs.try_map(path)
+    return memoryview(read_file(fs, path)) if view is None else view
+
+
 def write_file(fs: FileSystem, path: str, data: object, *, atomic: bool) -> None:
     content = as_bytes(data)
     if atomic:
-        writer = fs._open_atomic(path, exclusive=False, durable=True)
+        writer = open_atomic(fs, path, exclusive=False, durable=True)
     else:
         writer = fs.open_write(path, "w")
-    try:  # As in `completing`, which would add a tenth to a small write.
+    try:  # `completing` does the same, but would make a small write a tenth slower.
         writer.write(content)
         writer.close()
     except BaseException:
         writer.abort()
         raise
+
+
+def rename(src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, *, overwrite: bool) -> None:
+    if src_fs is not dst_fs:
+        raise from_errno(errno.EXDEV, src, "A rename cannot cross filesystems; use copy_file")
+    src_fs.rename_file(src, dst, overwrite=overwrite)
 
 
 def copy_file(
@@ -64,28 +84,47 @@ def copy_file(
     overwrite: bool,
     progress: Progress | None,
 ) -> None:
-    report = progress or ignore_progress
     if src_fs is not dst_fs:
-        stream(src_fs, src, dst_fs, dst, overwrite=overwrite, progress=report)
-    elif overwrite and trees.exists(dst_fs, dst) and src_fs._identity(src) == dst_fs._identity(dst):
+        _stream(src_fs, src, dst_fs, dst, overwrite, progress)
+    elif (
+        overwrite
+        and trees.exists(dst_fs, dst)
+        and src_fs.file_identity(src) == dst_fs.file_identity(dst)
+    ):
         raise InvalidArgumentError("Cannot copy a file onto itself", filename=src)
     else:
-        src_fs._copy_file(src, dst, overwrite=overwrite, progress=report)
+        copy_within(src_fs, src, dst, overwrite, progress)
 
 
-def stream(
+def copy_within(
+    fs: FileSystem, src: str, dst: str, overwrite: bool, progress: Progress | None
+) -> None:
+    if not fs.try_copy(src, dst, overwrite=overwrite, progress=progress):
+        _stream(fs, src, fs, dst, overwrite, progress)
+
+
+def _stream(
     src_fs: FileSystem,
     src: str,
     dst_fs: FileSystem,
     dst: str,
-    *,
     overwrite: bool,
-    progress: Progress,
+    progress: Progress | None,
 ) -> None:
     with contextlib.closing(src_fs.open_read(src)) as reader:
-        writer = dst_fs._open_atomic(dst, exclusive=not overwrite, durable=False)
+        bits = None if dst_fs.stages_writes() else _permissions_to_copy(src_fs, src)
+        writer = open_atomic(dst_fs, dst, exclusive=not overwrite, durable=False, permissions=bits)
         with completing(writer):
-            pump(reader, writer, progress)
+            pump(reader, writer, progress or ignore_progress)
+
+
+def _permissions_to_copy(fs: FileSystem, path: str) -> int | None:
+    try:
+        bits = fs.permissions(path)
+    except FailedPreconditionError:  # A pipe or a device can be copied, but is no regular file.
+        return None
+    # The copy has a new owner, so it must not be set-user-ID.
+    return None if bits is None else bits & 0o777
 
 
 def pump(reader: Reader, writer: Writer, progress: Progress) -> None:

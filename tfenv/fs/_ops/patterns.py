@@ -10,8 +10,7 @@ from collections.abc import Hashable, Iterator
 
 from tfenv.errors import InvalidArgumentError, OpError
 from tfenv.fs import _paths
-from tfenv.fs._interface import DirEntry, FileSystem
-from tfenv.fs._ops.trees import ABSENT
+from tfenv.fs._interface import ABSENT, DirEntry, FileSystem
 from tfenv.fs._schemes import row_of
 
 _MAX_PATTERN_LENGTH = 8192
@@ -174,7 +173,7 @@ class _Search:
 
     def _identity(self, path: str) -> Hashable:
         try:
-            return "identity", self._fs._identity(path)
+            return "identity", self._fs.file_identity(path)
         except OpError as error:
             _raise_unless_absent(error)
             return None

@@ -1,10 +1,11 @@
-"""Recipes for directory trees. None recurses, so depth is no limit."""
+"""Operations on directory trees. None of them recurses, so depth is no limit."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from tfenv.errors import (
     AlreadyExistsError,
@@ -16,12 +17,9 @@ from tfenv.errors import (
     from_errno,
 )
 from tfenv.fs import _paths
+from tfenv.fs._interface import ABSENT, FileSystem
 
-if TYPE_CHECKING:
-    from tfenv.fs._interface import FileSystem
-
-# A path below a file is as absent as a missing one.
-ABSENT = (NotFoundError, NotADirectoryError)
+T = TypeVar("T")
 
 
 def exists(fs: FileSystem, path: str) -> bool:
@@ -37,6 +35,21 @@ def is_directory(fs: FileSystem, path: str) -> bool:
         return fs.stat(path).is_directory
     except ABSENT:
         return False
+
+
+def is_writable_dir(fs: FileSystem, path: str) -> bool:
+    return is_directory(fs, path) and not fs.describe(path).is_read_only
+
+
+def ask_nearest(fs: FileSystem, path: str, ask: Callable[[str], T], *, missing_ok: bool) -> T:
+    """Ask about `path`, or with `missing_ok` about the place where it would be created."""
+    while True:
+        try:
+            return ask(path)
+        except ABSENT:
+            if not missing_ok or not path or _paths.parent(path) == path:
+                raise
+            path = _paths.parent(_paths.follow_links(fs.read_link, path))
 
 
 def children(fs: FileSystem, path: str) -> list[str]:
@@ -71,7 +84,8 @@ def create_dirs(fs: FileSystem, path: str) -> None:
             ensure_dir(fs, path)
             break
         except NotFoundError:
-            if not path or _paths.parent(path) == path:
+            is_bucket = _paths.scheme_of(path) and _paths.has_one_segment(path)
+            if not path or _paths.parent(path) == path or is_bucket:
                 raise
             missing.append(path)
             path = _paths.parent(path)
@@ -95,9 +109,22 @@ def delete_recursively(fs: FileSystem, path: str) -> None:
         raise InvalidArgumentError("Refusing to delete a path that ends in . or ..", filename=path)
     # With a slash at its end, a link would name its target.
     top = prefix + (rest.rstrip("/") or rest)
-    if fs._is_root(top):
+    with leaving_the_top():
+        is_root = fs.is_root(top)
+    if is_root:
         raise InvalidArgumentError("Refusing to delete a filesystem root or bucket", filename=path)
-    fs._delete_tree(top)
+    if not fs.try_delete_tree(top):
+        _delete_entry_by_entry(fs, top)
+
+
+@contextlib.contextmanager
+def leaving_the_top() -> Iterator[None]:
+    """Count the top as undeleted if the block, which prepares a recursive deletion, fails."""
+    try:
+        yield
+    except OpError as error:
+        error.undeleted_dirs = 1
+        raise
 
 
 def incomplete_deletion(first: OpError, files: int, directories: int) -> OpError:
@@ -108,12 +135,9 @@ def incomplete_deletion(first: OpError, files: int, directories: int) -> OpError
     return first
 
 
-def delete_entry_by_entry(fs: FileSystem, top: str) -> None:
-    try:
+def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
+    with leaving_the_top():
         is_tree = fs.read_link(top) is None and fs.stat(top).is_directory
-    except OpError as error:
-        error.undeleted_dirs = 1
-        raise
     failures: list[OpError] = []
 
     def failed(delete: Callable[[str], None], path: str) -> bool:
@@ -125,7 +149,7 @@ def delete_entry_by_entry(fs: FileSystem, top: str) -> None:
         except NotFoundError:
             pass
         except OpError as error:
-            failures[1:] = [error]  # Keeps the first and the latest.
+            failures[1:] = [error]  # Only the first and the latest failure matter.
             return True
         return False
 
@@ -136,7 +160,7 @@ def delete_entry_by_entry(fs: FileSystem, top: str) -> None:
 
     directories, files = ([top], []) if is_tree else ([], [top])
     files_left = sum(failed(fs.delete_file, path) for path in files)
-    for directory in directories:  # The list grows as it is read.
+    for directory in directories:  # `collect` adds to this list while the loop runs.
         files = []
         failed(collect, directory)
         files_left += sum(failed(fs.delete_file, path) for path in files)

@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from tfenv.clock import Clock
 from tfenv.fs._interface import FileSystem
+from tfenv.fs._objects import ObjectFileSystem
+from tfenv.fs._ops import trees
 from tfenv.fs._schemes import SCHEMES
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.faults import Faults
-from tfenv.testing._disk.faulty import FaultyObjects, FaultyPosix
-from tfenv.testing._disk.posix import PosixFileSystem, SftpFileSystem
+from tfenv.testing._disk.faulty import FaultyFileSystem
+from tfenv.testing._disk.posix import FakeSftpFileSystem, PosixFileSystem
 from tfenv.testing._disk.store import FakeStore
 
 
@@ -25,12 +27,16 @@ class FakeBackends:
         self._clock = clock
         self._new_token = new_token
         self.posix = PosixFileSystem(disk)
-        self.local = FaultyPosix(self.posix, faults, new_token)
+        self.local = FaultyFileSystem(self.posix, faults, new_token)
+        self.mounts = self.posix.mounts
 
     def open(self, scheme: str) -> FileSystem:
+        fs: FileSystem
         if scheme == "sftp":
-            return FaultyPosix(SftpFileSystem(self._disk), self._faults, self._new_token)
-        return FaultyObjects(FakeStore(self._disk, scheme), self._faults)
+            fs = FakeSftpFileSystem(self._disk)
+        else:
+            fs = ObjectFileSystem(FakeStore(self._disk, scheme))
+        return FaultyFileSystem(fs, self._faults, self._new_token)
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:
         from tfenv.fs import _fsspec
@@ -39,3 +45,6 @@ class FakeBackends:
 
     def schemes(self) -> list[str]:
         return list(SCHEMES)
+
+    def can_write_in(self, directory: str) -> bool:
+        return trees.is_writable_dir(self.posix, directory)

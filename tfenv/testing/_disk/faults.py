@@ -8,7 +8,7 @@ import fnmatch
 import random
 import warnings
 from collections.abc import Callable
-from typing import Literal, TypeVar, final, get_args
+from typing import Any, Literal, TypeVar, final, get_args
 
 from tfenv._checks import whole_number
 from tfenv.clock import Clock, Duration, to_nanos
@@ -129,7 +129,7 @@ class Faults:
             raise InvalidArgumentError("A fault takes nth or probability, not both")
         if not isinstance(probability, int | float) or not 0 <= probability <= 1:
             raise InvalidArgumentError(f"probability must be from 0 to 1, not {probability!r}")
-        # A stream for each rule, so that adding one does not change when the others fire.
+        # Each rule draws from its own stream, so adding one does not change when others fire.
         self._times_added[key] += 1
         draws = random.Random(f"{self._seed}/fault/{key}/{self._times_added[key]}")
         return lambda call: draws.random() < probability
@@ -138,48 +138,48 @@ class Faults:
         with self._lock:
             self._active = tuple(each for each in self._active if each is not fault)
 
-    def _strike(self, op: Op, *paths: str) -> Strike | None:
-        """Announce an operation, and return the faults that will fire on it, if any."""
-        if not self._active:
-            return None
+    def _inject(
+        self,
+        op: Op,
+        paths: tuple[str, ...],
+        effect: Callable[[], T],
+        begin: Callable[[], Callable[[], T]] | None,
+        release: Callable[[Any], object] | None,
+    ) -> T:
+        """Run an operation with its faults. This is the one place where any fault fires.
+
+        An operation that has a middle also gives `begin`, which does the first half and returns
+        the second. `release` frees a result that the caller will never get.
+        """
         with self._lock:
             due = [fault for fault in self._active if fault._fires_on(op, paths)]
-        return Strike(self, due, paths[0]) if due else None
+        self._fire(due, "before", paths[0])
+        if begin and any(fault._when == "partway" for fault in due):
+            effect = begin()
+        self._fire(due, "partway", paths[0])
+        result = effect()
+        try:
+            self._fire(due, "after", paths[0])
+        except BaseException:
+            if release:
+                release(result)
+            raise
+        return result
+
+    def _fire(self, due: list[Fault], when: When, path: str) -> None:
+        for fault in [each for each in due if each._when == when]:
+            with self._lock:
+                fault._hits += 1
+            if fault._delay_nanos:
+                self._clock.sleep_nanos(fault._delay_nanos)
+            if fault._error is not None:
+                raise from_errno(fault._error, path)
 
     def _warn_unfired(self) -> None:
         for fault in self._active:
             if not fault.hits:
                 message = f"{fault!r} never fired; check its op, path and nth, or remove() it"
                 warnings.warn(message, stacklevel=2)
-
-
-class Strike:
-    """The faults that are due on one operation."""
-
-    def __init__(self, faults: Faults, due: list[Fault], path: str) -> None:
-        self._faults = faults
-        self._due = due
-        self._path = path
-
-    def comes(self, when: When) -> bool:
-        return any(fault._when == when for fault in self._due)
-
-    def fire(self, *points: When) -> None:
-        """Fire the faults of these points in the operation, up to the first that raises."""
-        for fault in [each for point in points for each in self._due if each._when == point]:
-            with self._faults._lock:
-                fault._hits += 1
-            if fault._delay_nanos:
-                self._faults._clock.sleep_nanos(fault._delay_nanos)
-            if fault._error is not None:
-                raise from_errno(fault._error, self._path)
-
-    def around(self, effect: Callable[[], T]) -> T:
-        """Run an operation that has no middle."""
-        self.fire("before", "partway")
-        result = effect()
-        self.fire("after")
-        return result
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

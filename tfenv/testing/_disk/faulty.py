@@ -1,295 +1,158 @@
-"""The wrappers that put faults in the way of the fake disk's operations."""
+"""The wrapper that tells `Faults` of each operation on the fake disk."""
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tfenv.errors import OpError
 from tfenv.fs import _paths
-from tfenv.fs._interface import (
-    DirEntry,
-    FileStatistics,
-    FileSystem,
-    Progress,
-    Reader,
-    WriteMode,
-    Writer,
-)
+from tfenv.fs._forwarding import InterceptedReader, InterceptedWriter, Interceptor
+from tfenv.fs._interface import FileSystem, Progress, Reader, Writer
 from tfenv.fs._objects import ObjectFileSystem
-from tfenv.fs._objects.store import Names, Object
+from tfenv.fs._ops import copies, trees
 from tfenv.fs._ops.atomic import SiblingWriter
 from tfenv.testing._disk.faults import Faults, Op
 from tfenv.testing._disk.posix_files import PosixWriter
-from tfenv.testing._disk.store import FakeStore
-
-if TYPE_CHECKING:
-    from tfenv.fs import FsInfo
 
 T = TypeVar("T")
 
+# The methods that open something, and how to release it if a fault comes afterwards.
+_RELEASES: dict[str, Callable[[Any], object]] = {
+    "open_read": lambda reader: reader.close(),
+    "open_write": lambda writer: writer.abort(),
+    "try_open_atomic": lambda writer: writer.abort(),
+    "lock": lambda unlock: unlock and unlock(),
+}
+_METHODS_OF_OP: dict[Op, tuple[str, ...]] = {
+    "open": (*_RELEASES, "open"),
+    "read": ("read",),
+    "write": ("write",),
+    "sync": ("sync", "sync_dir"),
+    "close": ("close",),
+    "rename": ("rename_file",),
+    "delete": ("delete_file", "delete_dir"),
+    "mkdir": ("create_dir",),
+    "list": ("list_dir",),
+    "stat": ("stat", "describe"),
+}
+_OP_OF_METHOD = {method: op for op, methods in _METHODS_OF_OP.items() for method in methods}
 
-def _guarded(faults: Faults, op: Op, path: str, effect: Callable[[], T]) -> T:
-    strike = faults._strike(op, path)
-    return strike.around(effect) if strike else effect()
 
+class FaultyFileSystem(Interceptor):
+    """Lets each step of an operation fail, on the fake's directories and on its stores.
 
-class _Faulty(FileSystem):
-    """Passes each primitive on, between its faults."""
+    `new_token` names the siblings of atomic writes. With a `destination`, this serves the steps
+    of one such write, and faults see that path in place of the sibling's.
+    """
 
-    def __init__(self, inner: FileSystem, faults: Faults) -> None:
-        self._inner = inner
+    def __init__(
+        self, fs: FileSystem, faults: Faults, new_token: Callable[[], str], destination: str = ""
+    ) -> None:
+        super().__init__(fs)
         self._faults = faults
-
-    def open_read(self, path: str) -> Reader:
-        reader = self._open(path, lambda: self._inner.open_read(path), lambda it: it.close())
-        return _FaultyReader(reader, self._faults, path)
-
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        return self._open_writer(
-            path, lambda: self._inner.open_write(path, mode, permissions=permissions)
-        )
-
-    def stat(self, path: str) -> FileStatistics:
-        return self._call("stat", self._inner.stat, path)
-
-    def list_dir(self, path: str) -> list[DirEntry]:
-        return self._call("list", self._inner.list_dir, path)
-
-    def create_dir(self, path: str) -> None:
-        self._call("mkdir", self._inner.create_dir, path)
-
-    def delete_dir(self, path: str) -> None:
-        self._call("delete", self._inner.delete_dir, path)
-
-    def delete_file(self, path: str) -> None:
-        self._call("delete", self._inner.delete_file, path)
-
-    def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
-        rename = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
-        strike = self._faults._strike("rename", dst, src)
-        return strike.around(rename) if strike else rename()
-
-    def sync_dir(self, path: str) -> None:
-        self._call("sync", self._inner.sync_dir, path)
-
-    def describe(self, path: str) -> FsInfo:
-        return self._call("stat", self._inner.describe, path)
-
-    def lock(self, path: str, *, blocking: bool) -> Callable[[], None] | None:
-        take = functools.partial(self._inner.lock, path, blocking=blocking)
-        return self._open(path, take, lambda unlock: unlock and unlock())
-
-    def permissions(self, path: str) -> int | None:
-        return self._inner.permissions(path)
-
-    def _read_file(self, path: str) -> bytes:
-        if not self._faults._active:
-            return self._inner._read_file(path)
-        self._call("open", self._inner.stat, path)
-        return self._call("read", self._inner._read_file, path)
-
-    def _identity(self, path: str) -> Hashable:
-        return self._inner._identity(path)
-
-    def _is_root(self, path: str) -> bool:
-        return self._inner._is_root(path)
-
-    def _is_writable_dir(self, path: str) -> bool:
-        return self._inner._is_writable_dir(path)
-
-    def _mounts(self) -> list[FsInfo]:
-        return self._inner._mounts()
-
-    def _call(self, op: Op, primitive: Callable[[str], T], path: str) -> T:
-        strike = self._faults._strike(op, path)
-        return strike.around(lambda: primitive(path)) if strike else primitive(path)
-
-    def _open(self, path: str, effect: Callable[[], T], release: Callable[[T], object]) -> T:
-        strike = self._faults._strike("open", path)
-        if not strike:
-            return effect()
-        strike.fire("before", "partway")
-        handle = effect()
-        try:
-            strike.fire("after")
-        except BaseException:
-            release(handle)
-            raise
-        return handle
-
-    def _open_writer(self, path: str, effect: Callable[[], Writer]) -> Writer:
-        return _FaultyWriter(self._open(path, effect, lambda it: it.abort()), self._faults, path)
-
-
-class FaultyPosix(_Faulty):
-    """The recipes run on top of this, so each of their steps can fail."""
-
-    def __init__(self, inner: FileSystem, faults: Faults, new_token: Callable[[], str]) -> None:
-        super().__init__(inner, faults)
         self._new_token = new_token
-
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> Writer:
-        def start() -> Writer:
-            steps = _AtomicSteps(self._inner, self._faults, path)
-            token = self._new_token()
-            return SiblingWriter(steps, path, token, exclusive=exclusive, durable=durable)
-
-        return self._open(path, start, lambda it: it.abort())
-
-
-class _AtomicSteps(_Faulty):
-    """What one atomic write runs on. Faults see its destination in place of its temporary."""
-
-    def __init__(self, inner: FileSystem, faults: Faults, destination: str) -> None:
-        super().__init__(inner, faults)
         self._destination = destination
+        self._objects = fs if isinstance(fs, ObjectFileSystem) else None
 
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        writer = self._inner.open_write(path, mode, permissions=permissions)
-        return _FaultyWriter(writer, self._faults, self._destination)
+    def _forward(
+        self,
+        method: str,
+        call: Callable[[], T],
+        *paths: str,
+        begin: Callable[[], Callable[[], T]] | None = None,
+    ) -> T:
+        if not self._faults._active or method not in _OP_OF_METHOD:
+            return call()
+        if self._destination:
+            # The write has counted as one `open` already, and faults spare its cleaning up.
+            if method in ("open_write", "delete_file"):
+                return call()
+            paths = (self._destination, *(paths if method == "sync_dir" else ()))
+        return self._faults._inject(
+            _OP_OF_METHOD[method], paths, call, begin, _RELEASES.get(method)
+        )
 
-    def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
-        rename = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
-        _guarded(self._faults, "rename", self._destination, rename)
-
-    def sync_dir(self, path: str) -> None:
-        sync = functools.partial(self._inner.sync_dir, path)
-        strike = self._faults._strike("sync", self._destination, path)
-        return strike.around(sync) if strike else sync()
-
-    def delete_file(self, path: str) -> None:
-        self._inner.delete_file(path)
-
-
-class FaultyObjects(_Faulty):
-    """The recipes of `ObjectFileSystem` run below this, over the store."""
-
-    def __init__(self, store: FakeStore, faults: Faults) -> None:
-        super().__init__(ObjectFileSystem(store), faults)
-        self._store = store
+    def _intercepted(self, writer: Writer, path: str) -> Writer:
+        return _FaultyWriter(writer, self, path)
 
     def open_read(self, path: str) -> Reader:
-        def read(found: Object, start: int, end: int) -> bytes:
-            return _guarded(self._faults, "read", path, lambda: self._store.read(found, start, end))
-
-        # Not wrapped: a cache asks an object's reader for its version.
-        return self._call("open", self._with(read=read).open_read, path)
+        reader = self._forward("open_read", lambda: self._inner.open_read(path), path)
+        return (_FaultyObjectReader if self._objects else InterceptedReader)(reader, self, path)
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
-        strike = self._faults._strike("rename", dst, src)
-        if not strike:
-            self._inner.rename_file(src, dst, overwrite=overwrite)
-            return
+        begin = None
+        if self._objects:
+            begin = functools.partial(self._objects.begin_rename, src, dst, overwrite=overwrite)
+        rename = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
+        self._forward("rename_file", rename, dst, src, begin=begin)
 
-        def delete_sources(names: Names) -> dict[str, OpError]:
-            strike.fire("partway")
-            return self._store.delete(names)
+    def try_read(self, path: str) -> bytes:
+        if self._faults._active:
+            self._forward("open", lambda: self._inner.stat(path), path)
+        return self._forward("read", lambda: copies.read_file(self._inner, path), path)
 
-        strike.fire("before")
-        self._with(delete=delete_sources).rename_file(src, dst, overwrite=overwrite)
-        strike.fire("after")
+    def try_open_atomic(
+        self, path: str, *, exclusive: bool, durable: bool, permissions: int | None
+    ) -> Writer | None:
+        if self._objects:
+            return super().try_open_atomic(
+                path, exclusive=exclusive, durable=durable, permissions=permissions
+            )
 
-    def _open_atomic(self, path: str, *, exclusive: bool, durable: bool) -> Writer:
-        return self._open_writer(
-            path, lambda: self._inner._open_atomic(path, exclusive=exclusive, durable=durable)
-        )
+        def start() -> Writer:
+            steps = FaultyFileSystem(self._inner, self._faults, self._new_token, path)
+            return SiblingWriter(steps, path, exclusive, durable, permissions, self._new_token())
 
-    def _copy_file(self, src: str, dst: str, *, overwrite: bool, progress: Progress) -> None:
-        # The store does it in one request, which stands for all the steps of a copy.
-        steps: list[tuple[Op, str]] = [("open", src), ("open", dst), ("read", src), ("write", dst)]
-        for op, path in steps:
-            _guarded(self._faults, op, path, lambda: None)
-        request = functools.partial(
-            self._inner._copy_file, src, dst, overwrite=overwrite, progress=progress
-        )
-        _guarded(self._faults, "close", dst, request)
+        return self._forward("try_open_atomic", start, path)
 
-    def _create_dirs(self, path: str) -> None:
-        self._call("mkdir", self._inner._create_dirs, path)
+    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+        if not self._objects:
+            return False
+        # A store copies in one request, which stands for all the steps of a copy.
+        for method, path in [("open", src), ("open", dst), ("read", src), ("write", dst)]:
+            self._forward(method, lambda: None, path)
+        copy = functools.partial(self._inner.try_copy, overwrite=overwrite, progress=progress)
+        return self._forward("close", lambda: copy(src, dst), dst)
 
-    def _delete_tree(self, path: str) -> None:
-        def delete_each(names: Names) -> dict[str, OpError]:
-            failures = {}
-            for name in names:
-                url = _paths.split_scheme(path)[0] + name.rstrip("/")
-                try:
-                    delete = functools.partial(self._store.delete, [name])
-                    _guarded(self._faults, "delete", url, delete)
-                except OpError as error:
-                    failures[name] = error
-            return failures
-
-        def list_tree(prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
-            listing = functools.partial(self._store.list, prefix, recursive=recursive, limit=limit)
-            # A listing with a limit only asks whether the directory is there.
-            return listing() if limit else _guarded(self._faults, "list", path, listing)
-
-        self._with(delete=delete_each, list=list_tree)._delete_tree(path)
-
-    def _with(self, **requests: object) -> FileSystem:
-        """Return the filesystem for one call, with some of the store's requests replaced."""
-        store = copy.copy(self._store)
-        vars(store).update(requests)
-        return ObjectFileSystem(store)
+    def try_delete_tree(self, path: str) -> bool:
+        if not (objects := self._objects):
+            return False
+        names, failures = objects.names_in_tree(path), {}
+        if names[-1].endswith("/"):
+            with trees.leaving_the_top():
+                self._forward("list_dir", lambda: None, path)
+        for name in names:
+            url = _paths.split_scheme(path)[0] + name.rstrip("/")
+            try:
+                self._forward("delete_file", functools.partial(objects.delete_objects, [name]), url)
+            except OpError as error:
+                failures[name] = error
+        objects.finish_deletion(path, names, failures)
+        return True
 
 
-class _FaultyReader:
-    def __init__(self, inner: Reader, faults: Faults, path: str) -> None:
-        self._inner = inner
-        self._faults = faults
-        self._path = path
-
+class _FaultyObjectReader(InterceptedReader):
     def read(self, offset: int, n: int) -> bytes:
-        return _guarded(self._faults, "read", self._path, lambda: self._inner.read(offset, n))
-
-    def size(self) -> int:
-        return self._inner.size()
-
-    def close(self) -> None:
-        self._inner.close()
+        # A store gets no request for an empty range, so no fault can fire.
+        return super().read(offset, n) if n and offset < self.size() else b""
 
 
-class _FaultyWriter:
-    def __init__(self, inner: Writer, faults: Faults, path: str) -> None:
-        self._inner = inner
-        self._faults = faults
-        self._path = path
-        self.staged = inner.staged
+class _FaultyWriter(InterceptedWriter):
+    _fs: FaultyFileSystem
 
     def write(self, data: bytes | memoryview) -> None:
-        strike = self._faults._strike("write", self._path)
-        if not strike:
-            self._inner.write(data)
-            return
-        strike.fire("before")
-        if strike.comes("partway"):
-            half = len(data) // 2
-            self._inner.write(data[:half])
-            strike.fire("partway")
-            data = data[half:]
-        self._inner.write(data)
-        strike.fire("after")
+        def begin() -> Callable[[], None]:
+            self._inner.write(data[: len(data) // 2])
+            return lambda: self._inner.write(data[len(data) // 2 :])
 
-    def tell(self) -> int:
-        return self._inner.tell()
+        self._fs._forward("write", lambda: self._inner.write(data), self._path, begin=begin)
 
     def sync(self) -> None:
-        strike = self._faults._strike("sync", self._path)
-        if not strike:
-            self._inner.sync()
-            return
         try:
-            strike.around(self._inner.sync)
+            super().sync()
         except OpError:
             if isinstance(self._inner, PosixWriter):
                 self._inner.fail_sync()
             raise
-
-    def close(self) -> None:
-        _guarded(self._faults, "close", self._path, self._inner.close)
-
-    def abort(self) -> None:
-        self._inner.abort()

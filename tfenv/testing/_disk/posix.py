@@ -180,20 +180,15 @@ class PosixFileSystem(FileSystem):
                     self._make_directory(place)
             self._disk.mount(self._directory(path), mount)
 
-    def _read_file(self, path: str) -> bytes:
+    def try_read(self, path: str) -> bytes:
         with self._disk.lock:
             return bytes(self._file(path).data)
 
-    def _identity(self, path: str) -> Hashable:
+    def file_identity(self, path: str) -> Hashable:
         with self._disk.lock:
             return self._find(path)
 
-    def _is_root(self, path: str) -> bool:
-        with self._disk.lock:
-            node = self._exists(path) and self._find(path)
-            return isinstance(node, Directory) and node.is_mount_point
-
-    def _mounts(self) -> list[FsInfo]:
+    def mounts(self) -> list[FsInfo]:
         with self._disk.lock:
             found = [(point.path(), mount) for point, mount in self._disk.mounts().items()]
         return [_describe(mount, path) for path, mount in found if path.startswith("/")]
@@ -268,7 +263,7 @@ class PosixFileSystem(FileSystem):
             return file
 
 
-class SftpFileSystem(PosixFileSystem):
+class FakeSftpFileSystem(PosixFileSystem):
     """`sftp://` URLs: a tree of its own for each host, and no locks."""
 
     def describe(self, path: str) -> FsInfo:

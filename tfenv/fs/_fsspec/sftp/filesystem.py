@@ -26,9 +26,8 @@ from tfenv.fs import _paths
 from tfenv.fs._fsspec.client import PerProcess, translating
 from tfenv.fs._fsspec.sftp.files import SftpReader, SftpWriter
 from tfenv.fs._fsspec.sftp.session import Client, Session
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Pacing, WriteMode
+from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, WriteMode
 from tfenv.fs._ops.atomic import naming
-from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier
 from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")
@@ -47,19 +46,14 @@ class SftpFileSystem(FileSystem):
     Registered under another scheme, all of a URL is the path.
     """
 
-    def __init__(
-        self,
-        options: Mapping[str, Any],
-        scheme: str,
-        stall_seconds: float = DEFAULT_DEADLINE_SECONDS,
-    ) -> None:
+    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
         self._options = options
         self._scheme = scheme
-        self._stall_seconds = stall_seconds
         self._sessions: dict[str, PerProcess[Session]] = {}
 
-    def _paced_by(self, retrier: Retrier) -> tuple[FileSystem, Pacing]:
-        return SftpFileSystem(self._options, self._scheme, retrier.stall_seconds), "ends stalls"
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy connects anew in any case, and release 1.0 built its sessions in another way.
+        vars(self).update(state, _sessions={})
 
     def open_read(self, path: str) -> SftpReader:
         with self._explaining(path, if_directory=errno.EISDIR):
@@ -157,11 +151,11 @@ class SftpFileSystem(FileSystem):
                 raise FailedPreconditionError("Not a regular file")
         return stat.S_IMODE(mode)
 
-    def _identity(self, path: str) -> Hashable:
+    def file_identity(self, path: str) -> Hashable:
         with naming(path):
             return self._split(path)[0], self._run(path, Client.real_path)
 
-    def _is_root(self, path: str) -> bool:
+    def is_root(self, path: str) -> bool:
         return not self._split(path)[1].strip("/")
 
     def _split(self, path: str) -> tuple[str, str]:
@@ -180,8 +174,7 @@ class SftpFileSystem(FileSystem):
             options = {**self._options, **_parse_authority(authority)}
             if not options.get("host"):
                 raise InvalidArgumentError("The URL names no host")
-            build = functools.partial(Session, options, self._stall_seconds)
-            self._sessions.setdefault(authority, PerProcess(build))
+            self._sessions.setdefault(authority, PerProcess(functools.partial(Session, options)))
         with translating():
             return self._sessions[authority], remote.encode(errors="surrogateescape")
 

@@ -19,6 +19,7 @@ from tfenv import errors
 from tfenv.errors import OpError
 from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import refuse_if_finalizing, translate_local, translating
+from tfenv.fs._retrier import current_retrier
 
 _ERRNO_OF_STATUS = {
     protocol.SFTP_NO_SUCH_FILE: errno.ENOENT,
@@ -170,9 +171,8 @@ def _disconnect(ssh: Any, pid: int) -> None:
 class Session:
     """`options` are those of fsspec's `SFTPFileSystem`, and `known_hosts`."""
 
-    def __init__(self, options: Mapping[str, Any], stall_seconds: float) -> None:
+    def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {"host_key_policy": _RejectUnknownHost(), **options}
-        self._stall_seconds = stall_seconds
         self._lock = threading.Lock()
         self._fs: Any = None
         self._turns = 0
@@ -181,14 +181,14 @@ class Session:
     def client(self) -> Iterator[Client]:
         """Lend the connection for one short exchange. A broken one is replaced the next time."""
         refuse_if_finalizing()
-        turns = self._turns
-        while not self._lock.acquire(timeout=self._stall_seconds):
+        turns, stall_seconds = self._turns, current_retrier().stall_seconds
+        while not self._lock.acquire(timeout=stall_seconds):
             if turns == self._turns:
                 raise errors.DeadlineExceededError("The server has stopped answering")
             turns = self._turns
         try:
             with holding_up_requests(), translating(_classify):
-                yield self._connected()
+                yield self._connected(stall_seconds)
             self._turns += 1
         except BaseException as error:
             # Only after a refusal is the conversation known to be in step.
@@ -200,11 +200,12 @@ class Session:
         finally:
             self._lock.release()
 
-    def _connected(self) -> Any:
+    def _connected(self, stall_seconds: float) -> Any:
         if self._fs is None:
-            self._fs = _Connected(**self._options, stall_seconds=self._stall_seconds)
+            self._fs = _Connected(**self._options, stall_seconds=stall_seconds)
             self._disconnect = weakref.finalize(self, _disconnect, self._fs.client, os.getpid())
             self._disconnect.atexit = False  # Other exit handlers may still have files to close.
+        self._fs.ftp.sock.settimeout(stall_seconds)
         return self._fs.ftp
 
     def close_handle(self, owner: Client, handle: bytes) -> None:
