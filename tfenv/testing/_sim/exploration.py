@@ -20,7 +20,7 @@ from tfenv.testing._sim import simulation
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import ScheduleFailure
 from tfenv.testing._sim.pytest_link import RunningTest
-from tfenv.testing._sim.report.trace import Trace
+from tfenv.testing._sim.report.interleaving import Interleaving
 from tfenv.testing._sim.search import tokens
 from tfenv.testing._sim.search.policies import Recipe, Recorder, Switch, from_recipe
 from tfenv.testing._sim.search.shrinking import shrink
@@ -98,10 +98,10 @@ def replay(body: Body, token: str) -> None:
     decoded = tokens.decode(token)
     with simulation.stage(decoded.stuck_after_seconds) as watchdog:
         for _ in range(_REPLAY_ATTEMPTS):
-            trace = Trace()
-            result = _run(watchdog, body, decoded.plan, trace)
-            if result.error and _fingerprint(trace, result.error) == decoded.fingerprint:
-                raise _failure(body, decoded, result.error, trace) from result.error
+            interleaving = Interleaving()
+            result = _run(watchdog, body, decoded.plan, interleaving)
+            if result.error and _fingerprint(interleaving, result.error) == decoded.fingerprint:
+                raise _failure(body, decoded, result.error, interleaving) from result.error
     outcome = "passed" if result.error is None else "failed in another way"
     raise FailedPreconditionError(
         f"the replay diverged from the recorded run, and {outcome}. Either the code has changed,"
@@ -128,10 +128,12 @@ def _recipe(number: int, seed: int, horizon: int) -> Recipe:
     return "pct", seed, 1 + variant, horizon
 
 
-def _run(watchdog: Watchdog, body: Body, plan: Plan, trace: Trace | None = None) -> _Result:
+def _run(
+    watchdog: Watchdog, body: Body, plan: Plan, interleaving: Interleaving | None = None
+) -> _Result:
     interrupts.raise_rescued()
     policy = Recorder(from_recipe(plan.recipe))
-    on_step = trace.on_step if trace else None
+    on_step = interleaving.on_step if interleaving else None
     run = simulation.Run(watchdog, plan.seed, policy, plan.max_steps, on_step=on_step)
     scheduler = run.scheduler
     scheduler.preempts_lines = plan.preempts_lines
@@ -162,11 +164,11 @@ def _report(watchdog: Watchdog, body: Body, token: Token, first: _Result, which:
     """Shrink a failed run, run it once more to write down its steps, and raise."""
     assert first.error is not None
     for plan in _plans_to_show(watchdog, body, token.plan, first):
-        trace = Trace()
-        error = _run(watchdog, body, plan, trace).error
+        interleaving = Interleaving()
+        error = _run(watchdog, body, plan, interleaving).error
         if error is not None and _signature(error) == _signature(first.error):
-            token = token._replace(plan=plan, fingerprint=_fingerprint(trace, error))
-            failure = _failure(body, token, error, trace)
+            token = token._replace(plan=plan, fingerprint=_fingerprint(interleaving, error))
+            failure = _failure(body, token, error, interleaving)
             failure.add_note(f"Found in {which}.")
             raise failure from error
     raise ScheduleFailure(
@@ -201,13 +203,15 @@ def _signature(error: BaseException | None) -> object:
     return error and (type(error).__qualname__, _source.site_of_error(error))
 
 
-def _fingerprint(trace: Trace, error: BaseException) -> int:
-    return zlib.crc32(type(error).__qualname__.encode(), trace.fingerprint)
+def _fingerprint(interleaving: Interleaving, error: BaseException) -> int:
+    return zlib.crc32(type(error).__qualname__.encode(), interleaving.fingerprint)
 
 
-def _failure(body: Body, token: Token, error: BaseException, trace: Trace) -> ScheduleFailure:
+def _failure(
+    body: Body, token: Token, error: BaseException, interleaving: Interleaving
+) -> ScheduleFailure:
     parts = [f"a schedule failed with {_summary(error)}"]
-    if table := trace.format():
+    if table := interleaving.format():
         parts.append(f"The interleaving{_shrunk_to(token.plan.recipe)}:\n{table}")
     parts.append(f"To replay it:\n{_replay_commands(body, token.encode())}")
     return ScheduleFailure("\n\n".join(parts), token.encode())

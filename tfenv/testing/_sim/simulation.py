@@ -18,7 +18,7 @@ from tfenv.testing._fake_env import FakeEnv
 from tfenv.testing._sim.core.scheduler import Scheduler, active
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.report import reports
+from tfenv.testing._sim.report import messages
 from tfenv.testing._sim.search.policies import Policy, RandomPolicy
 from tfenv.testing._sim.stand_ins import interrupts, substitutions, threads
 from tfenv.testing._sim.stand_ins.clock import SimulatedClock
@@ -79,7 +79,7 @@ def stage(stuck_after_seconds: float) -> Iterator[Watchdog]:
     """Set up what any number of runs can share: the stand-ins, and a watchdog."""
     claim = [_source.site_of(sys._getframe())]
     if (holder := _stage_claim.setdefault("holder", claim)) is not claim:
-        raise reports.nested(outer=holder[0], inner=claim[0])
+        raise messages.nested(outer=holder[0], inner=claim[0])
     random_state = random.getstate()
     try:
         with (

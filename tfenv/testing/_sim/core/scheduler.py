@@ -24,7 +24,7 @@ from tfenv.testing._sim.core.task import Action, Hold, Task, Wait
 from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.waits import Waits
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.report import reports
+from tfenv.testing._sim.report import messages
 from tfenv.testing._sim.search.policies import Policy
 from tfenv.testing._source import Site
 
@@ -173,7 +173,7 @@ class Scheduler:
     def abandon(self, task: Task) -> None:
         """Go on without the running thread. If it ever wakes, it is no longer simulated."""
         task.simulated = False
-        self.abandoned.append(reports.abandoned(task))
+        self.abandoned.append(messages.abandoned(task))
         # The interpreter would wait for an executor's worker at exit.
         sys.modules["concurrent.futures.thread"]._threads_queues.pop(task.thread, None)
         self._unjoined = None
@@ -188,7 +188,7 @@ class Scheduler:
             self._step(root, Action.IDLE, Wait(Action.IDLE, Action.IDLE))
             root.simulated = False
             if not self.ending and (leftovers := self._leftovers()):
-                self.fail(reports.leftovers(leftovers, self.holds))
+                self.fail(messages.leftovers(leftovers, self.holds))
         self.ending = True
         del self.tasks[id(root.thread)]
         self._waits.rebuild(self.tasks.values())
@@ -234,7 +234,7 @@ class Scheduler:
         if self._on_step is not None:
             self._on_step(task, action)
         if self.steps > self._max_steps:
-            error = reports.out_of_steps(task, self.tasks.values(), self.holds, self._max_steps)
+            error = messages.out_of_steps(task, self.tasks.values(), self.holds, self._max_steps)
             self.fail(error, ran_away=True)
 
     def _offer_baton(self, task: Task, action: Action) -> None:
@@ -310,7 +310,7 @@ class Scheduler:
         if not waits.ready and self._outside_could_help():
             self._wait_for_outside()
         if not waits.ready:
-            self.fail(reports.deadlock(self.tasks.values(), self.holds))
+            self.fail(messages.deadlock(self.tasks.values(), self.holds))
 
     def _outside_could_help(self) -> bool:
         waits = [task.wait for task in self.tasks.values() if task.wait is not None]

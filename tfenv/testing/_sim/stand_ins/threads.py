@@ -14,7 +14,7 @@ from tfenv.testing._sim.core import one_cpu, real
 from tfenv.testing._sim.core.scheduler import Scheduler, active, current_task
 from tfenv.testing._sim.core.task import Action, Task, Wait
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.report import reports
+from tfenv.testing._sim.report import messages
 from tfenv.testing._sim.stand_ins import lines
 from tfenv.testing._sim.stand_ins.callers import switch_point
 from tfenv.testing._sim.stand_ins.locks import deadline_of
@@ -73,7 +73,7 @@ def report_failure(task: Task, error: BaseException) -> None:
     """Fail the block with an exception that nothing in its thread caught."""
     # What a thread raises while it is being unwound is a consequence, not a cause.
     if not isinstance(error, SystemExit) and not task.unwinds:
-        error.add_note(reports.raised_in(task.thread, task.origin))
+        error.add_note(messages.raised_in(task.thread, task.origin))
         task.scheduler.fail(error)
 
 
@@ -85,10 +85,10 @@ def except_hook(original: Callable[[Any], object]) -> Callable[[Any], None]:
         if scheduler is None or details.thread not in scheduler.started:
             original(details)
         elif scheduler.failure is None:
-            details.exc_value.add_note(reports.raised_in(details.thread, None))
+            details.exc_value.add_note(messages.raised_in(details.thread, None))
             scheduler.fail(details.exc_value)
         elif scheduler.failure is not details.exc_value:
-            scheduler.failure.add_note(reports.also_raised(details.thread, details.exc_value))
+            scheduler.failure.add_note(messages.also_raised(details.thread, details.exc_value))
 
     return hook
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tfenv._text import printable
 from tfenv.testing import _source
 from tfenv.testing._sim.core.task import Action, Task
-from tfenv.testing._sim.report import reports
+from tfenv.testing._sim.report import messages
 
 _MAX_ROWS = 60
 _MAX_SOURCE_WIDTH = 60
@@ -34,7 +34,7 @@ class _Row(NamedTuple):
     actions: list[Action]
 
 
-class Trace:
+class Interleaving:
     def __init__(self) -> None:
         self.fingerprint = 0
         self._rows: collections.deque[_Row] = collections.deque(maxlen=_MAX_ROWS)
@@ -61,7 +61,7 @@ class Trace:
     def format(self) -> str:
         """Return the last rows as a table: thread, place, source, and what happened there."""
         rows = list(self._rows)
-        names = reports.distinct_names(self._latest)
+        names = messages.distinct_names(self._latest)
         table = [
             (printable(names[row.task]), *_cells(row, following))
             for row, following in itertools.zip_longest(rows, rows[1:])
