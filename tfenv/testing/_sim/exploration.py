@@ -115,7 +115,7 @@ class _Result(NamedTuple):
     switches: list[Switch]
     choices: int
     steps: int
-    ran_away: bool
+    hit_limit: bool
 
 
 def _recipe(number: int, seed: int, horizon: int) -> Recipe:
@@ -133,14 +133,14 @@ def _run(
 ) -> _Result:
     interrupts.raise_rescued()
     policy = Recorder(from_recipe(plan.recipe))
-    on_step = interleaving.on_step if interleaving else None
-    run = simulation.Run(watchdog, plan.seed, policy, plan.max_steps, on_step=on_step)
+    run = simulation.Run(watchdog, plan.seed, policy, plan.max_steps)
     scheduler = run.scheduler
+    scheduler.on_step = interleaving.on_step if interleaving else None
     scheduler.preempts_lines = plan.preempts_lines
     error = returned = None
     try:
         with run:
-            returned = lines.call(scheduler.root, body, run.env)
+            returned = lines.call(scheduler, body, run.env)
     except BaseException as raised:
         if scheduler.interrupted or not _is_failure(raised):
             raise
@@ -151,7 +151,7 @@ def _run(
             "body is an async or generator function, so calling it runs nothing; use a plain"
             " function, which may call asyncio.run"
         )
-    return _Result(error, policy.switches, policy.choices, scheduler.steps, scheduler.ran_away)
+    return _Result(error, policy.switches, policy.choices, scheduler.steps, scheduler.hit_limit)
 
 
 def _is_failure(error: BaseException) -> bool:
@@ -191,7 +191,7 @@ def _plans_to_show(watchdog: Watchdog, body: Body, plan: Plan, first: _Result) -
         )
         return result.switches if _signature(result.error) == _signature(first.error) else None
 
-    if not first.ran_away:  # Each attempt would last until the limit.
+    if not first.hit_limit:  # Each attempt would last until the limit.
         switches = shrink(first.switches, still_fails)
         if len(switches) <= _MAX_SWITCHES_IN_TOKEN:
             yield plan._replace(recipe=("script", switches))

@@ -6,8 +6,8 @@ import contextlib
 import gc
 import random
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Iterator
+from typing import NoReturn
 
 from tfenv._checks import check_seed, whole_number
 from tfenv.clock import NANOS_PER_SECOND, Duration, to_nanos
@@ -15,16 +15,14 @@ from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
+from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.core.scheduler import Scheduler, active
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.report import messages
-from tfenv.testing._sim.search.policies import Policy, RandomPolicy
+from tfenv.testing._sim.search.policies import RandomPolicy
 from tfenv.testing._sim.stand_ins import interrupts, substitutions, threads
 from tfenv.testing._sim.stand_ins.clock import SimulatedClock
-
-if TYPE_CHECKING:
-    from tfenv.testing._sim.core.task import Action, Task
 
 __tracebackhide__ = True
 
@@ -102,12 +100,11 @@ class Run:
         seed: int,
         policy: Policy,
         max_steps: int,
-        patience_seconds: float = 0,
-        on_step: Callable[[Task, Action], None] | None = None,
+        outside_seconds: float = 0,
     ) -> None:
         self._watchdog = watchdog
         self._seed = seed
-        self.scheduler = Scheduler(policy, max_steps, patience_seconds, on_step)
+        self.scheduler = Scheduler(policy, messages, max_steps, outside_seconds)
         self.env = FakeEnv._on_clock(SimulatedClock(self.scheduler), seed=seed)
         self._default_env = use_env(self.env)
         self.is_finished = False

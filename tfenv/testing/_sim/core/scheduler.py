@@ -10,23 +10,22 @@ time stands still, nobody is preempted, and waits raise `Unwind` until only the 
 
 from __future__ import annotations
 
-import collections
 import gc
 import sys
 import threading
 import weakref
 from _thread import get_ident
 from collections.abc import Callable
+from typing import Protocol
 
 from tfenv.clock import Clock
 from tfenv.testing._sim.core import one_cpu, real
-from tfenv.testing._sim.core.task import Action, Hold, Task, Wait
+from tfenv.testing._sim.core.policy import Policy
+from tfenv.testing._sim.core.steps import READS, UNKNOWN, WRITES, Action, Step, Wait
+from tfenv.testing._sim.core.task import Hold, Task, Use
 from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.waits import Waits
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.report import messages
-from tfenv.testing._sim.search.policies import Policy
-from tfenv.testing._source import Site
 
 __tracebackhide__ = True
 
@@ -46,6 +45,7 @@ _POLL_SECONDS = 0.002
 
 _acquire = real.Lock.acquire
 _release = real.Lock.release
+_YIELD = Action.YIELD  # Each step needs this member, and an Enum is slow to look one up.
 
 
 class _Active:
@@ -58,42 +58,52 @@ class _Active:
 active = _Active()
 
 
-def current_task() -> Task | None:
-    """Return the calling thread's task, or None if the real primitives should serve it."""
+def current_scheduler() -> Scheduler | None:
+    """Return the scheduler that runs the calling thread, or None if real primitives serve it."""
     scheduler = active.scheduler
     if scheduler is None:
         return None
     task = scheduler.running
-    return task if task.simulated and task.ident == get_ident() else None
+    return scheduler if task.simulated and task.ident == get_ident() else None
+
+
+class Messages(Protocol):
+    """Puts into words each way in which the scheduler or the watchdog can fail a run."""
+
+    def deadlock(self, scheduler: Scheduler) -> Exception: ...
+    def leftovers(self, scheduler: Scheduler) -> Exception: ...
+    def out_of_steps(self, scheduler: Scheduler) -> Exception: ...
+    def stuck(self, task: Task, seconds: float) -> Exception: ...
+    def abandoned(self, task: Task) -> str: ...
 
 
 class Scheduler:
     """One run of one schedule. The thread that makes it is the root.
 
-    Before it calls a deadlock, it gives whatever is outside the simulation `patience_seconds` of
-    real time to wake a thread. `on_step` sees every step up to the ending.
+    Before it reports a deadlock, it gives whatever is outside the simulation `outside_seconds` of
+    real time to wake a thread. `on_step`, if it is set, sees every step up to the ending.
     """
 
     def __init__(
-        self,
-        policy: Policy,
-        max_steps: int,
-        patience_seconds: float = 0,
-        on_step: Callable[[Task, Action], None] | None = None,
+        self, policy: Policy, messages: Messages, max_steps: int, outside_seconds: float
     ) -> None:
         self._policy = policy
-        self._max_steps = max_steps
-        self._patience_seconds = patience_seconds
-        self._on_step = on_step
+        self._on_touch = policy.on_touch
+        self._outside_seconds = outside_seconds
+        self.messages = messages
+        self.max_steps = max_steps
+        self.on_step: Callable[[Scheduler, Action], None] | None = None
         self._waits = Waits()
         self._woken_from_outside: dict[int, object] = {}
         self._unjoined: threading.Thread | None = None
-        self._serials: collections.Counter[str] = collections.Counter()
-        self.root = self.running = Task(self, 0, threading.current_thread(), None)
+        self._next_collection = _STEPS_PER_COLLECTION
+        self._serials: dict[str, int] = {}
+        self.root = self.running = Task(0, threading.current_thread(), None)
         self.root.native_id = threading.get_native_id()  # The Thread's is stale after a fork.
         self.tasks = {id(self.root.thread): self.root}  # The live ones.
         self.started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.holds: dict[object, Hold] = {}  # By lock.
+        self.declared: dict[object, Use] = {}  # The use of the next hold of a lock, by lock.
         self.time = VirtualTime()
         self.clock: Clock | None = None
         self.steps = 0
@@ -101,71 +111,86 @@ class Scheduler:
         self.collects_garbage = False
         self.ending = False
         self.failure: BaseException | None = None
-        self.ran_away = False  # The failure is that a thread was stuck, or ran out of steps.
+        self.hit_limit = False  # The failure is that a thread was stuck, or ran out of steps.
         self.interrupted = False  # The failure came from a signal handler.
         self.abandoned: list[str] = []
 
-    # What the stand-ins call, from the running thread.
+    # The stand-ins call these methods, on the running thread.
 
-    def switch(self, task: Task, action: Action) -> None:
-        """Give other threads a chance to run."""
-        if task.quiet:
+    def switch(self, action: Action, target: object, writes: bool, file: object = None) -> None:
+        """Give other threads a chance to run before a `Step`, or after one that is a release."""
+        task = self.running
+        if task.no_preempt_depth:
+            self.touch(action, target, writes, file)
             return
-        self._step(task, action, None)
+        # Making a Step is a large part of a switch, so it is done only for a policy that asks.
+        self._step(task, action, self._on_touch and Step(action, target, writes, file=file), None)
         if self.ending:
             task.steps_while_ending += 1
             if task.steps_while_ending > _STEPS_TO_WIND_DOWN.get(action, sys.maxsize):
                 self._unwind(task)
 
-    def wait(self, task: Task, wait: Wait) -> bool:
+    def wait(self, wait: Wait) -> bool:
         """Block, and return False at the deadline. After True, check again what was awaited."""
+        task = self.running
         if wait.deadline_nanos is not None and wait.deadline_nanos <= self.time.monotonic_nanos:
-            self.switch(task, Action.YIELD)
+            self.switch(Action.YIELD, wait.target, wait.writes)
             return False
-        self._step(task, wait.action, wait)
-        # One that has just been given a lock keeps it: it may need it to leave a Condition.wait.
+        self._step(task, wait.action, self._on_touch and wait, wait)
+        # A thread that has just got a lock goes on, as it may need that to leave a Condition.wait.
         if task.must_unwind or (
             self.ending and not task.unwinds and wait.action is not Action.LOCK
         ):
             self._unwind(task)
         return not wait.timed_out
 
-    def wait_idle(self, task: Task) -> None:
+    def wait_idle(self) -> None:
         """Block until all other threads are blocked."""
-        self.wait(task, Wait(Action.IDLE, Action.IDLE))
+        self.wait(Wait(Action.IDLE, UNKNOWN, WRITES))
 
-    def wake_one(self, task: Task, resource: object) -> None:
-        """Make ready one of the threads that wait for `resource`, if there is any."""
-        waiters = self._waits.waiting_for(resource)
-        if waiters:
+    def touch(self, action: Action, target: object, writes: bool, file: object = None) -> None:
+        """Tell the policy of a `Step` that the running thread takes with no switch point."""
+        if self._on_touch is not None:
+            self._on_touch(self.running, Step(action, target, writes, file=file))
+            if self.preempts_lines:  # The rest of the user's line runs with no step of its own.
+                self._on_touch(self.running, Step(Action.LINE, UNKNOWN, WRITES))
+
+    def wake_one(self, target: object, writes: bool, file: object = None) -> None:
+        """Note a release of `target`, and make ready one of the threads that wait for it."""
+        if self._on_touch is not None:
+            self.touch(Action.RELEASE, target, writes, file)
+        if waiters := self._waits.by_target.get(id(target)):
             if len(waiters) > 1:
-                task.steps += 1  # The choice needs a name of its own in a script.
-            self._waits.end(waiters[self._pick(task, waiters)])
+                self.running.steps += 1  # A script needs a separate step number for this choice.
+            self._waits.end(waiters[self._pick(self.running, waiters)])
 
     def next_serial(self, kind: str) -> int:
         """Count from 1 for each kind, afresh in each run."""
-        self._serials[kind] += 1
-        return self._serials[kind]
+        self.touch(Action.CALL, self._serials, WRITES)
+        self._serials[kind] = serial = self._serials.get(kind, 0) + 1
+        return serial
 
-    # The life of a thread.
+    # These methods begin and end a thread's part in the simulation.
 
-    def new_task(self, thread: threading.Thread, origin: Site | None) -> Task:
-        return Task(self, self.next_serial("task"), thread, origin)
-
-    def admit(self, task: Task) -> None:
+    def add_task(self, task: Task) -> None:
         """Make ready a task whose thread has started and is parked on its baton."""
+        task.step = self._on_touch and Step(Action.CALL, task.thread, READS)
+        self.touch(Action.CALL, task.thread, WRITES)
         self.tasks[id(task.thread)] = task
         self.started.add(task.thread)
         self._waits.end(task)
 
     def begin_first_turn(self, task: Task) -> None:
         self._take_turn(task)
+        task.step = None
+        self.touch(Action.CALL, task.thread, READS)
         task.simulated = True
 
-    def retire(self, task: Task) -> None:
+    def end_task(self, task: Task) -> None:
         """Hand the baton on for good, as the last act of the running thread."""
         task.simulated = False
-        if self.running is task:  # It is not, if it was abandoned.
+        if self.running is task:  # An abandoned thread has lost the baton already.
+            self.touch(Action.END, task.thread, WRITES)
             self._count_step(task, Action.END)
             self._unjoined = task.thread
             self._leave(task)
@@ -173,7 +198,7 @@ class Scheduler:
     def abandon(self, task: Task) -> None:
         """Go on without the running thread. If it ever wakes, it is no longer simulated."""
         task.simulated = False
-        self.abandoned.append(messages.abandoned(task))
+        self.abandoned.append(self.messages.abandoned(task))
         # The interpreter would wait for an executor's worker at exit.
         sys.modules["concurrent.futures.thread"]._threads_queues.pop(task.thread, None)
         self._unjoined = None
@@ -184,11 +209,12 @@ class Scheduler:
         root = self.root
         root.simulated = False
         self._reclaim_baton(root)
-        if not self.ending and self._leftovers():
-            self._step(root, Action.IDLE, Wait(Action.IDLE, Action.IDLE))
+        if not self.ending and self.leftovers():
+            idle = Wait(Action.IDLE, UNKNOWN, WRITES)
+            self._step(root, idle.action, self._on_touch and idle, idle)
             root.simulated = False
-            if not self.ending and (leftovers := self._leftovers()):
-                self.fail(messages.leftovers(leftovers, self.holds))
+            if not self.ending and self.leftovers():
+                self.fail(self.messages.leftovers(self))
         self.ending = True
         del self.tasks[id(root.thread)]
         self._waits.rebuild(self.tasks.values())
@@ -196,34 +222,38 @@ class Scheduler:
 
     # What any thread may call.
 
-    def fail(self, error: BaseException, *, ran_away: bool = False) -> None:
+    def fail(self, error: BaseException, *, hit_limit: bool = False) -> None:
         """Begin the ending. The block raises the first error given here."""
         if self.failure is None:
             self.failure = error
-            self.ran_away = ran_away
+            self.hit_limit = hit_limit
         self.ending = True
 
-    def wake_from_outside(self, resource: object) -> None:
-        """Have the threads that wait for `resource` check it again."""
-        self._woken_from_outside[id(resource)] = resource
+    def wake_from_outside(self, target: object) -> None:
+        """Have the threads that wait for `target` check it again."""
+        self._woken_from_outside[id(target)] = target
 
     # Taking a step.
 
-    def _step(self, task: Task, action: Action, wait: Wait | None) -> None:
-        if self.steps % _STEPS_PER_COLLECTION == _STEPS_PER_COLLECTION - 1:
+    def _step(self, task: Task, action: Action, step: Step | None, wait: Wait | None) -> None:
+        if self.steps >= self._next_collection:
             self._collect_garbage()
         task.simulated = False
         try:
+            task.step = step
             self._count_step(task, action)
             if wait is not None:
                 self._waits.begin(task, wait)
                 self._pass_baton(task, self._next_task(task))
             elif self._waits.ready and not self.ending:
                 self._offer_baton(task, action)
+            if step is not None:
+                self.touch(action, step.target, step.writes, step.file)
         except BaseException as error:
             self._recover(task, error)
             raise
         finally:
+            task.step = None
             task.simulated = True
 
     def _count_step(self, task: Task, action: Action) -> None:
@@ -231,16 +261,15 @@ class Scheduler:
         task.steps += 1
         if self.ending:
             return
-        if self._on_step is not None:
-            self._on_step(task, action)
-        if self.steps > self._max_steps:
-            error = messages.out_of_steps(task, self.tasks.values(), self.holds, self._max_steps)
-            self.fail(error, ran_away=True)
+        if self.on_step is not None:
+            self.on_step(self, action)
+        if self.steps > self.max_steps:
+            self.fail(self.messages.out_of_steps(self), hit_limit=True)
 
     def _offer_baton(self, task: Task, action: Action) -> None:
         ready = self._waits.ready
-        task.streak += 1
-        if action is Action.YIELD or task.streak >= _TIME_SLICE_STEPS:
+        task.steps_in_a_row += 1
+        if action is _YIELD or task.steps_in_a_row >= _TIME_SLICE_STEPS:
             ready.append(task)
             self._pass_baton(task, self._next_task(task))
         elif (index := self._policy.preempt(task, ready)) is not None:
@@ -248,7 +277,7 @@ class Scheduler:
             self._pass_baton(task, ready.pop(index))
 
     def _pass_baton(self, task: Task, successor: Task) -> None:
-        task.streak = 0
+        task.steps_in_a_row = 0
         if successor is not task:
             self._bring_to_this_cpu(successor)
             # No signal handler can run between these two lines, which `_reclaim_baton` relies on.
@@ -279,10 +308,9 @@ class Scheduler:
 
     def _collect_garbage(self) -> None:
         # Automatic collection is off, since it would run finalizers at unrepeatable moments.
+        self._next_collection += _STEPS_PER_COLLECTION
         if self.collects_garbage:
-            self.steps += 1  # A finalizer's own steps must not come back here.
             gc.collect(0)
-            self.steps -= 1
 
     # Choosing who is next.
 
@@ -304,13 +332,13 @@ class Scheduler:
         waits = self._waits
         waits.poll()
         if not waits.ready:
-            waits.end_all_for(Action.IDLE)
+            waits.end_all_for(UNKNOWN)  # Only `wait_idle` waits for no object in particular.
         if not waits.ready and (deadline_nanos := waits.time_out_earliest()) is not None:
             self.time.jump_to(deadline_nanos)
         if not waits.ready and self._outside_could_help():
             self._wait_for_outside()
         if not waits.ready:
-            self.fail(messages.deadlock(self.tasks.values(), self.holds))
+            self.fail(self.messages.deadlock(self))
 
     def _outside_could_help(self) -> bool:
         waits = [task.wait for task in self.tasks.values() if task.wait is not None]
@@ -322,7 +350,7 @@ class Scheduler:
         )
 
     def _wait_for_outside(self) -> None:
-        give_up = real.time.monotonic() + self._patience_seconds
+        give_up = real.time.monotonic() + self._outside_seconds
         while not self._waits.ready and not self.ending and real.time.monotonic() < give_up:
             real.time.sleep(_POLL_SECONDS)
             self._admit_outside_wakes()
@@ -334,7 +362,7 @@ class Scheduler:
 
     # Ending.
 
-    def _leftovers(self) -> list[Task]:
+    def leftovers(self) -> list[Task]:
         return [t for t in self.tasks.values() if t is not self.root and not t.thread.daemon]
 
     def _when_all_wait_at_the_end(self) -> None:
@@ -343,15 +371,15 @@ class Scheduler:
             return
         # Unwind holders before those who wait for their locks, and otherwise take turns.
         tasks = self.tasks.values()
-        victim = next((t for t in tasks if not self._waits_for_a_holder(t)), next(iter(tasks)))
-        self.tasks[id(victim.thread)] = self.tasks.pop(id(victim.thread))
-        victim.must_unwind = True
-        self._waits.end(victim)
+        chosen = next((t for t in tasks if not self._waits_for_a_holder(t)), next(iter(tasks)))
+        self.tasks[id(chosen.thread)] = self.tasks.pop(id(chosen.thread))
+        chosen.must_unwind = True
+        self._waits.end(chosen)
 
     def _waits_for_a_holder(self, task: Task) -> bool:
         if task.wait is None or task.wait.action is not Action.LOCK:
             return False
-        hold = self.holds.get(task.wait.resource)
+        hold = self.holds.get(task.wait.target)
         return hold is not None and hold[0] is not task and id(hold[0].thread) in self.tasks
 
     def _unwind(self, task: Task) -> None:

@@ -19,6 +19,9 @@ class VirtualTime:
     def wall_nanos(self) -> int:
         return self.monotonic_nanos + self.wall_offset_nanos
 
+    def wall_seconds(self) -> float:
+        return self.wall_nanos() / NANOS_PER_SECOND
+
     def monotonic_seconds(self) -> float:
         return self.monotonic_nanos / NANOS_PER_SECOND + self._residue_seconds
 

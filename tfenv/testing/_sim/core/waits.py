@@ -6,7 +6,8 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterable
 
-from tfenv.testing._sim.core.task import Task, Wait
+from tfenv.testing._sim.core.steps import Wait
+from tfenv.testing._sim.core.task import Task
 
 
 class Waits:
@@ -14,7 +15,7 @@ class Waits:
 
     def __init__(self) -> None:
         self.ready: list[Task] = []  # The first has been ready longest.
-        self._by_resource: dict[int, list[Task]] = {}  # By id; a Wait keeps its resource alive.
+        self.by_target: dict[int, list[Task]] = {}  # By id; a Wait keeps its target alive.
         self._polls: dict[Task, Callable[[], object]] = {}
         self._deadlines: list[tuple[int, int, Task, Wait]] = []  # A heap; ended waits linger.
         self._compact_at = 64
@@ -22,8 +23,8 @@ class Waits:
 
     def begin(self, task: Task, wait: Wait) -> None:
         task.wait = wait
-        if wait.resource is not None:
-            self._by_resource.setdefault(id(wait.resource), []).append(task)
+        if wait.target is not None:
+            self.by_target.setdefault(id(wait.target), []).append(task)
         if wait.poll is not None:
             self._polls[task] = wait.poll
         if wait.deadline_nanos is not None:
@@ -38,19 +39,16 @@ class Waits:
         """Make a task ready."""
         wait, task.wait = task.wait, None
         if wait is not None:
-            if waiters := self._by_resource.get(id(wait.resource)):
+            if waiters := self.by_target.get(id(wait.target)):
                 waiters.remove(task)
                 if not waiters:
-                    del self._by_resource[id(wait.resource)]
+                    del self.by_target[id(wait.target)]
             if wait.poll is not None:
                 del self._polls[task]
         self.ready.append(task)
 
-    def waiting_for(self, resource: object) -> list[Task] | None:
-        return self._by_resource.get(id(resource))
-
-    def end_all_for(self, resource: object) -> None:
-        for task in tuple(self._by_resource.get(id(resource), ())):
+    def end_all_for(self, target: object) -> None:
+        for task in tuple(self.by_target.get(id(target), ())):
             self.end(task)
 
     def poll(self) -> None:
@@ -73,7 +71,7 @@ class Waits:
     def rebuild(self, tasks: Iterable[Task]) -> None:
         """Start the book afresh from these tasks, after an exception cut a change to it short."""
         self.ready.clear()
-        self._by_resource.clear()
+        self.by_target.clear()
         self._polls.clear()
         self._deadlines.clear()
         for task in tasks:

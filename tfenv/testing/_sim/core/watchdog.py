@@ -15,7 +15,6 @@ from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.report import messages
 
 __tracebackhide__ = True
 
@@ -90,10 +89,10 @@ class Watchdog:
 
     def _intervene(self, scheduler: Scheduler, told_to_unwind: bool) -> None:
         task, steps = scheduler.running, scheduler.steps
-        error = messages.stuck(task, self._limit_seconds)
+        error = scheduler.messages.stuck(task, self._limit_seconds)
         if (scheduler.running, scheduler.steps) != (task, steps):
             return  # Writing the report gave it time to move.
-        scheduler.fail(error, ran_away=True)
+        scheduler.fail(error, hit_limit=True)
         task.unwinds += 1
         if task is scheduler.root and self._signal is not None:
             self._signalled = True

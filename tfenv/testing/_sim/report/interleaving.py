@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from tfenv._text import printable
 from tfenv.testing import _source
-from tfenv.testing._sim.core.task import Action, Task
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.core.steps import Action
+from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.report import messages
 
 _MAX_ROWS = 60
@@ -41,22 +43,23 @@ class Interleaving:
         self._row_count = 0
         self._latest: dict[Task, _Row] = {}
 
-    def on_step(self, task: Task, action: Action) -> None:
+    def on_step(self, scheduler: Scheduler, action: Action) -> None:
+        task, elapsed_seconds = scheduler.running, scheduler.time.elapsed_seconds()
         self.fingerprint = zlib.crc32(f"{task.number}{action.name}".encode(), self.fingerprint)
         latest = self._latest.get(task)
         if latest and latest is not self._rows[-1] and _is_yet_to_happen(latest):
-            self._add(task, latest.site, latest.actions[-1])
-        self._add(task, None if action is Action.END else _source.site_of(sys._getframe()), action)
+            self._add(_Row(task, latest.site, elapsed_seconds, latest.actions[-1:]))
+        site = None if action is Action.END else _source.site_of(sys._getframe())
+        self._add(_Row(task, site, elapsed_seconds, [action]))
 
-    def _add(self, task: Task, site: _source.Site | None, action: Action) -> None:
-        row = _Row(task, site, task.scheduler.time.elapsed_seconds(), [action])
+    def _add(self, row: _Row) -> None:
         if self._rows and _is_same_line(self._rows[-1], row):
             earlier = self._rows.pop()
-            row.actions[:0] = [each for each in earlier.actions if each is not action]
+            row.actions[:0] = [each for each in earlier.actions if each not in row.actions]
         else:
             self._row_count += 1
         self._rows.append(row)
-        self._latest[task] = row
+        self._latest[row.task] = row
 
     def format(self) -> str:
         """Return the last rows as a table: thread, place, source, and what happened there."""

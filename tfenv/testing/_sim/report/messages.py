@@ -6,45 +6,43 @@ import asyncio
 import collections
 import sys
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 from tfenv.testing import _source
-from tfenv.testing._sim.core.task import Action, Hold, Task, Wait
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.core.steps import Action
+from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.failures import DeadlockError
 from tfenv.testing._source import Site
 
 _MAX_LISTED = 20
 
-Holds = Mapping[object, Hold]
 
-
-def deadlock(tasks: Collection[Task], holds: Holds) -> DeadlockError:
-    message = f"deadlock: every thread waits, and no deadline is left\n{_threads(tasks, holds)}"
-    if any(task.wait and task.wait.poll for task in tasks):
+def deadlock(scheduler: Scheduler) -> DeadlockError:
+    message = f"deadlock: every thread waits, and no deadline is left\n{_threads(scheduler)}"
+    if any(task.wait and task.wait.poll for task in scheduler.tasks.values()):
         message += (
             "\nThe simulation does not wait for sockets, processes or threads from before it."
         )
     return DeadlockError(message)
 
 
-def leftovers(tasks: Collection[Task], holds: Holds) -> FailedPreconditionError:
+def leftovers(scheduler: Scheduler) -> FailedPreconditionError:
     return FailedPreconditionError(
         "non-daemon threads were left over at the end of the simulation; stop and join them, or"
-        f" make them daemons\n{_threads(tasks, holds)}"
+        f" make them daemons\n{_threads(scheduler, scheduler.leftovers())}"
     )
 
 
-def out_of_steps(
-    running: Task, tasks: Collection[Task], holds: Holds, max_steps: int
-) -> DeadlineExceededError:
+def out_of_steps(scheduler: Scheduler) -> DeadlineExceededError:
     return DeadlineExceededError(
-        f"the simulation ran past max_steps={max_steps}, after"
-        f" {running.scheduler.time.elapsed_seconds():g} virtual seconds. A thread may be spinning,"
+        f"the simulation ran past max_steps={scheduler.max_steps}, after"
+        f" {scheduler.time.elapsed_seconds():g} virtual seconds. A thread may be spinning,"
         " or a periodic one may be hiding a deadlock; if the work is just long, raise max_steps"
-        f"\n{_threads(tasks, holds, first=running)}"
+        f"\n{_threads(scheduler, first=scheduler.running)}"
     )
 
 
@@ -87,39 +85,40 @@ def distinct_names(tasks: Collection[Task]) -> dict[Task, str]:
     return {t: t.thread.name + (f"#{t.number}" if uses[t.thread.name] > 1 else "") for t in tasks}
 
 
-def _name(task: Task) -> str:
-    return repr(distinct_names({task, *task.scheduler.tasks.values()})[task])
+def _name(scheduler: Scheduler, task: Task) -> str:
+    return repr(distinct_names({task, *scheduler.tasks.values()})[task])
 
 
-def _threads(tasks: Collection[Task], holds: Holds, first: Task | None = None) -> str:
+def _threads(scheduler: Scheduler, only: Collection[Task] = (), first: Task | None = None) -> str:
     frames = sys._current_frames()
-    listed = sorted(tasks, key=lambda task: (task is not first, task.number))[:_MAX_LISTED]
+    tasks = sorted(only or scheduler.tasks.values(), key=lambda t: (t is not first, t.number))
     parts = []
-    for task in listed:
+    for task in tasks[:_MAX_LISTED]:
         frame = frames.get(task.ident or 0)
-        doing = "is running" if task.wait is None else _waiting(task, task.wait, holds, frame)
-        parts.append(f"  {_name(task)} {doing}\n{_lines(task, frame)}".rstrip())
-    if len(tasks) > len(listed):
-        parts.append(f"  and {len(tasks) - len(listed)} more")
+        doing = _doing(scheduler, task, _source.site_of(frame))
+        parts.append(f"  {_name(scheduler, task)} {doing}\n{_lines(task, frame)}".rstrip())
+    if len(tasks) > _MAX_LISTED:
+        parts.append(f"  and {len(tasks) - _MAX_LISTED} more")
     return "\n".join(parts)
 
 
-def _waiting(task: Task, wait: Wait, holds: Holds, frame: FrameType | None) -> str:
-    site = _source.site_of(frame)
+def _doing(scheduler: Scheduler, task: Task, site: Site | None) -> str:
+    if (wait := task.wait) is None:
+        return "is running"
     doing = f"waits in {site.call} for" if site and site.call else "waits for"
     if wait.action is Action.JOIN:
-        return f"{doing} {_name(task.scheduler.tasks[id(wait.resource)])} to end"
+        return f"{doing} {_name(scheduler, scheduler.tasks[id(wait.target)])} to end"
     if wait.action is Action.LOCK:
-        return f"{doing} a lock {_held(task, holds.get(wait.resource))}"
+        return f"{doing} a lock {_held(scheduler, task, wait.target)}"
     return f"{doing} {wait.action.value}"
 
 
-def _held(waiter: Task, hold: Hold | None) -> str:
-    if hold is None:
+def _held(scheduler: Scheduler, waiter: Task, lock: object) -> str:
+    if (hold := scheduler.holds.get(lock)) is None:
         return "that was taken outside the simulation"
-    holder, code, offset = hold
-    held = f"held by {'itself' if holder is waiter else _name(holder)}"
-    if id(holder.thread) not in waiter.scheduler.tasks:
+    holder, _, code, offset = hold
+    held = f"held by {'itself' if holder is waiter else _name(scheduler, holder)}"
+    if id(holder.thread) not in scheduler.tasks:
         held += ", which has ended"
     line = next((line for _, end, line in code.co_lines() if offset < end), None)
     site = Site(code.co_filename, line or 0)

@@ -4,25 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.core.task import Task
 
 
-class Policy(Protocol):
-    """Answers the scheduler's two questions. `task` is the thread that is running."""
-
-    def preempt(self, task: Task, others: Sequence[Task]) -> int | None:
-        """Return the index of the thread to switch to, or None to let `task` go on."""
-
-    def pick(self, task: Task, candidates: Sequence[Task]) -> int:
-        """Return the index of the thread to run or to wake. The first has waited longest.
-
-        If `task` is yielding, it is the last candidate.
-        """
-
-
-class RandomPolicy:
+class RandomPolicy(Policy):
     """Preempts with a fixed probability, and otherwise picks evenly."""
 
     def __init__(self, seed: int, preempt_probability: float) -> None:
@@ -39,7 +27,7 @@ class RandomPolicy:
         return int(self._random.random() * len(candidates))
 
 
-class PctPolicy:
+class PctPolicy(Policy):
     """Probabilistic concurrency testing, after Burckhardt et al., ASPLOS 2010.
 
     Threads get random priorities, and the highest runs. At `demotions` random points among the
@@ -87,7 +75,7 @@ class Switch(NamedTuple):
     chosen: int
 
 
-class ScriptPolicy:
+class ScriptPolicy(Policy):
     """Replays a list of switches, and skips any that does not apply.
 
     Between them it keeps the plain order: never preempt, and pick whoever has waited longest.
@@ -106,11 +94,12 @@ class ScriptPolicy:
         return self.preempt(task, candidates) or 0
 
 
-class Recorder:
+class Recorder(Policy):
     """Wraps a policy, and writes down the script that would make the same choices."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        self.on_touch = policy.on_touch
         self.switches: list[Switch] = []
         self.choices = 0
 

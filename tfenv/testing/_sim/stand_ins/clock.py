@@ -10,8 +10,8 @@ from tfenv.clock import NANOS_PER_SECOND, SystemClock
 from tfenv.errors import FailedPreconditionError
 from tfenv.testing._fake_clock import FakeClock
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import Scheduler, active, current_task
-from tfenv.testing._sim.core.task import Action, Task, Wait
+from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
+from tfenv.testing._sim.core.steps import READS, UNKNOWN, WRITES, Action, Wait
 from tfenv.testing._sim.stand_ins import threads
 
 __tracebackhide__ = True
@@ -25,7 +25,7 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._time = scheduler.time
-        self._timer_thread = TimerThread(self.monotonic_nanos)
+        self._timer_thread: TimerThread | None = None  # Most runs set no timer.
         scheduler.clock = self
 
     def now_nanos(self) -> int:
@@ -35,36 +35,38 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
         return self._time.monotonic_nanos
 
     def sleep_nanos(self, nanos: int) -> None:
-        task = current_task()
-        if task is None and active.scheduler is self._scheduler:
+        if current_scheduler() is None and active.scheduler is self._scheduler:
             real.time.sleep(nanos / NANOS_PER_SECOND)  # Threads from before keep real time.
         else:
             deadline_nanos = self._time.monotonic_nanos + nanos
-            self._scheduler.wait(self._task("sleep"), Wait(Action.SLEEP, None, deadline_nanos))
+            self._scheduler_to("sleep").wait(Wait(Action.SLEEP, None, READS, deadline_nanos))
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
-        self._task("set a timer")
+        scheduler = self._scheduler_to("set a timer")
 
         def call() -> None:
-            task = self._task("run a timer")
+            task = self._scheduler_to("run a timer").running
             try:
-                if not self._scheduler.ending:
+                if not scheduler.ending:
                     callback()
-            except BaseException as error:  # The timer thread would only log it.
-                threads.report_failure(task, error)
+            except BaseException as error:  # The timer thread would only log the error.
+                threads.report_failure(scheduler, task, error)
 
+        self._timer_thread = self._timer_thread or TimerThread(self.monotonic_nanos)
         return self._timer_thread.call_at(deadline_nanos, call)
 
     def wait_idle(self) -> None:
-        self._scheduler.wait_idle(self._task("call wait_idle"))
+        self._scheduler_to("call wait_idle").wait_idle()
 
     def _advance_nanos(self, nanos: int) -> None:
-        task = self._task("advance time")
+        scheduler = self._scheduler_to("advance time")
         if nanos:
             self.sleep_nanos(nanos)
-        self._scheduler.wait_idle(task)
+        scheduler.wait_idle()
 
     def _step_wall_nanos(self, nanos: int) -> None:
+        if scheduler := current_scheduler():
+            scheduler.touch(Action.CALL, UNKNOWN, WRITES)  # Any thread may read the time.
         self._time.wall_offset_nanos += nanos
 
     def _wait_for_sleepers(self, count: int) -> None:
@@ -76,19 +78,18 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
                 f"all other threads are blocked, and only {asleep} of {count} are asleep"
             )
 
-    def _task(self, purpose: str) -> Task:
-        task = current_task()
-        if task is None or task.scheduler is not self._scheduler:
+    def _scheduler_to(self, purpose: str) -> Scheduler:
+        if current_scheduler() is not self._scheduler:
             raise FailedPreconditionError(
                 f"cannot {purpose} here: this clock belongs to a simulation that has ended, or"
                 " that did not start this thread"
             )
-        return task
+        return self._scheduler
 
 
 def system_call_at(clock: SystemClock, deadline_nanos: int, callback: Callable[[], None]) -> Any:
     """Stand in for the timers of a real Env, whose one thread must outlive the block."""
-    task = current_task()
-    if task is None or task.scheduler.clock is None:
+    scheduler = current_scheduler()
+    if scheduler is None or scheduler.clock is None:
         return _system_call_at(clock, deadline_nanos, callback)
-    return task.scheduler.clock.call_at(deadline_nanos, callback)
+    return scheduler.clock.call_at(deadline_nanos, callback)

@@ -8,15 +8,15 @@ from types import FrameType
 from typing import Any
 
 from tfenv.testing import _source
-from tfenv.testing._sim.core.scheduler import current_task
-from tfenv.testing._sim.core.task import Action, Task
+from tfenv.testing._sim.core.scheduler import Scheduler, current_scheduler
+from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action
 
 __tracebackhide__ = True
 
 
-def call(task: Task, function: Callable[..., object], *args: object) -> object:
+def call(scheduler: Scheduler, function: Callable[..., object], *args: object) -> object:
     """Call `function`, with a switch point before each line if this run asks for that."""
-    if not task.scheduler.preempts_lines:
+    if not scheduler.preempts_lines:
         return function(*args)
     # A thread has one trace function, so coverage's stands aside meanwhile.
     previous = sys.gettrace()
@@ -32,6 +32,6 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
 
 
 def _on_line(frame: FrameType, event: str, argument: object) -> Any:
-    if event == "line" and (task := current_task()):
-        task.scheduler.switch(task, Action.LINE)
+    if event == "line" and (scheduler := current_scheduler()):
+        scheduler.switch(Action.LINE, UNKNOWN, WRITES)
     return _on_line

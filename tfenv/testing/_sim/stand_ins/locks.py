@@ -5,100 +5,118 @@ waits in the scheduler if that fails. Condition, Event, Semaphore, Barrier, Queu
 built on these, and need nothing of their own.
 """
 
-from __future__ import annotations
-
 import _thread
 import functools
 import queue
-import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import active, current_task
-from tfenv.testing._sim.core.task import Action, Task, Wait
-from tfenv.testing._sim.stand_ins.callers import PREEMPTIBLE, REAL, switch_point, treatment_of
+from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
+from tfenv.testing._sim.core.steps import READS, WRITES, Action, Wait
+from tfenv.testing._sim.stand_ins.callers import (
+    PREEMPTIBLE,
+    REAL,
+    find_caller,
+    switch_point,
+    treatment_of,
+)
 
 __tracebackhide__ = True
 
-_CONDITION_WAIT = threading.Condition.wait.__code__
-# How long to wait, in real time, for a thread from outside to leave a critical section.
+_CONDITION_WAIT = getattr(threading.Condition.wait, "__code__", None)
+# A thread from outside the simulation gets this much real time to leave a critical section.
 _OUTSIDE_HOLDER_SECONDS = 0.25
+_NUMBERS = int, float
+_ANY_USE = WRITES, None
+# Looking up a member of an Enum is slow, and these are needed at each use of a lock.
+_ACQUIRE, _RELEASE, _NOTIFICATION = Action.ACQUIRE, Action.RELEASE, Action.NOTIFICATION
 
 
-def deadline_of(task: Task, timeout: float, blocking: bool = True) -> int:
+def deadline_of(scheduler: Scheduler, timeout: float, blocking: bool = True) -> int:
     """Check the arguments as `Lock.acquire` does, and turn them into a deadline."""
-    real.Lock.acquire(_thread.allocate_lock(), blocking, timeout)
-    return task.scheduler.time.deadline_after(timeout)
+    if not (blocking and type(timeout) in _NUMBERS and 0 <= timeout <= _thread.TIMEOUT_MAX):
+        real.Lock.acquire(_thread.allocate_lock(), blocking, timeout)
+    return scheduler.time.deadline_after(timeout)
 
 
 def lock_acquire(lock: object, blocking: bool = True, timeout: float = -1) -> Any:
-    task = current_task()
-    if task is None or lock is active.tracer_lock:
+    scheduler = current_scheduler()
+    if scheduler is None or lock is active.tracer_lock:
         return real.Lock.acquire(lock, blocking, timeout)
-    caller = sys._getframe(1)
+    caller = find_caller()
     if caller.f_code is _CONDITION_WAIT:
-        return _await_notification(task, lock, blocking, timeout)
-    return _acquire(task, caller, real.Lock, lock, blocking, timeout)
+        return _await_notification(scheduler, lock, blocking, timeout)
+    return _acquire(scheduler, caller, real.Lock, lock, blocking, timeout)
 
 
 def lock_release(lock: object, *exception: object) -> None:
     real.Lock.release(lock)
     if lock is not active.tracer_lock:
-        _after_release(lock)
+        _after_release(lock, find_caller() if current_scheduler() else None)
 
 
 def rlock_acquire(lock: object, blocking: bool = True, timeout: float = -1) -> Any:
-    task = current_task()
-    if task is None or real.RLock._is_owned(lock):
+    scheduler = current_scheduler()
+    if scheduler is None or real.RLock._is_owned(lock):
         return real.RLock.acquire(lock, blocking, timeout)
-    return _acquire(task, sys._getframe(1), real.RLock, lock, blocking, timeout)
+    return _acquire(scheduler, find_caller(), real.RLock, lock, blocking, timeout)
 
 
 def rlock_release(lock: object, *exception: object) -> None:
     real.RLock.release(lock)
     if not real.RLock._is_owned(lock):
-        _after_release(lock)
+        _after_release(lock, find_caller() if current_scheduler() else None)
 
 
 def rlock_release_save(lock: object) -> Any:
     """Release every level of an RLock, for `Condition.wait`."""
     state = real.RLock._release_save(lock)
-    _after_release(lock)
+    _after_release(lock, find_caller() if current_scheduler() else None)
     return state
 
 
 def rlock_acquire_restore(lock: object, state: tuple[int, int]) -> None:
-    task = current_task()
-    if task is None:
+    if current_scheduler() is None:
         real.RLock._acquire_restore(lock, state)
         return
-    _acquire(task, sys._getframe(1), real.RLock, lock, True, -1)
     levels, _ = state
-    for _ in range(levels - 1):
-        real.RLock.acquire(lock)
+    for _ in range(levels):
+        rlock_acquire(lock)
+
+
+def declare_use(disk: Any, file: object, *, writes: bool) -> Any:
+    """Say what the caller touches in its next hold of `disk.mutex`, an RLock. Return `disk`.
+
+    It touches only `file`, or if that is None, any part of the disk. A hold that is not declared
+    counts as writing all of the disk.
+    """
+    if (scheduler := current_scheduler()) and not real.RLock._is_owned(disk.mutex):
+        scheduler.declared[disk.mutex] = writes, file
+    return disk
 
 
 def queue_put(items: object, item: object, block: bool = True, timeout: object = None) -> None:
-    if task := current_task():
-        switch_point(task, Action.CALL)
+    switch_point(Action.CALL, items, WRITES)
     real.SimpleQueue.put(items, item)
-    _after_release(items)
+    _after_release(items, find_caller() if current_scheduler() else None)
 
 
 def queue_get(items: object, block: bool = True, timeout: float | None = None) -> Any:
-    task = current_task()
-    if task is None or (block and timeout is not None and timeout < 0):
+    scheduler = current_scheduler()
+    if scheduler is None or (block and timeout is not None and timeout < 0):
         return real.SimpleQueue.get(items, block, timeout)
-    deadline_nanos = deadline_of(task, timeout) if block and timeout is not None else None
-    switch_point(task, Action.CALL)
+    deadline_nanos = deadline_of(scheduler, timeout) if block and timeout is not None else None
+    switch_point(Action.CALL, items, WRITES)
     while block and real.SimpleQueue.empty(items):
-        block = task.scheduler.wait(task, Wait(Action.ITEM, items, deadline_nanos))
+        block = scheduler.wait(Wait(Action.ITEM, items, WRITES, deadline_nanos))
     try:
         return real.SimpleQueue.get_nowait(items)
     except queue.Empty:
-        switch_point(task, Action.RELEASE)
+        # An item may still arrive before the caller acts on having found none.
+        switch_point(_RELEASE, items, READS)
         raise
 
 
@@ -107,28 +125,41 @@ def queue_get_nowait(items: object) -> Any:
 
 
 def queue_empty(items: object) -> Any:
-    if task := current_task():
-        switch_point(task, Action.CALL)
+    switch_point(Action.CALL, items, READS)
     return real.SimpleQueue.empty(items)
 
 
-def event_is_set(event: object) -> Any:
-    """It takes no lock, but it is how threads look at each other, and loops poll it."""
-    if task := current_task():
-        switch_point(task, Action.CALL)
+def event_is_set(event: Any) -> Any:
+    """Switch here although no lock is taken, since loops poll an event."""
+    if current_scheduler():
+        # The step names the event's lock, because that is what `set` and `clear` touch.
+        switch_point(Action.CALL, event._cond._lock, READS)
     return real.Event.is_set(event)
 
 
+def reading(original: Callable[[object], object]) -> Callable[[object], object]:
+    """Make a stand-in for a method that looks at a lock or a queue, and is no switch point."""
+
+    def read(target: object) -> object:
+        if scheduler := current_scheduler():
+            scheduler.touch(Action.CALL, target, READS)
+        return original(target)
+
+    return read
+
+
 def _acquire(
-    task: Task, caller: FrameType, kind: Any, lock: object, blocking: bool, timeout: float
+    scheduler: Scheduler, caller: FrameType, kind: Any, lock: object, blocking: bool, timeout: float
 ) -> Any:
     treatment = treatment_of(caller)
     if treatment is REAL:
         return kind.acquire(lock, blocking, timeout)
-    scheduler = task.scheduler
-    deadline_nanos = None if timeout == -1 else deadline_of(task, timeout, blocking)
+    deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout, blocking)
+    writes, file = use = scheduler.declared.pop(lock, _ANY_USE)
     if treatment is PREEMPTIBLE:
-        scheduler.switch(task, Action.ACQUIRE)
+        scheduler.switch(_ACQUIRE, lock, writes, file)
+    else:
+        scheduler.touch(_ACQUIRE, lock, writes, file)
     while not kind.acquire(lock, False):
         if not blocking:
             return False
@@ -136,11 +167,12 @@ def _acquire(
         if lock not in scheduler.holds:
             if kind.acquire(lock, True, _OUTSIDE_HOLDER_SECONDS):
                 break
-            # A `with` that took it before the block will call the real release, which wakes nobody.
+            # A `with` that took the lock before the block calls the real release, which wakes
+            # no simulated thread. So the scheduler has to poll the lock.
             poll = functools.partial(_is_free, kind, lock)
         # After a timeout there is one more try, since the lock may come free at the same instant.
-        blocking = scheduler.wait(task, Wait(Action.LOCK, lock, deadline_nanos, poll))
-    scheduler.holds[lock] = (task, caller.f_code, caller.f_lasti)
+        blocking = scheduler.wait(Wait(Action.LOCK, lock, WRITES, deadline_nanos, poll))
+    scheduler.holds[lock] = (scheduler.running, use, caller.f_code, caller.f_lasti)
     return True
 
 
@@ -151,29 +183,32 @@ def _is_free(kind: Any, lock: object) -> bool:
     return True
 
 
-def _await_notification(task: Task, waiter: object, blocking: bool, timeout: float) -> bool:
-    """Take the private lock that `Condition.wait` sleeps on. Nobody holds it in any real sense."""
-    deadline_nanos = None if timeout == -1 else deadline_of(task, timeout)
-    while not real.Lock.acquire(waiter, False):
+def _await_notification(scheduler: Scheduler, lock: object, blocking: bool, timeout: float) -> bool:
+    """Take the private lock that `Condition.wait` sleeps on. It is a signal, and has no holder."""
+    deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout)
+    while not real.Lock.acquire(lock, False):
         if not blocking:
             # A notification may still arrive between a timeout and the return from the wait.
-            task.scheduler.switch(task, Action.RELEASE)
+            scheduler.switch(_RELEASE, lock, WRITES)
             return False
-        blocking = task.scheduler.wait(task, Wait(Action.NOTIFICATION, waiter, deadline_nanos))
+        blocking = scheduler.wait(Wait(_NOTIFICATION, lock, WRITES, deadline_nanos))
     return True
 
 
-def _after_release(resource: object) -> None:
-    """Wake a thread that waits for a lock or a queue, and let others run."""
+def _after_release(target: object, caller: FrameType | None) -> None:
+    """Wake a thread that waits for a lock or a queue, and let others run.
+
+    `caller` is None if the calling thread is not simulated.
+    """
     scheduler = active.scheduler
     if scheduler is None:
         return
-    scheduler.holds.pop(resource, None)
-    task = current_task()
-    treatment = REAL if task is None else treatment_of(sys._getframe(2))
-    if task is None or treatment is REAL:
-        scheduler.wake_from_outside(resource)
+    hold = scheduler.holds.pop(target, None)
+    treatment = REAL if caller is None else treatment_of(caller)
+    if treatment is REAL:
+        scheduler.wake_from_outside(target)
         return
-    scheduler.wake_one(task, resource)
+    writes, file = _ANY_USE if hold is None else hold[1]
+    scheduler.wake_one(target, writes, file)
     if treatment is PREEMPTIBLE:
-        scheduler.switch(task, Action.RELEASE)
+        scheduler.switch(_RELEASE, target, writes, file)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import current_task
+from tfenv.testing._sim.core.scheduler import current_scheduler
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -33,8 +33,8 @@ class _ThreadsInOrder(dict[threading.Thread, None]):
 
 def init_future(future: Any) -> None:
     real.Future.__init__(future)
-    if (task := current_task()) and type(future) is concurrent.futures.Future:
-        vars(future)["_serial"] = task.scheduler.next_serial("future")
+    if (scheduler := current_scheduler()) and type(future) is concurrent.futures.Future:
+        vars(future)["_serial"] = scheduler.next_serial("future")
         future.__class__ = Future
 
 
@@ -45,7 +45,7 @@ def init_future_locker(locker: Any, futures: Iterable[object]) -> None:
 
 def init_executor(executor: Any, *args: Any, **kwargs: Any) -> None:
     real.ThreadPoolExecutor.__init__(executor, *args, **kwargs)
-    if current_task():
+    if current_scheduler():
         executor._threads = _ThreadsInOrder()
 
 
@@ -53,7 +53,7 @@ def counter(kind: str, original: Callable[[], int]) -> Callable[[], int]:
     """Make a stand-in for a counter that supplies default names."""
 
     def count() -> int:
-        task = current_task()
-        return original() if task is None else task.scheduler.next_serial(kind)
+        scheduler = current_scheduler()
+        return original() if scheduler is None else scheduler.next_serial(kind)
 
     return count

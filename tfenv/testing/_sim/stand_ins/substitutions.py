@@ -11,15 +11,13 @@ import functools
 import gc
 import logging
 import os
-import pkgutil
 import queue
 import selectors
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from tfenv.clock import SystemClock
 from tfenv.fs._files import streams as _streams
@@ -38,17 +36,6 @@ from tfenv.testing._sim.stand_ins import (
 from tfenv.testing._sim.stand_ins.rebinding import Rebinding
 
 
-class _TimeFunction(staticmethod):  # type: ignore[type-arg]
-    """Acts like the built-in that it stands in for: it pickles, and never binds as a method."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"time:{self.__func__.__name__}",)
-
-
-def _time_functions(*functions: Callable[..., object]) -> dict[str, object]:
-    return {f.__name__: _TimeFunction(f) for f in functions if hasattr(time, f.__name__)}
-
-
 def table() -> dict[object, dict[str, object]]:
     """Return the stand-ins, by the module or class that gets them and then by name.
 
@@ -61,6 +48,7 @@ def table() -> dict[object, dict[str, object]]:
             "release": locks.lock_release,
             "__enter__": locks.lock_acquire,
             "__exit__": locks.lock_release,
+            "locked": locks.reading(real.Lock.locked),
         },
         _thread.RLock: {
             "acquire": locks.rlock_acquire,
@@ -69,6 +57,7 @@ def table() -> dict[object, dict[str, object]]:
             "__exit__": locks.rlock_release,
             "_release_save": locks.rlock_release_save,
             "_acquire_restore": locks.rlock_acquire_restore,
+            **({"locked": locks.reading(real.RLock.locked)} if sys.version_info >= (3, 14) else {}),
         },
         queue.SimpleQueue: {
             "put": locks.queue_put,
@@ -76,6 +65,7 @@ def table() -> dict[object, dict[str, object]]:
             "get": locks.queue_get,
             "get_nowait": locks.queue_get_nowait,
             "empty": locks.queue_empty,
+            "qsize": locks.reading(real.SimpleQueue.qsize),
         },
         threading: {
             "excepthook": threads.except_hook(threading.excepthook),
@@ -88,23 +78,7 @@ def table() -> dict[object, dict[str, object]]:
             "join": threads.join,
             "is_alive": threads.is_alive,
         },
-        time: _time_functions(
-            times.sleep,
-            times.time,
-            times.time_ns,
-            times.monotonic,
-            times.monotonic_ns,
-            times.perf_counter,
-            times.perf_counter_ns,
-            times.clock_gettime,
-            times.clock_gettime_ns,
-            times.get_clock_info,
-            times.gmtime,
-            times.localtime,
-            times.ctime,
-            times.asctime,
-            times.strftime,
-        ),
+        time: times.for_time_module(),
         real.DATE: {"today": classmethod(times.date_today)},
         real.DATETIME: {
             "now": classmethod(times.datetime_now),
@@ -130,8 +104,8 @@ def table() -> dict[object, dict[str, object]]:
 # These cannot be taken back, and do nothing outside a simulation.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=functools.partial(callers.add_quiet, 1),
-        after_in_parent=functools.partial(callers.add_quiet, -1),
+        before=functools.partial(callers.hold_off_preemption, 1),
+        after_in_parent=functools.partial(callers.hold_off_preemption, -1),
         after_in_child=callers.after_fork_in_child,
     )
 
@@ -139,26 +113,17 @@ if hasattr(os, "register_at_fork"):
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     """Put every stand-in in place, and take them all away afterwards."""
-    callers.spare_the_tracers_lock()
+    callers.exempt_coverage_lock()
     with contextlib.ExitStack() as undo:
         rebinding = Rebinding(table(), spared=vars(real.time))
         undo.callback(rebinding.undo)
-        undo.callback(_restore_time_in_new_modules, set(sys.modules))
+        undo.callback(times.restore_in_new_modules, set(sys.modules))
         rebinding.apply()
 
         gc.callbacks.append(callers.on_collection)
         undo.callback(gc.callbacks.remove, callers.on_collection)
 
         executor_log = logging.getLogger("concurrent.futures")
-        executor_log.addFilter(callers.is_not_about_unwinding)
-        undo.callback(executor_log.removeFilter, callers.is_not_about_unwinding)
+        executor_log.addFilter(threads.is_not_about_unwinding)
+        undo.callback(executor_log.removeFilter, threads.is_not_about_unwinding)
         yield
-
-
-def _restore_time_in_new_modules(older_modules: set[str]) -> None:
-    """Undo a `from time import sleep` that ran inside the block."""
-    for module_name in sys.modules.keys() - older_modules:
-        names = getattr(sys.modules.get(module_name), "__dict__", {})
-        for name, value in tuple(names.items()):
-            if type(value) is _TimeFunction:
-                names[name] = getattr(real.time, value.__func__.__name__)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import _thread
 import functools
-import sys
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from tfenv.testing import _source
 from tfenv.testing._sim.core import one_cpu, real
-from tfenv.testing._sim.core.scheduler import Scheduler, active, current_task
-from tfenv.testing._sim.core.task import Action, Task, Wait
+from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
+from tfenv.testing._sim.core.steps import READS, Action, Wait
+from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.report import messages
 from tfenv.testing._sim.stand_ins import lines
-from tfenv.testing._sim.stand_ins.callers import switch_point
+from tfenv.testing._sim.stand_ins.callers import find_caller, switch_point
 from tfenv.testing._sim.stand_ins.locks import deadline_of
 from tfenv.threads._thread import _unjoined_failures
 
@@ -24,57 +24,60 @@ __tracebackhide__ = True
 
 
 def start(thread: threading.Thread) -> None:
-    parent = current_task()
-    if parent is None or getattr(thread, "_ident", True) is not None:
-        real.Thread.start(thread)  # Which refuses one that is started, or not initialized.
+    scheduler = current_scheduler()
+    if scheduler is None or getattr(thread, "_ident", True) is not None:
+        real.Thread.start(thread)  # This refuses a thread that is started, or not initialized.
         return
-    scheduler = parent.scheduler
     if scheduler.ending:
         raise Unwind
-    origin = _source.site_of(sys._getframe(1))
-    child = scheduler.new_task(
-        thread, origin if origin and origin.is_users else parent.origin or origin
-    )
+    parent, origin = scheduler.running, _source.site_of(find_caller())
+    if not (origin and origin.is_users):
+        origin = parent.origin or origin
+    child = Task(scheduler.next_serial("task"), thread, origin)
     parent.simulated = False
     try:
         one_cpu.confine(parent)
-        child.own_cpus = parent.own_cpus  # It inherits the narrowed affinity.
-        _start_parked(child)
-        scheduler.admit(child)
+        child.own_cpus = parent.own_cpus  # The child inherits the narrowed affinity.
+        _start_parked(scheduler, child)
+        scheduler.add_task(child)
     finally:
         parent.simulated = True
         one_cpu.release(parent)
-    scheduler.switch(parent, Action.CALL)
+    scheduler.switch(Action.CALL, thread, READS)
 
 
 def join(thread: threading.Thread, timeout: float | None = None) -> None:
-    task = current_task()
-    if task is None or thread is task.thread:
+    scheduler = current_scheduler()
+    if scheduler is None or thread is scheduler.running.thread:
         real.Thread.join(thread, timeout)
         return
-    scheduler = task.scheduler
-    deadline_nanos = None if timeout is None else deadline_of(task, max(timeout, 0))
+    deadline_nanos = None if timeout is None else deadline_of(scheduler, max(timeout, 0))
+    scheduler.touch(Action.CALL, thread, READS)
     if id(thread) not in scheduler.tasks:
-        scheduler.switch(task, Action.CALL)
-        _join_really(task, thread, timeout)
+        scheduler.switch(Action.CALL, thread, READS)
+        _join_really(scheduler.running, thread, timeout)
         return
     while id(thread) in scheduler.tasks:
-        if not scheduler.wait(task, Wait(Action.JOIN, thread, deadline_nanos)):
+        if not scheduler.wait(Wait(Action.JOIN, thread, READS, deadline_nanos)):
             return
 
 
 def is_alive(thread: threading.Thread) -> Any:
-    if task := current_task():
-        switch_point(task, Action.CALL)
+    switch_point(Action.CALL, thread, READS)
     return real.Thread.is_alive(thread)
 
 
-def report_failure(task: Task, error: BaseException) -> None:
+def report_failure(scheduler: Scheduler, task: Task, error: BaseException) -> None:
     """Fail the block with an exception that nothing in its thread caught."""
     # What a thread raises while it is being unwound is a consequence, not a cause.
     if not isinstance(error, SystemExit) and not task.unwinds:
         error.add_note(messages.raised_in(task.thread, task.origin))
-        task.scheduler.fail(error)
+        scheduler.fail(error)
+
+
+def is_not_about_unwinding(record: logging.LogRecord) -> bool:
+    """Filter the log of an executor, whose worker logs whatever ends it, even `Unwind`."""
+    return not (record.exc_info and isinstance(record.exc_info[1], Unwind))
 
 
 def except_hook(original: Callable[[Any], object]) -> Callable[[Any], None]:
@@ -101,13 +104,13 @@ def report_unjoined_failures(scheduler: Scheduler) -> None:
                 handle._report()
 
 
-def _start_parked(task: Task) -> None:
+def _start_parked(scheduler: Scheduler, task: Task) -> None:
     """Start the real thread, and return once it is about to wait for its first turn."""
     thread = task.thread
     attributes = vars(thread)
     own_run, daemon = attributes.get("run"), thread.daemon
     parked = real.held_lock()
-    attributes["run"] = functools.partial(_run, task, thread.run, parked)
+    attributes["run"] = functools.partial(_run, scheduler, task, thread.run, parked)
     # To the interpreter it is a daemon, so that it cannot hold up the exit if it is abandoned.
     attributes["_daemonic"] = True
     # The real start ends by waiting for this event, which comes a little too early.
@@ -119,7 +122,7 @@ def _start_parked(task: Task) -> None:
         raise
     except BaseException as interrupt:
         # The thread may or may not exist. If it does, `_run` finds that it is not its turn.
-        task.scheduler.fail(interrupt)
+        scheduler.fail(interrupt)
         real.Lock.release(task.baton)
         raise
     _restore(thread, own_run, daemon)
@@ -134,19 +137,18 @@ def _restore(thread: threading.Thread, own_run: object, daemon: bool) -> None:
     attributes["_daemonic"] = daemon
 
 
-def _run(task: Task, run: Callable[[], object], parked: _thread.LockType) -> None:
-    scheduler = task.scheduler
+def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: object) -> None:
     real.Lock.release(parked)
     real.Lock.acquire(task.baton)
     if scheduler.running is not task:  # Its start was interrupted.
         return
     try:
         scheduler.begin_first_turn(task)
-        lines.call(task, run)
+        lines.call(scheduler, run)
     except BaseException as error:
-        report_failure(task, error)
+        report_failure(scheduler, task, error)
     finally:
-        scheduler.retire(task)
+        scheduler.end_task(task)
 
 
 def _join_really(task: Task, thread: threading.Thread, timeout: float | None) -> None:

@@ -1,142 +1,140 @@
 """Stand-ins for `time` and `datetime`."""
 
-from __future__ import annotations
-
 import datetime
-import time as time_module
+import functools
+import pkgutil
+import sys
+import time
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.task import Action, Task, Wait
-from tfenv.testing._sim.stand_ins.callers import task_for_time
+from tfenv.testing._sim.core.steps import READS, Action, Wait
+from tfenv.testing._sim.core.virtual_time import VirtualTime
+from tfenv.testing._sim.stand_ins.callers import scheduler_for_time
 from tfenv.testing._sim.stand_ins.locks import deadline_of
 
 __tracebackhide__ = True
 
+_monotonic_nanos = attrgetter("monotonic_nanos")
+_READINGS: dict[str, Callable[[VirtualTime], float]] = {
+    "time": VirtualTime.wall_seconds,
+    "time_ns": VirtualTime.wall_nanos,
+    "monotonic": VirtualTime.monotonic_seconds,
+    "monotonic_ns": _monotonic_nanos,
+    "perf_counter": VirtualTime.monotonic_seconds,
+    "perf_counter_ns": _monotonic_nanos,
+}
+_READINGS_BY_CLOCK_ID = {
+    getattr(time, name): VirtualTime.wall_nanos if is_wall else _monotonic_nanos
+    for is_wall, names in [
+        (True, ("CLOCK_REALTIME", "CLOCK_TAI")),
+        (False, ("CLOCK_MONOTONIC", "CLOCK_MONOTONIC_RAW", "CLOCK_BOOTTIME")),
+    ]
+    for name in names
+    if hasattr(time, name)
+}
 
-def _clock_ids(*names: str) -> set[int]:
-    return {getattr(time_module, name) for name in names if hasattr(time_module, name)}
+
+class _TimeFunction(staticmethod):  # type: ignore[type-arg]
+    """Acts like the built-in that it stands in for: it pickles, and never binds as a method."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"time:{self.__name__}",)
 
 
-_WALL_CLOCKS = _clock_ids("CLOCK_REALTIME", "CLOCK_TAI")
-_MONOTONIC_CLOCKS = _clock_ids("CLOCK_MONOTONIC", "CLOCK_MONOTONIC_RAW", "CLOCK_BOOTTIME")
+def for_time_module() -> dict[str, object]:
+    """Return the stand-ins for the functions of `time` that this platform has."""
+    written_out = (sleep, clock_gettime, clock_gettime_ns, get_clock_info, asctime, strftime)
+    functions: dict[str, Any] = {function.__name__: function for function in written_out}
+    functions |= {name: functools.partial(_read, name) for name in _READINGS}
+    functions |= {n: functools.partial(_convert, n) for n in ("gmtime", "localtime", "ctime")}
+    for name, function in functions.items():
+        function.__name__ = function.__qualname__ = name
+    return {name: _TimeFunction(each) for name, each in functions.items() if hasattr(time, name)}
+
+
+def restore_in_new_modules(older_modules: set[str]) -> None:
+    """Undo a `from time import sleep` that ran inside the block."""
+    for module_name in sys.modules.keys() - older_modules:
+        names = getattr(sys.modules.get(module_name), "__dict__", {})
+        for name, value in tuple(names.items()):
+            if type(value) is _TimeFunction:
+                names[name] = getattr(real.time, value.__name__)
 
 
 def sleep(seconds: float, /) -> None:
-    task = task_for_time()
-    if task is None or seconds < 0:
+    scheduler = scheduler_for_time()
+    if scheduler is None or seconds < 0:
         real.time.sleep(seconds)
     else:
-        task.scheduler.wait(task, Wait(Action.SLEEP, None, deadline_of(task, seconds)))
-
-
-def time() -> Any:
-    task = task_for_time()
-    return real.time.time() if task is None else _wall_seconds(task)
-
-
-def time_ns() -> Any:
-    task = task_for_time()
-    return real.time.time_ns() if task is None else task.scheduler.time.wall_nanos()
-
-
-def monotonic() -> Any:
-    task = task_for_time()
-    return real.time.monotonic() if task is None else task.scheduler.time.monotonic_seconds()
-
-
-def monotonic_ns() -> Any:
-    task = task_for_time()
-    return real.time.monotonic_ns() if task is None else task.scheduler.time.monotonic_nanos
-
-
-def perf_counter() -> Any:
-    task = task_for_time()
-    return real.time.perf_counter() if task is None else task.scheduler.time.monotonic_seconds()
-
-
-def perf_counter_ns() -> Any:
-    task = task_for_time()
-    return real.time.perf_counter_ns() if task is None else task.scheduler.time.monotonic_nanos
+        scheduler.wait(Wait(Action.SLEEP, None, READS, deadline_of(scheduler, seconds)))
 
 
 def clock_gettime(clock_id: int, /) -> Any:
-    nanos = _read_clock(task_for_time(), clock_id)
+    nanos = _read_clock(clock_id)
     return real.time.clock_gettime(clock_id) if nanos is None else nanos / NANOS_PER_SECOND
 
 
 def clock_gettime_ns(clock_id: int, /) -> Any:
-    nanos = _read_clock(task_for_time(), clock_id)
+    nanos = _read_clock(clock_id)
     return real.time.clock_gettime_ns(clock_id) if nanos is None else nanos
 
 
 def get_clock_info(name: str, /) -> Any:
     info = real.time.get_clock_info(name)
-    if task_for_time() and name == "monotonic":
-        # asyncio adds this to the time. After months, a nanosecond would be lost in rounding,
-        # and a timer that is due would never seem so.
+    if scheduler_for_time() and name == "monotonic":
+        # asyncio adds the resolution to the time. After months, a nanosecond would be lost in
+        # rounding, and a timer that is due would never seem so.
         info.resolution = 1e-6
     return info
 
 
-def gmtime(seconds: float | None = None, /) -> Any:
-    return real.time.gmtime(_or_now(task_for_time(), seconds))
-
-
-def localtime(seconds: float | None = None, /) -> Any:
-    return real.time.localtime(_or_now(task_for_time(), seconds))
-
-
-def ctime(seconds: float | None = None, /) -> Any:
-    return real.time.ctime(_or_now(task_for_time(), seconds))
-
-
 def asctime(*moment: object) -> Any:
-    return real.time.asctime(*moment or [real.time.localtime(_or_now(task_for_time(), None))])
+    return real.time.asctime(*moment or [_convert("localtime")])
 
 
 def strftime(pattern: str, /, *moment: object) -> Any:
-    moment = moment or (real.time.localtime(_or_now(task_for_time(), None)),)
-    return real.time.strftime(pattern, *moment)
+    return real.time.strftime(pattern, *moment or [_convert("localtime")])
 
 
 def datetime_now(cls: Any, tz: datetime.tzinfo | None = None) -> Any:
-    task = task_for_time()
-    if task is None:
+    if (seconds := _wall_seconds_for_datetime()) is None:
         return real.datetime.now(cls, tz)
-    return real.datetime.fromtimestamp(cls, _wall_whole_micros(task), tz)
+    return real.datetime.fromtimestamp(cls, seconds, tz)
 
 
 def datetime_utcnow(cls: Any) -> Any:
-    task = task_for_time()
-    if task is None:
-        return real.datetime.now(cls, datetime.UTC).replace(tzinfo=None)
-    moment = real.datetime.fromtimestamp(cls, _wall_whole_micros(task), datetime.UTC)
-    return moment.replace(tzinfo=None)
+    return datetime_now(cls, datetime.UTC).replace(tzinfo=None)
 
 
 def date_today(cls: Any) -> Any:
-    task = task_for_time()
-    return real.date.today(cls) if task is None else cls.fromtimestamp(_wall_whole_micros(task))
+    seconds = _wall_seconds_for_datetime()
+    return real.date.today(cls) if seconds is None else cls.fromtimestamp(seconds)
 
 
-def _wall_seconds(task: Task) -> float:
-    return task.scheduler.time.wall_nanos() / NANOS_PER_SECOND
+def _read(name: str) -> Any:
+    scheduler = scheduler_for_time()
+    return getattr(real.time, name)() if scheduler is None else _READINGS[name](scheduler.time)
 
 
-def _wall_whole_micros(task: Task) -> float:
-    """Return seconds, rounded down to a microsecond as `datetime.now` does."""
-    return task.scheduler.time.wall_nanos() // 1000 / 1_000_000
+def _convert(name: str, seconds: float | None = None, /) -> Any:
+    """Call a function of `time` that takes seconds, whose default is now."""
+    if seconds is None and (scheduler := scheduler_for_time()):
+        seconds = scheduler.time.wall_seconds()
+    return getattr(real.time, name)(seconds)
 
 
-def _or_now(task: Task | None, seconds: float | None) -> float | None:
-    return _wall_seconds(task) if seconds is None and task is not None else seconds
+def _read_clock(clock_id: int) -> int | None:
+    scheduler = scheduler_for_time()
+    if scheduler is None or clock_id not in _READINGS_BY_CLOCK_ID:
+        return None
+    return _READINGS_BY_CLOCK_ID[clock_id](scheduler.time)
 
 
-def _read_clock(task: Task | None, clock_id: int) -> int | None:
-    if task is not None and clock_id in _WALL_CLOCKS:
-        return task.scheduler.time.wall_nanos()
-    if task is not None and clock_id in _MONOTONIC_CLOCKS:
-        return task.scheduler.time.monotonic_nanos
-    return None
+def _wall_seconds_for_datetime() -> float | None:
+    """Return virtual time rounded down to a microsecond, as `datetime.now` rounds, or None."""
+    scheduler = scheduler_for_time()
+    return None if scheduler is None else scheduler.time.wall_nanos() // 1000 / 1_000_000
