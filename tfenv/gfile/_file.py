@@ -6,7 +6,6 @@ import codecs
 import io
 import os
 import weakref
-from types import TracebackType
 from typing import IO, TYPE_CHECKING, Any, Self, final
 
 from tfenv.env import Env
@@ -160,12 +159,7 @@ class GFile(io.IOBase):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, *details: object) -> None:
         if kind is None:
             self.close()
             return

@@ -6,7 +6,6 @@ import errno
 import operator
 import os
 import warnings
-from types import TracebackType
 from typing import TYPE_CHECKING, Self, final
 
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
@@ -154,12 +153,7 @@ class WritableFile:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, *details: object) -> None:
         if kind is None:
             self.close()
         else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 from io import BufferedReader
-from types import TracebackType
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from tfenv.errors import InvalidArgumentError, redact
@@ -124,13 +123,8 @@ class _Publishing:
         """As `WritableFile.abort`."""
         self._file.abort()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._file.__exit__(kind, error, traceback)
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._file.__exit__(kind)
 
     def close(self) -> None:
         self._file.close()

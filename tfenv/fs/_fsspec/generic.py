@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import fsspec
 
 from tfenv.clock import signed_nanos
-from tfenv.errors import NotFoundError, OpError, UnimplementedError, from_errno
+from tfenv.errors import OpError, UnimplementedError, from_errno
 from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import PerProcess, translating
 from tfenv.fs._interface import ABSENT, Progress
-from tfenv.fs._objects.store import Condition, Expect, Moves, Names, Object, Store, conflict
+from tfenv.fs._objects.store import Condition, Expect, Object, Store, conflict, failures_of
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 from tfenv.fs._ops.copies import CHUNK_BYTES
 from tfenv.fs._retrier import TRANSIENT, current_retrier
@@ -124,7 +124,7 @@ class GenericStore(Store):
     def is_link(self, name: str) -> bool:
         return bool((self._info(name) or {}).get("islink"))
 
-    def list(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
+    def listing(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         info = self._info(prefix[:-1]) if prefix else {"type": "directory"}
         if info is None and self.has_buckets and prefix:
             self._run(lambda fs: fs.info(prefix.partition("/")[0]))
@@ -138,7 +138,7 @@ class GenericStore(Store):
                 pending += [child.name for child in children if child.name.endswith("/")]
         return found
 
-    def _children(self, prefix: str) -> Objects:
+    def _children(self, prefix: str) -> list[Object]:
         path = self._root + prefix[:-1]
         entries = self._run(lambda fs: fs.ls(path, detail=True))
         return [
@@ -176,24 +176,15 @@ class GenericStore(Store):
                 fs.mv(self._root + old, self._root + new)
         return self._renames_trees
 
-    def copy_many(self, moves: Moves) -> None:
+    def copy_many(self, moves: list[tuple[Object, str]]) -> None:
         # A listing may describe a version in other words than `info` does.
         super().copy_many(
             [(old if old.name.endswith("/") else self.head(old.name), new) for old, new in moves]
         )
 
-    def delete(self, names: Names) -> dict[str, OpError]:
-        failures: dict[str, OpError] = {}
-        for number, name in enumerate(names):
-            try:
-                self._run(functools.partial(self._delete_one, name))
-            except NotFoundError:
-                pass
-            except TRANSIENT as error:
-                return failures | dict.fromkeys(names[number:], error)
-            except OpError as error:
-                failures[name] = error
-        return failures
+    def delete(self, names: list[str]) -> dict[str, OpError]:
+        requests = (functools.partial(self._delete_one, name) for name in names)
+        return failures_of(names, (functools.partial(self._run, each) for each in requests))
 
     def describe(self) -> FsInfo:
         return FsInfo(type=self._scheme)
@@ -244,9 +235,6 @@ class GenericStore(Store):
             with contextlib.suppress(OpError), self._fs() as fs:
                 fs.rm_file(sibling)
         return self.head(name)
-
-
-Objects = list[Object]
 
 
 class _SpooledUpload:

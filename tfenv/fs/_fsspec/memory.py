@@ -15,7 +15,7 @@ from fsspec.implementations.memory import MemoryFile
 
 from tfenv.clock import signed_nanos
 from tfenv.errors import OpError, from_errno
-from tfenv.fs._objects.store import Condition, Expect, Names, Object, Store, conflict
+from tfenv.fs._objects.store import Condition, Expect, Object, Store, conflict
 from tfenv.fs._types import FsInfo
 
 # Makes a write's check and its effect one step. fsspec's store is shared by every Env.
@@ -49,7 +49,7 @@ class MemoryStore(Store):
             raise from_errno(errno.ENOENT)
         return _describe(name, file)
 
-    def list(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
+    def listing(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         start = "/" + prefix
         markers = dict.fromkeys(path + "/" for path in self._fs.pseudo_dirs[:] if path)
         found: dict[str, Object] = {}
@@ -71,7 +71,7 @@ class MemoryStore(Store):
     def upload(self, name: str, condition: Condition) -> _MemoryUpload:
         return _MemoryUpload(self._fs, name, condition)
 
-    def delete(self, names: Names) -> dict[str, OpError]:
+    def delete(self, names: list[str]) -> dict[str, OpError]:
         with _lock:
             for name in names:
                 if not name.endswith("/"):

@@ -171,7 +171,7 @@ class ObjectFileSystem(FileSystem):
             name = self._name_below_root(path)
             if self._store.is_link(name) or not _is_directory(self._find(path)):
                 return [name]
-            return _deepest_first(name, self._store.list(name + "/", recursive=True))
+            return _deepest_first(name, self._store.listing(name + "/", recursive=True))
 
     def finish_deletion(self, path: str, names: list[str], failures: dict[str, OpError]) -> None:
         """Report the `failures` among the `names_in_tree`, or tidy up if there were none."""
@@ -221,7 +221,7 @@ class ObjectFileSystem(FileSystem):
 
     def _directory(self, name: str) -> Object | None:
         """Describe a directory as a marker. Only a missing bucket is `NotFoundError`."""
-        listing = self._store.list(_prefix(name), recursive=False, limit=1)
+        listing = self._store.listing(_prefix(name), recursive=False, limit=1)
         return Object(name + "/", 0, 0, None) if listing or self._is_root_name(name) else None
 
     def _lookup(self, name: str) -> Object | None:
@@ -243,7 +243,7 @@ class ObjectFileSystem(FileSystem):
 
     def _list(self, path: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         name = self._name(path)
-        listing = self._store.list(_prefix(name), recursive=recursive, limit=limit)
+        listing = self._store.listing(_prefix(name), recursive=recursive, limit=limit)
         if not listing and not self._is_root_name(name):
             raise from_errno(errno.ENOTDIR if self._head(name) else errno.ENOENT)
         return listing
@@ -281,13 +281,15 @@ class ObjectFileSystem(FileSystem):
             raise from_errno(errno.ENOTDIR)
         if target and any(
             found.name != target.name
-            for found in self._store.list(target.name, recursive=False, limit=2)
+            for found in self._store.listing(target.name, recursive=False, limit=2)
         ):
             raise from_errno(errno.ENOTEMPTY)
 
     def _copy_directory(self, old: str, new: str) -> list[str]:
         """Copy every object before any is deleted. Return the names to delete."""
-        listing = sorted(self._store.list(old + "/", recursive=True), key=lambda found: found.name)
+        listing = sorted(
+            self._store.listing(old + "/", recursive=True), key=lambda found: found.name
+        )
         self._store.copy_many([(found, new + found.name[len(old) :]) for found in listing])
         return _deepest_first(old, listing)
 
@@ -295,7 +297,7 @@ class ObjectFileSystem(FileSystem):
         """Remove the emptied directories that SeaweedFS keeps, and hides from a flat listing."""
         markers = [name + "/"]
         for marker in markers:  # The loop adds to this list as it runs.
-            listing = self._store.list(marker, recursive=False)
+            listing = self._store.listing(marker, recursive=False)
             markers += [f.name for f in listing if _is_directory(f) and f.name != marker]
         if len(markers) > 1:
             self._store.delete(markers[::-1])

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from tfenv.errors import AbortedError, AlreadyExistsError, OpError
+from tfenv.errors import AbortedError, AlreadyExistsError, NotFoundError, OpError
 from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
+from tfenv.fs._retrier import TRANSIENT
 
 if TYPE_CHECKING:
     from tfenv.fs._interface import Progress
@@ -41,6 +43,21 @@ def conflict(condition: Condition) -> OpError:
     return AbortedError("The object was changed by another client")
 
 
+def failures_of(names: list[str], deletions: Iterable[Callable[[], object]]) -> dict[str, OpError]:
+    """Run one deletion for each name, as `Store.delete` does, until the server is lost."""
+    failures: dict[str, OpError] = {}
+    for number, delete in enumerate(deletions):
+        try:
+            delete()
+        except NotFoundError:
+            pass
+        except TRANSIENT as error:
+            return failures | dict.fromkeys(names[number:], error)
+        except OpError as error:
+            failures[names[number]] = error
+    return failures
+
+
 class Upload(Protocol):
     """An object on its way to the store. It ends with `commit`, or else with `abort`."""
 
@@ -66,7 +83,7 @@ class Store(ABC):
         """Describe an object, or raise `NotFoundError`."""
 
     @abstractmethod
-    def list(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
+    def listing(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         """List what starts with `prefix`, which is empty or ends in a slash, in any order.
 
         Unless `recursive`, all that is below a further slash shows as one marker. With `limit`,
@@ -82,7 +99,7 @@ class Store(ABC):
         """Begin to write an object."""
 
     @abstractmethod
-    def delete(self, names: Names) -> dict[str, OpError]:
+    def delete(self, names: list[str]) -> dict[str, OpError]:
         """Delete objects, contents before their markers. Return the failures; absence is none."""
 
     @abstractmethod
@@ -110,7 +127,7 @@ class Store(ABC):
             upload.abort()
             raise
 
-    def copy_many(self, moves: Moves) -> None:
+    def copy_many(self, moves: list[tuple[Object, str]]) -> None:
         for source, name in moves:
             self.copy(source, name, Expect.ANYTHING, ignore_progress)
 
@@ -119,8 +136,3 @@ class Store(ABC):
             end = min(start + CHUNK_BYTES, source.length)
             upload.write(self.read(source, start, end))
             progress(end, source.length)
-
-
-# These are named outside `Store`, because inside it `list` means the method.
-Names = list[str]
-Moves = list[tuple[Object, str]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import errno
 import fnmatch
 import random
@@ -25,28 +26,19 @@ When = Literal["before", "partway", "after"]
 
 
 @final
+@dataclasses.dataclass(eq=False)
 class Fault:
     """A rule that `Faults.add` made."""
 
-    def __init__(
-        self,
-        faults: Faults,
-        op: Op,
-        pattern: str,
-        error: int | None,
-        when: When,
-        delay_nanos: int,
-        is_due: Callable[[int], bool],
-    ) -> None:
-        self._faults = faults
-        self._op = op
-        self._pattern = pattern
-        self._error = error
-        self._when = when
-        self._delay_nanos = delay_nanos
-        self._is_due = is_due
-        self._calls = 0
-        self._hits = 0
+    _faults: Faults
+    _op: Op
+    _pattern: str
+    _error: int | None
+    _when: When
+    _delay_nanos: int
+    _is_due: Callable[[int], bool]
+    _calls: int = 0
+    _hits: int = 0
 
     @property
     def hits(self) -> int:

@@ -7,7 +7,7 @@ import errno
 from typing import TYPE_CHECKING
 
 from tfenv.errors import OpError, from_errno
-from tfenv.fs._objects.store import Condition, Expect, Names, Object, Store, conflict
+from tfenv.fs._objects.store import Condition, Expect, Object, Store, conflict
 from tfenv.fs._schemes import SCHEMES
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, File
@@ -34,7 +34,7 @@ class FakeStore(Store):
         with self._disk.lock:
             return _described(name, self._existing(name))
 
-    def list(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
+    def listing(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         found: list[Object] = []
         with self._disk.lock:
             names = self._names
@@ -71,7 +71,7 @@ class FakeStore(Store):
             self._disk.publish((self._root, name), file)
             return _described(name, file)
 
-    def delete(self, names: Names) -> dict[str, OpError]:
+    def delete(self, names: list[str]) -> dict[str, OpError]:
         for name in names:
             with self._disk.lock:
                 if name in self._root.entries:

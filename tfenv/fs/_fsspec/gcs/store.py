@@ -17,7 +17,7 @@ from google.auth import exceptions as auth
 
 from tfenv import errors
 from tfenv.clock import signed_nanos
-from tfenv.errors import NotFoundError, OpError
+from tfenv.errors import OpError
 from tfenv.fs._fsspec.client import PerProcess, from_status
 from tfenv.fs._fsspec.cloud import CloudStore, Parts, expecting, whole_range
 from tfenv.fs._fsspec.requests import (
@@ -30,9 +30,8 @@ from tfenv.fs._fsspec.requests import (
     translate_aiohttp,
 )
 from tfenv.fs._interface import Progress
-from tfenv.fs._objects.store import Condition, Expect, Names, Object
+from tfenv.fs._objects.store import Condition, Expect, Object, failures_of
 from tfenv.fs._ops.copies import ignore_progress
-from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._schemes import SCHEMES
 
 _CHUNK_BYTES = 8 << 20  # Must be a multiple of 256 KiB.
@@ -123,7 +122,7 @@ class GcsStore(CloudStore):
         item = _json(self.requests, _sender("GET", "/storage/v1" + _resource(name)))
         return _describe(name.partition("/")[0], item)
 
-    def list(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
+    def listing(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         bucket, _, start = prefix.partition("/")
         query = {"prefix": start, "delimiter": None if recursive else "/", "maxResults": limit}
         found = []
@@ -170,20 +169,10 @@ class GcsStore(CloudStore):
                 return None
             query["rewriteToken"] = reply["rewriteToken"]
 
-    def delete(self, names: Names) -> dict[str, OpError]:
+    def delete(self, names: list[str]) -> dict[str, OpError]:
         sends = (_sender("DELETE", "/storage/v1" + _resource(name)) for name in names)
-        failures: dict[str, OpError] = {}
         requests = self.requests.overlap(map(self.requests.start, sends), _DELETES_AT_ONCE)
-        for number, request in enumerate(requests):
-            try:
-                request.result()
-            except NotFoundError:
-                pass
-            except TRANSIENT as error:
-                return failures | dict.fromkeys(names[number:], error)
-            except OpError as error:
-                failures[names[number]] = error
-        return failures
+        return failures_of(names, (request.result for request in requests))
 
 
 class _GcsUpload:

@@ -14,7 +14,7 @@ from tfenv.fs._fsspec.requests import Pulse, Request, Requests, receive
 from tfenv.fs._fsspec.s3.calls import address, call, classify, connect, describe, from_code, sender
 from tfenv.fs._fsspec.s3.upload import COPY_BYTES_PER_SECOND, S3Upload
 from tfenv.fs._interface import Progress
-from tfenv.fs._objects.store import Condition, Expect, Moves, Names, Object, conflict
+from tfenv.fs._objects.store import Condition, Expect, Object, conflict
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._schemes import SCHEMES
@@ -35,7 +35,7 @@ class S3Store(CloudStore):
     def head(self, name: str) -> Object:
         return describe(name, self.requests.run(sender("head_object", **address(name))))
 
-    def list(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
+    def listing(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         bucket, _, start = prefix.partition("/")
         query: dict[str, Any] = {"Bucket": bucket, "Prefix": start, "MaxKeys": limit or 1000}
         if not recursive:
@@ -91,7 +91,7 @@ class S3Store(CloudStore):
                 if self.head(source.name).version != source.version:
                     raise conflict(source)
 
-    def copy_many(self, moves: Moves) -> None:
+    def copy_many(self, moves: list[tuple[Object, str]]) -> None:
         small = []
         for source, name in moves:
             if name.endswith("/") and not source.length:  # Not every server can copy a marker.
@@ -109,12 +109,12 @@ class S3Store(CloudStore):
         send = sender("copy_object", **address(name), CopySource=address(source.name))
         return self.requests.start(send, work_seconds=source.length / COPY_BYTES_PER_SECOND)
 
-    def delete(self, names: Names) -> dict[str, OpError]:
+    def delete(self, names: list[str]) -> dict[str, OpError]:
         failures = self._delete_batches([name for name in names if not name.endswith("/")])
         # Batches overlap, and a server with real directories wants them emptied first.
         return failures | self._delete_batches([name for name in names if name.endswith("/")])
 
-    def _delete_batches(self, names: Names) -> dict[str, OpError]:
+    def _delete_batches(self, names: list[str]) -> dict[str, OpError]:
         batches = [names[i : i + _KEYS_PER_DELETE] for i in range(0, len(names), _KEYS_PER_DELETE)]
         failures: dict[str, OpError] = {}
         requests = self.requests.overlap(map(self._start_delete, batches), _DELETES_AT_ONCE)
@@ -127,7 +127,7 @@ class S3Store(CloudStore):
                 failures.update(dict.fromkeys(batches[number], error))
         return failures
 
-    def _start_delete(self, names: Names) -> Request[dict[str, OpError]]:
+    def _start_delete(self, names: list[str]) -> Request[dict[str, OpError]]:
         async def send(fs: Any, pulse: Pulse) -> dict[str, OpError]:
             # A batch is XML, which cannot carry control characters.
             alone = names if len(names) == 1 else [n for n in names if min(n) < " "]
