@@ -345,7 +345,7 @@ class Env:
         With `missing_ok`, a missing path gets the answer of its nearest existing ancestor.
         """
         fs, name = self._files.resolve(path)
-        if type(fs) is LocalFileSystem:  # It finds a type much sooner than a whole description.
+        if type(fs) is LocalFileSystem:  # Its type is far cheaper than its whole description.
             return trees.ask_nearest(fs, name, fs.type_name, missing_ok=missing_ok)
         return self.fs_info(path, missing_ok=missing_ok).type
 

@@ -277,10 +277,10 @@ def redact(text: str) -> str:
 
 @functools.cache
 def _secret_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
-    import re  # Slow to import, and only URLs need it.
+    import re  # It is slow to import, and only URLs need it.
 
     return (
-        # The second choice is a password that holds a slash, which a port number is not.
+        # The second alternative finds a password with a slash, and spares a port number.
         re.compile(r"://(?:[^/\s]*|[^/:@\s]*:(?!\d*/)[^@]{1,256})@"),
         re.compile(r"(?i)(https?://[^\s?]{0,4096}\?)[^\s'\"]+"),
     )

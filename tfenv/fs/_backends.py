@@ -44,7 +44,7 @@ class RealBackends:
             raise UnimplementedError(f"No filesystem for the scheme {scheme!r}; {advice}")
         try:
             from tfenv.fs._fsspec import open_scheme
-        except RuntimeError as error:  # fsspec imports `concurrent.futures`, which raises it.
+        except RuntimeError as error:  # Importing `concurrent.futures` raises this at exit.
             raise FailedPreconditionError(
                 "Python cannot import fsspec after the main thread has ended;"
                 f" call get_file_system({scheme!r}) before then"

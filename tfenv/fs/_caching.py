@@ -43,8 +43,8 @@ def _tidied(path: str) -> str:
     return os.path.normpath("/" + rest.lstrip("/")) if prefix else os.path.abspath(rest)
 
 
-class _Content:
-    """One content of a file. Blocks are cached under it, so they go out of use with it."""
+class _CachedFile:
+    """One version of a file. Its blocks are cached under it, so they go out of use with it."""
 
     def __init__(self, length: int, version: object) -> None:
         self.length = length
@@ -85,11 +85,11 @@ class CachingFileSystem(Interceptor):
             "clock": clock,
         }
         self._block_size = min(block_size, max_bytes)
-        # Only cache keys hold these, so one that is taken out here makes its entries unreachable.
+        # Cache keys hold these values, so removing one here makes its entries unreachable.
         self._spellings = weakref.WeakValueDictionary[str, _Spellings]()
         self._stats = ExpiringLRUCache[_Key, FileStatistics](max_age, max_entries, clock=clock)
-        self._contents = ExpiringLRUCache[_Key, _Content](max_age, max_entries, clock=clock)
-        self._blocks = ExpiringLRUCache[tuple[_Content, int], bytes](
+        self._files = ExpiringLRUCache[_Key, _CachedFile](max_age, max_entries, clock=clock)
+        self._blocks = ExpiringLRUCache[tuple[_CachedFile, int], bytes](
             max_age, clock=clock, max_size=max_bytes or 1, size_of=len
         )
 
@@ -105,7 +105,7 @@ class CachingFileSystem(Interceptor):
     def _forget(self, path: str, *, and_below: bool = False) -> None:
         tidied = _tidied(path)
         self._spellings.pop(tidied, None)
-        # `valuerefs` copies the values in one step, so other threads may add some meanwhile.
+        # `valuerefs` copies the values in one step, so it is safe while other threads add some.
         for reference in self._spellings.valuerefs() if and_below else ():
             if (each := reference()) and each.tidied.startswith(_paths.join(tidied, "")):
                 self._spellings.pop(each.tidied, None)
@@ -145,54 +145,54 @@ class _CachingReader:
         self._reader: Reader | None = None
         self._opening = threading.Lock()
         self._has_answered = False
-        self._content = fs._contents.lookup_or_compute(fs._key(path), lambda _: self._open())
+        self._file = fs._files.lookup_or_compute(fs._key(path), lambda _: self._open())
 
-    def _open(self) -> _Content:
+    def _open(self) -> _CachedFile:
         inner = self._fs._inner
         reader = inner.open_read(self._path)
         try:
             version = getattr(reader, "pinned_version", None)
             if version is None:
                 version = inner.stat(self._path), inner.file_identity(self._path)
-            content = _Content(reader.size(), version)
+            file = _CachedFile(reader.size(), version)
         except BaseException:
             reader.close()
             raise
         self._reader = reader
-        return content
+        return file
 
-    def _fetch(self, key: tuple[_Content, int]) -> bytes:
-        content, start = key
+    def _fetch(self, key: tuple[_CachedFile, int]) -> bytes:
+        file, start = key
         with self._opening:
-            if self._reader is None and (current := self._open()).version != content.version:
+            if self._reader is None and (current := self._open()).version != file.version:
                 self._fs._forget(self._path)
                 if self._has_answered:
                     self.close()
                 else:
-                    self._content = current
-            if self._reader is None or content is not self._content:
+                    self._file = current
+            if self._reader is None or file is not self._file:
                 raise AbortedError("The file has changed since it was cached", filename=self._path)
             reader = self._reader
         return reader.read(start, self._fs._block_size)
 
     def read(self, offset: int, n: int) -> bytes:
-        content, size = self._content, self._fs._block_size
-        end = min(offset + n, content.length)
+        file, size = self._file, self._fs._block_size
+        end = min(offset + n, file.length)
         pieces = []
         try:
             for start in range(offset - offset % size, end if offset < end else 0, size):
-                block = self._fs._blocks.lookup_or_compute((content, start), self._fetch)
+                block = self._fs._blocks.lookup_or_compute((file, start), self._fetch)
                 pieces.append(block[max(offset - start, 0) : end - start])
         except AbortedError:
-            if content is self._content:
+            if file is self._file:
                 raise
-            return self.read(offset, n)  # Nothing of the old content has been handed out.
+            return self.read(offset, n)  # The caller has seen nothing of the old version.
         self._has_answered = True
         return b"".join(pieces)
 
     def size(self) -> int:
         self._has_answered = True
-        return self._content.length
+        return self._file.length
 
     def close(self) -> None:
         reader, self._reader = self._reader, None

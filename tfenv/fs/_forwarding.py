@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The primitives with which `Env` writes a sibling and renames it, and deletes a tree.
+# `Env` uses these primitives to replace a file by its sibling, and to delete a tree.
 _SIBLING_USES = ("stat", "read_link", "permissions", "rename_file", "sync_dir", "delete_file")
 _DELETION_USES = ("stat", "read_link", "list_dir", "delete_file", "delete_dir")
 

@@ -26,15 +26,19 @@ class KeyRules(NamedTuple):
 
 
 class Scheme(NamedTuple):
-    """One backend. A scheme has `key_rules` if and only if its URLs begin with a bucket."""
+    """One backend. Its URLs begin with a bucket if it has `key_rules`, or else perhaps a host.
+
+    `backend` is the class that sends its requests, as `module:name` within `_fsspec`. That needs
+    `package`, which `extra` installs. Unless it `retries_requests`, whole calls are repeated.
+    """
 
     aliases: tuple[str, ...]
-    backend: str = ""  # The class that sends its requests, as `module:name` within `_fsspec`.
-    package: str = "fsspec"  # What it needs installed, and the extra that brings that.
+    backend: str = ""
+    package: str = "fsspec"
     extra: str = ""
     key_rules: KeyRules | None = None
-    has_host: bool = False  # Whether its URLs begin with a server's address.
-    retries_requests: bool = True  # Otherwise whole calls are repeated for it.
+    has_host: bool = False
+    retries_requests: bool = True
 
 
 _S3_KEYS = KeyRules(1024, {"?versionId=": "'?versionId=', which selects a version"})

@@ -30,7 +30,7 @@ class GFile(io.IOBase):
     is aborted, as a `WritableFile` is.
     """
 
-    __slots__ = ("_binary", "_reader")  # Read for every line.
+    __slots__ = ("_binary", "_reader")  # Slots are quick to read, and each line reads them.
 
     def __init__(self, name: PathLike, mode: str = "r") -> None:
         plain = mode.replace("b", "", 1)
@@ -44,7 +44,7 @@ class GFile(io.IOBase):
         self._closed = False
         self._reader: IO[bytes] | None = None
         self._editor: Editor | None = None
-        # Where reading resumes after a write, and where writing begins.
+        # Reading resumes at the first offset after a write, and writing begins at the second.
         self._read_from = self._write_from = 0
 
     @property

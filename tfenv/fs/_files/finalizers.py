@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 
 class _ThisThread(_thread._local):
-    # Whether requests to some server are waiting for this thread.
+    # This is true while requests to some server cannot go on without this thread.
     holds_up_requests = False
 
 
@@ -36,7 +36,7 @@ def clean_up(work: Callable[[], object]) -> None:
 
 
 def report_lost_work(message: str) -> None:
-    if sys.is_finalizing():  # Too late to import or to log.
+    if sys.is_finalizing():  # Python can no longer import `logging`.
         print(message, file=sys.stderr)
     else:
         import logging

@@ -48,7 +48,7 @@ class WritableFile:
     def __init__(self, writer: Writer, name: str) -> None:
         self._writer: Writer | None = writer
         self._name = name
-        self._shown_name = redact(name)  # A finalizer at exit could not import what this needs.
+        self._shown_name = redact(name)  # At exit, a finalizer could not import `re`.
         self._pieces: list[bytes] = []
         self._room = _BUFFER_BYTES
         self._error: BaseException | None = None
@@ -169,7 +169,7 @@ class WritableFile:
         self.abort()
         discarded = staged or self._error is not None
         message = f"{self!r} was never closed" + (", so its bytes were discarded" * discarded)
-        if discarded:  # Python hides a ResourceWarning by default, and this one is lost work.
+        if discarded:  # Python hides a ResourceWarning by default, so lost work is logged too.
             report_lost_work(message)
         warnings.warn(message, ResourceWarning, stacklevel=4)
 
@@ -185,9 +185,8 @@ class RandomAccessFile:
     """
 
     def __init__(self, reader: Reader, name: str) -> None:
-        # Each read holds this owner, so a close in another thread cannot free the descriptor
-        # for reuse under it.
-        self._owner: _Owner | None = _Owner(reader)
+        # Each read holds a reference, so a close in another thread cannot free its descriptor.
+        self._shared: _SharedReader | None = _SharedReader(reader)
         self._name = name
 
     @property
@@ -201,23 +200,23 @@ class RandomAccessFile:
         if offset < 0 or n < 0:
             reason = f"Offset and length must not be negative, but are {offset} and {n}"
             raise InvalidArgumentError(reason, filename=self._name)
-        owner = self._open_owner()
-        return owner.reader.read(offset, n)
+        shared = self._open_shared()
+        return shared.reader.read(offset, n)
 
     def size(self) -> int:
         """Return the length of the file in bytes."""
-        owner = self._open_owner()
-        return owner.reader.size()
+        shared = self._open_shared()
+        return shared.reader.size()
 
     def close(self) -> None:
         """Release the file once reads under way end. Later ones are `FailedPreconditionError`."""
-        self._owner = None
+        self._shared = None
 
-    def _open_owner(self) -> _Owner:
-        owner = self._owner
-        if owner is None:
+    def _open_shared(self) -> _SharedReader:
+        shared = self._shared
+        if shared is None:
             raise ClosedFileError(filename=self._name)
-        return owner
+        return shared
 
     def __enter__(self) -> Self:
         return self
@@ -229,7 +228,7 @@ class RandomAccessFile:
         return f"<RandomAccessFile {redact(self._name)!r}>"
 
 
-class _Owner:
+class _SharedReader:
     """Closes a reader when the last reference to it goes."""
 
     def __init__(self, reader: Reader) -> None:

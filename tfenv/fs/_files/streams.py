@@ -31,7 +31,7 @@ def open_stream(
     if binary and newline is not None:
         raise InvalidArgumentError("A binary mode takes no newline argument")
     if not binary:
-        try:  # Tried before the file is opened, and perhaps emptied.
+        try:  # The text options are checked first, because opening may empty the file.
             io.TextIOWrapper(io.BytesIO(), encoding, newline=newline)
         except (LookupError, ValueError) as error:
             raise InvalidArgumentError(str(error)) from error
@@ -142,7 +142,7 @@ class _BinaryWriter(_Publishing, io.BufferedIOBase):
 
     @property
     def closed(self) -> bool:
-        # After a failure it stays open, so that each call repeats the error.
+        # A file that has failed counts as open, so that each call repeats the error.
         return self._file._writer is None and self._file._error is None
 
     def writable(self) -> bool:
@@ -166,9 +166,9 @@ class _TextWriter(_Publishing, io.TextIOWrapper):
     def __init__(self, file: WritableFile, mode: str, encoding: str, newline: str | None) -> None:
         self._file = file
         binary = _BinaryWriter(file, mode)
-        # Only over a seekable stream does the wrapper look whether a byte-order mark is due.
+        # `TextIOWrapper` omits the byte-order mark from an append only if it can seek.
         binary.claims_to_seek = True
-        # Written through, so that nothing waits here when the file is closed or dropped.
+        # Text is written through, so that none is left here when the file is closed or dropped.
         super().__init__(cast("IO[bytes]", binary), encoding, newline=newline, write_through=True)
         binary.claims_to_seek = False
 
@@ -178,6 +178,6 @@ class _TextWriter(_Publishing, io.TextIOWrapper):
         return super().write(text)
 
     def close(self) -> None:
-        if not self.write_through and not self.closed:  # Changed by `reconfigure`.
+        if not self.write_through and not self.closed:  # `reconfigure` can turn buffering on.
             self.flush()
         super().close()

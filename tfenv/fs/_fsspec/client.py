@@ -55,7 +55,7 @@ class PerProcess(Generic[T]):
 
 
 def refuse_if_finalizing() -> None:
-    """The threads that carry requests have stopped by then, so one would wait for ever."""
+    """Refuse a request while Python shuts down, since no thread is left to carry it."""
     if sys.is_finalizing():
         raise errors.FailedPreconditionError("Python is shutting down")
 
@@ -69,7 +69,7 @@ def from_status(status: int, detail: str) -> OpError:
 
 
 def translate(error: Exception) -> OpError:
-    """Classify an exception that no dialect knows better."""
+    """Classify an exception that no backend knows better."""
     reason = f"{type(error).__name__}: {error}".removesuffix(": ")
     if isinstance(error, ssl.SSLCertVerificationError):
         return errors.UnauthenticatedError(reason)
@@ -101,6 +101,6 @@ def translating(classify: Callable[[Exception], OpError] = translate) -> Iterato
     except OpError:
         raise
     except Exception as error:
-        # A traceback prints the cause, so one that quotes a secret is left out.
+        # A traceback prints the cause, so a cause that quotes a secret is left out.
         quotes_secret = any(errors.redact(text) != text for text in (str(error), repr(error)))
         raise classify(error) from (None if quotes_secret else error)

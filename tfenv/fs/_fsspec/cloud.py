@@ -1,4 +1,4 @@
-"""What the S3 and GCS dialects share."""
+"""What the S3 and GCS stores share."""
 
 from __future__ import annotations
 

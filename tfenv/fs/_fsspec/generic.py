@@ -93,7 +93,7 @@ class GenericStore(Store):
         self._root = str(fs.root_marker)
         inner = _innermost(fs)
         self.has_buckets = bool(fs is inner and fs.async_impl and not fs.root_marker)
-        # The inherited `mv` expands globs.
+        # fsspec's default `mv` expands globs, so only a filesystem's own is used.
         self._has_rename = type(inner).mv is not fsspec.AbstractFileSystem.mv
         self._renames_trees = self._has_rename and not inner.async_impl
         has_copy = inner.async_impl or type(inner).cp_file is not fsspec.AbstractFileSystem.cp_file
@@ -153,7 +153,7 @@ class GenericStore(Store):
         return bytes(data)
 
     def read_all(self, name: str) -> bytes:
-        self.head(name)  # Some would read a directory as an empty file.
+        self.head(name)  # Some filesystems would read a directory as an empty file.
         return bytes(self._run(lambda fs: fs.cat_file(self._root + name)))
 
     def upload(self, name: str, condition: Condition) -> _SpooledUpload:
@@ -166,18 +166,17 @@ class GenericStore(Store):
         super().send_content(source, upload, progress)
 
     def move(self, old: str, new: str) -> bool:
-        # Links or letter case may make these two names of one file, which a copy and a delete
-        # would destroy.
+        # A link or letter case can give a file both names, and a copy and delete would lose it.
         if self._renames_trees:
             self._make_dirs(posixpath.dirname(new))
             with self._fs() as fs:
                 if (self._info(new) or {}).get("type") == "directory":
-                    fs.rmdir(self._root + new)  # It is empty, and `mv` would move into it.
+                    fs.rmdir(self._root + new)  # `mv` would move into this empty directory.
                 fs.mv(self._root + old, self._root + new)
         return self._renames_trees
 
     def copy_many(self, moves: list[tuple[Object, str]]) -> None:
-        # A listing may describe a version in other words than `info` does.
+        # A listing may give other fields than `info` does, so each version is read again.
         super().copy_many(
             [(old if old.name.endswith("/") else self.head(old.name), new) for old, new in moves]
         )
@@ -241,7 +240,7 @@ class _SpooledUpload:
     """An `Upload` that waits in a local temporary file, since any fsspec writer may publish."""
 
     def __init__(self, publish: Callable[[Any, str], Object]) -> None:
-        self.source = ""  # The name of the file that is being copied, if one is.
+        self.source = ""  # A copy sets this to the name of its source.
         self._publish = publish
         self._spool = tempfile.SpooledTemporaryFile(CHUNK_BYTES)  # noqa: SIM115
 

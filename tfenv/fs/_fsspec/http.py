@@ -21,7 +21,7 @@ from tfenv.errors import AbortedError, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._fsspec.client import PerProcess, from_status, translating
 from tfenv.fs._fsspec.cloud import whole_range
-from tfenv.fs._fsspec.requests import Pulse, Requests, receive, receive_into, translate_aiohttp
+from tfenv.fs._fsspec.requests import Activity, Requests, receive, receive_into, translate_aiohttp
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Reader, WriteMode
 from tfenv.fs._ops.atomic import naming
 from tfenv.fs._types import FsInfo
@@ -45,7 +45,7 @@ def _connect(options: Mapping[str, Any]) -> Any:
 @contextlib.asynccontextmanager
 async def _get(fs: Any, url: str, span: str | None = None) -> AsyncIterator[Any]:
     options = {"timeout": aiohttp.ClientTimeout(), "auto_decompress": False, **fs.kwargs}
-    # Sizes and ranges count the bytes as they are stored.
+    # Compression is refused, so that sizes and ranges count the stored bytes.
     headers = {"Accept-Encoding": "identity", **options.pop("headers", {})}
     if span:
         headers["Range"] = f"bytes={span}"
@@ -114,8 +114,8 @@ class HttpFileSystem(FileSystem):
         self._requests = Requests(client, translate_aiohttp)
 
     def _probe(self, path: str) -> _Resource:
-        async def send(fs: Any, pulse: Pulse) -> _Resource:
-            # Not HEAD, which signed URLs refuse, and which cannot show whether ranges work.
+        async def send(fs: Any, activity: Activity) -> _Resource:
+            # This is a GET, since signed URLs refuse HEAD, and HEAD cannot show if ranges work.
             async with _get(fs, path, "0-0") as response:
                 return _describe(response)
 
@@ -139,22 +139,22 @@ class HttpFileSystem(FileSystem):
         return FileStatistics(length, resource.mtime_nsec, resource.is_directory)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        async def send(fs: Any, pulse: Pulse) -> list[DirEntry]:
+        async def send(fs: Any, activity: Activity) -> list[DirEntry]:
             async with _get(fs, path) as response:
                 if not _describe(response).is_directory:
                     raise from_errno(errno.ENOTDIR)
-                page = await receive(response.content.read, pulse)
+                page = await receive(response.content.read, activity)
             return _entries(str(response.url.with_query(None)), page.decode(errors="replace"))
 
         with naming(path):
             return self._requests.run(send)
 
     def try_read(self, path: str) -> bytes:
-        async def send(fs: Any, pulse: Pulse) -> bytes:
+        async def send(fs: Any, activity: Activity) -> bytes:
             async with _get(fs, path) as response:
                 if _describe(response).is_directory:
                     raise from_errno(errno.EISDIR)
-                return await receive(response.content.read, pulse)
+                return await receive(response.content.read, activity)
 
         with naming(path):
             return self._requests.run(send)
@@ -192,11 +192,11 @@ class _RangeReader:
     def read(self, offset: int, n: int) -> bytes:
         end = min(offset + n, self.size())
 
-        async def send(fs: Any, pulse: Pulse) -> bytes:
+        async def send(fs: Any, activity: Activity) -> bytes:
             async with _get(fs, self._url, f"{offset}-{end - 1}") as response:
                 if _describe(response) != self._resource:
                     raise AbortedError("The file has changed on the server")
-                return whole_range(await receive(response.content.read, pulse), offset, end)
+                return whole_range(await receive(response.content.read, activity), offset, end)
 
         with naming(self._url):
             return self._requests.run(send) if offset < end else b""
@@ -214,11 +214,11 @@ class _DownloadReader:
     def __init__(self, requests: Requests, url: str) -> None:
         self._lock = threading.Lock()
 
-        async def send(fs: Any, pulse: Pulse) -> None:
+        async def send(fs: Any, activity: Activity) -> None:
             self._file.seek(0)
             self._file.truncate()
             async with _get(fs, url) as response:
-                await receive_into(self._file, response.content.read, pulse)
+                await receive_into(self._file, response.content.read, activity)
 
         with naming(url), translating(), contextlib.ExitStack() as on_failure:
             self._file = on_failure.enter_context(tempfile.SpooledTemporaryFile(1 << 20))

@@ -1,4 +1,4 @@
-"""The memory dialect: fsspec's in-process store, through its dictionary.
+"""The store behind `memory://`: fsspec's in-process store, through its dictionary.
 
 Its own handles share one cursor and publish when opened, so none is handed out.
 """
@@ -18,8 +18,8 @@ from tfenv.errors import OpError, from_errno
 from tfenv.fs._objects.store import Condition, Expect, Object, Store, conflict
 from tfenv.fs._types import FsInfo
 
-# Makes a write's check and its effect one step. fsspec's store is shared by every Env.
-# Re-entrant, since a dropped file's finalizer may write while it is held.
+# Every Env shares fsspec's store, and this lock makes a write's check and its effect one step.
+# It is re-entrant, since a dropped file's finalizer may write while it is held.
 _lock = threading.RLock()
 
 
@@ -109,7 +109,7 @@ class _MemoryUpload:
 
     def _holds(self, current: Any) -> bool:
         if isinstance(self._condition, Object):
-            # fsspec's own append grows a file in place.
+            # fsspec's own append grows a file in place, so the length is compared too.
             is_same = current is self._condition.version
             return is_same and len(current.getvalue()) == self._condition.length
         return self._condition is Expect.ANYTHING or current is None

@@ -27,51 +27,51 @@ T = TypeVar("T")
 
 _RECEIVE_BYTES = 1 << 20
 _UNSENT_BYTES = 1 << 17
-# A Python built on old headers, as conda's is, lacks the name although Linux has the option.
+# A Python built on old headers, as conda's is, lacks this constant although Linux has it.
 _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25 if sys.platform == "linux" else None)
 
-# Clients close by `weakref.finalize`, which hooks the exit on its first use. From an exit handler
-# that is too late, and they would try to close after their loop's thread has stopped.
+# Clients close through `weakref.finalize`, which registers an exit hook on its first use. If that
+# use came from an exit handler, they would close after their loop had stopped, so it comes here.
 weakref.finalize(sys, int).detach()
 
 
-class Pulse:
+class Activity:
     """When a request last showed a sign of life, in real time."""
 
     def __init__(self) -> None:
-        self.beat()
+        self.note()
 
-    def beat(self) -> None:
+    def note(self) -> None:
         self._last_nanos = SYSTEM_CLOCK.monotonic_nanos()
 
     def silent_seconds(self) -> float:
         return (SYSTEM_CLOCK.monotonic_nanos() - self._last_nanos) / NANOS_PER_SECOND
 
 
-# One attempt at a request, given the fsspec filesystem.
-Send = Callable[[Any, Pulse], Coroutine[Any, Any, T]]
+# A `Send` makes one attempt at a request, through the fsspec filesystem that it is given.
+Send = Callable[[Any, Activity], Coroutine[Any, Any, T]]
 
 
 class Body(io.BytesIO):
-    """A request's body, which beats the pulse as the connection takes it."""
+    """A request's body, which counts as activity while the connection takes it."""
 
-    def __init__(self, data: bytes, pulse: Pulse) -> None:
+    def __init__(self, data: bytes, activity: Activity) -> None:
         super().__init__(data)
         self._data = data
-        self._pulse = pulse
+        self._activity = activity
 
     def read(self, size: int | None = -1, /) -> bytes:
-        self._pulse.beat()
+        self._activity.note()
         return super().read(size)
 
     def getbuffer(self) -> memoryview:
-        return memoryview(self._data)  # aiohttp wants only the length; the original would copy.
+        return memoryview(self._data)  # `BytesIO` would copy all, for aiohttp to read a length.
 
 
 def new_socket(address: tuple[Any, ...]) -> socket.socket:
     """Make a socket that holds little unsent data, so that a `Body` is read as it is sent.
 
-    Otherwise megabytes drain unseen after the last beat, and a slow link looks like silence.
+    Otherwise megabytes drain unseen after the last read, and a slow link looks like silence.
     """
     connection = socket.socket(*address[:3])
     if _TCP_NOTSENT_LOWAT is not None:
@@ -81,16 +81,16 @@ def new_socket(address: tuple[Any, ...]) -> socket.socket:
 
 
 async def receive_into(
-    sink: IO[bytes], read: Callable[[int], Awaitable[bytes]], pulse: Pulse
+    sink: IO[bytes], read: Callable[[int], Awaitable[bytes]], activity: Activity
 ) -> None:
     while chunk := await read(_RECEIVE_BYTES):
         sink.write(chunk)
-        pulse.beat()
+        activity.note()
 
 
-async def receive(read: Callable[[int], Awaitable[bytes]], pulse: Pulse) -> bytes:
+async def receive(read: Callable[[int], Awaitable[bytes]], activity: Activity) -> bytes:
     sink = io.BytesIO()
-    await receive_into(sink, read, pulse)
+    await receive_into(sink, read, activity)
     return sink.getvalue()
 
 
@@ -168,7 +168,7 @@ class Request(Generic[T]):
         self._requests = requests
         self._send = send
         self._retrier = current_retrier()
-        self._patience_seconds = self._retrier.stall_seconds + work_seconds
+        self._stall_seconds = self._retrier.stall_seconds + work_seconds
         self.attempts = 0
         self._future: concurrent.futures.Future[T] | None = self._begin()
 
@@ -178,16 +178,16 @@ class Request(Generic[T]):
             _prepare(fsspec.asyn.get_loop())
             fs = self._requests.client.get()
         self.attempts += 1
-        self._pulse = Pulse()
-        return asyncio.run_coroutine_threadsafe(self._send(fs, self._pulse), fs.loop)
+        self._activity = Activity()
+        return asyncio.run_coroutine_threadsafe(self._send(fs, self._activity), fs.loop)
 
     def attempt(self) -> T:
         future, self._future = self._future or self._begin(), None
         try:
             while not future.done():
-                left = self._patience_seconds - self._pulse.silent_seconds()
+                left = self._stall_seconds - self._activity.silent_seconds()
                 if left <= 0:
-                    reason = f"The server was silent for {self._patience_seconds:.3g} s"
+                    reason = f"The server was silent for {self._stall_seconds:.3g} s"
                     raise DeadlineExceededError(reason)
                 with contextlib.suppress(TimeoutError):
                     future.exception(left)

@@ -25,12 +25,12 @@ def rename_without_replacing(src: str, dst: str) -> None:
         number = ctypes.get_errno()
         if number not in (errno.EINVAL, errno.ENOSYS):
             raise OSError(number, os.strerror(number))
-    # NFS lacks the flag, but a new hard link is just as exclusive.
+    # NFS lacks RENAME_NOREPLACE, but making a hard link also fails on a taken name.
     try:
         os.link(src, dst, follow_symlinks=False)
     except (FileExistsError, FileNotFoundError):
         raise
-    except (OSError, NotImplementedError):  # A directory, or a filesystem without hard links.
+    except (OSError, NotImplementedError):  # Directories, and some filesystems, have no links.
         if os.path.lexists(dst):
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
         os.rename(src, dst)

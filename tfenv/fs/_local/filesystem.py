@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 _WRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _WRITE_FLAGS = {"w": _WRITE | os.O_TRUNC, "a": _WRITE | os.O_APPEND, "x": _WRITE | os.O_EXCL}
-# What `os` raises for a failed call, and for a name that cannot be encoded.
+# `os` raises these for a failed call, and for a name that cannot be encoded.
 _FAILURES = (OSError, UnicodeEncodeError)
 
 
@@ -71,7 +71,7 @@ def _sync_dir(path: str) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        # Some network and FUSE filesystems have no such call, and nothing for it to do.
+        # Some network and FUSE filesystems cannot sync a directory, and have no need to.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
     finally:

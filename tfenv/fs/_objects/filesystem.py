@@ -255,7 +255,7 @@ class ObjectFileSystem(FileSystem):
             raise from_errno(errno.EISDIR)
         current = self._head(name) if mode != "w" else None
         if current is None:
-            # Credentials that may only write cannot make these checks, and need not.
+            # Credentials that may only write are refused a listing, and the write goes ahead.
             with contextlib.suppress(PermissionDeniedError):
                 if self._directory(name):
                     raise from_errno(errno.EEXIST if mode == "x" else errno.EISDIR)

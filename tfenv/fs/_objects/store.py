@@ -74,7 +74,7 @@ class Upload(Protocol):
 class Store(ABC):
     """A flat space of names, such as `bucket/a/b`. Errors need not name a path."""
 
-    # Whether the first part of a name is a bucket, which is never created or deleted.
+    # With buckets, the first part of a name is one, and is never created or deleted.
     has_buckets = True
     key_rules: KeyRules | None = None
 

@@ -33,7 +33,7 @@ _SET_ITEM = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
 _ANY_DEPTH = object()
 
 _Segment = str | re.Pattern[str] | object
-# A place in the tree, and how many segments of the pattern lead to it.
+# A state is a place in the tree, and how many segments of the pattern lead to it.
 _State = tuple[Hashable, int]
 
 
@@ -82,7 +82,7 @@ def matching_paths(fs: FileSystem, pattern: str, shown_pattern: str) -> list[str
     prefix, rest = _paths.split_scheme(pattern)
     root = prefix + "/" * rest.startswith("/")
     if (row := row_of(_paths.scheme_of(pattern))) and row.has_host:
-        # A password may hold any character, and an IPv6 address has brackets.
+        # The host part is literal, since passwords and IPv6 addresses can look like wildcards.
         server, slash, _ = rest.partition("/")
         root, rest = prefix + server + slash, rest[len(server) :]
     segments = [_compile(segment) for segment in rest.split("/") if segment]
@@ -90,11 +90,11 @@ def matching_paths(fs: FileSystem, pattern: str, shown_pattern: str) -> list[str
         segments.append(_compile("*"))
     directories_only = rest.endswith("/")
     shown_prefix = shown_pattern.removesuffix(pattern)
-    found = _Search(fs, segments, directories_only).run(root)
+    found = _Matcher(fs, segments, directories_only).run(root)
     return sorted(shown_prefix + (_paths.join(p, "") if directories_only else p) for p in found)
 
 
-class _Search:
+class _Matcher:
     """Explores each state once, then spells out only the routes that end in a match."""
 
     def __init__(self, fs: FileSystem, segments: list[_Segment], directories_only: bool) -> None:
@@ -134,7 +134,7 @@ class _Search:
                 if self._is_match(path):
                     matches.append(state)
                 continue
-            for name, index, is_alias in self._steps(path, state[1]):
+            for name, index, is_alias in self._next_names(path, state[1]):
                 child = _paths.join(path, name) if name else path
                 # Past a link or a `..`, many paths lead to one directory.
                 by_identity = (aliased or is_alias) and index < len(self._segments)
@@ -151,7 +151,7 @@ class _Search:
                 matches += sources[state]
         return live
 
-    def _steps(self, path: str, index: int) -> Iterator[tuple[str, int, bool]]:
+    def _next_names(self, path: str, index: int) -> Iterator[tuple[str, int, bool]]:
         """Yield each next name, the segment that follows it, and whether it is an alias."""
         segment = self._segments[index]
         if isinstance(segment, str):
@@ -189,7 +189,7 @@ class _Search:
 
     def _is_match(self, path: str) -> bool:
         if self._segments and not isinstance(self._segments[-1], str):
-            return True  # It came from a listing.
+            return True  # The path came from a listing, so it exists.
         try:
             return self._fs.stat(path).is_directory or not self._directories_only
         except OpError as error:

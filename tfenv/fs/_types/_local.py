@@ -8,12 +8,12 @@ from tfenv.errors import InvalidArgumentError, from_os_error
 from tfenv.fs._types import _mount_table, _statfs
 from tfenv.fs._types._info import FsInfo
 from tfenv.fs._types._magic import UNKNOWN, fs_type_from_magic
-from tfenv.fs._types._mount_table import Mount
+from tfenv.fs._types._mount_table import MountEntry
 from tfenv.fs._types._traits import magics_of_type, traits, type_of_mount
 
 IS_LINUX = sys.platform == "linux"
 
-# The names whose magic number stands for more than one type.
+# The magic number of each of these names stands for more than one type.
 _AMBIGUOUS = ("ext4", "fuse", UNKNOWN)
 
 # A mount keeps its type for life, and its unique id is never reused, so this is never stale.
@@ -61,7 +61,7 @@ def _encode(path: str) -> bytes:
         encoded = os.fsencode(path)
     except UnicodeError as error:
         raise InvalidArgumentError("the path cannot be encoded", filename=path) from error
-    if b"\0" in encoded:  # The C library would stop there, and answer for another path.
+    if b"\0" in encoded:  # The C library would stop at the NUL, and answer for another path.
         raise InvalidArgumentError("a path cannot hold a NUL character", filename=path)
     return encoded
 
@@ -86,7 +86,7 @@ def _type_in_mount_table(path: bytes) -> str | None:
 
 
 def _linux_info(path: bytes) -> FsInfo:
-    # This comes first because it sets off an automount, which opening with O_PATH does not.
+    # `statfs` comes first because it sets off an automount, which opening with O_PATH does not.
     magic = _statfs.read_magic(path)
     descriptor = os.open(path, os.O_PATH)
     try:
@@ -114,7 +114,7 @@ def _portable_info(path: bytes) -> FsInfo:
     return _describe(name, mount, total_bytes=usage.total, free_bytes=usage.free)
 
 
-def _describe(name: str, mount: Mount | None, **measured: Any) -> FsInfo:
+def _describe(name: str, mount: MountEntry | None, **measured: Any) -> FsInfo:
     if mount is None:
         return FsInfo(type=name, **traits(name, ()), **measured)
     # A shared folder may pass on the magic number of its host's disk.

@@ -6,7 +6,7 @@ from tfenv.errors import InvalidArgumentError
 
 UNKNOWN = "UNKNOWN"
 
-# From Linux's headers, GNU stat, systemd, libfuse and MinIO. A name's usual number comes first.
+# The sources are Linux's headers, GNU stat, systemd, libfuse and MinIO. A usual number is first.
 MAGICS_OF_TYPE: dict[str, tuple[int, ...]] = {
     "9p": (0x01021997,),
     "aafs": (0x5A3C69F0,),

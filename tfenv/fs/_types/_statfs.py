@@ -27,7 +27,7 @@ class _Statx(ctypes.Structure):
 def _bind() -> tuple[Any, Any, Any]:
     """Return `statfs`, the type of its buffer, and `statx` or None."""
     libc = ctypes.CDLL(None, use_errno=True)
-    # On 32-bit systems the plain call fails for a large disk. musl has only the plain name.
+    # On 32-bit systems only `statfs64` works for a large disk, but musl lacks that name.
     statfs = getattr(libc, "statfs64", None) or libc.statfs
     word: Any = ctypes.c_uint if os.uname().machine.startswith("s390") else ctypes.c_ulong
     return statfs, word * (_BUFFER_BYTES // ctypes.sizeof(word)), getattr(libc, "statx", None)

@@ -5,7 +5,7 @@ from typing import Any
 from tfenv.fs._types._info import FsInfo
 from tfenv.fs._types._magic import MAGICS_OF_TYPE
 
-# Where the mount table's word is not the name of the type's magic number.
+# The mount table calls these types something other than their magic numbers' names.
 _TYPE_OF_MOUNT_TYPE = {
     "bdev": "bdevfs",
     "binder": "binderfs",
@@ -27,38 +27,38 @@ _RENAME, _SYNC, _CREATE, _LOCKS = _ALL = (
     "has_locks",
 )
 
-# Rows of (is_network, capabilities, types). Any other type with a magic number is a local disk.
+# A row is (is_network, capabilities, types). Any other type with a magic number is a local disk.
 _FAMILIES: list[tuple[bool | None, tuple[str, ...], str]] = [
-    # Local disks with no number of their own.
+    # These local disks have no magic number of their own.
     (False, _ALL, "apfs ext2 ext3 refs"),
-    # Memory.
+    # These live in memory.
     (False, (_RENAME, _CREATE, _LOCKS), "hugetlbfs ramfs rootfs tmpfs"),
-    # Images that cannot be written.
+    # These are images that cannot be written.
     (False, (), "cramfs erofs iso9660 romfs squashfs fuse.snapfuse fuse.squashfuse"),
     (False, (), "fuse.squashfuse_ll"),
-    # The kernel's interfaces, which hold no ordinary files.
+    # These are the kernel's interfaces, which hold no ordinary files.
     (False, (), "aafs anon_inodefs autofs balloon_kvm bdevfs binderfs binfmt_misc bpf cgroup"),
     (False, (), "cgroup2 configfs daxfs debugfs devfs devmem devpts dmabuf efivarfs fusectl"),
     (False, (), "futexfs inodefs inotifyfs mqueue nfsd nsfs openpromfs pidfs pipefs ppc-cmm proc"),
     (False, (), "pstore resctrl rpc_pipefs secretmem securityfs selinuxfs smackfs sockfs sysfs"),
     (False, (), "tracefs usbdevfs xenfs z3fold zsmalloc fuse.lxcfs"),
-    # FUSE over a local device or local layers.
+    # These run FUSE over a local device or local layers.
     (False, (_RENAME, _CREATE, _LOCKS), "fuseblk fuse.fuse-overlayfs fuse.ntfs-3g"),
-    # Network and cluster filesystems with POSIX's rules.
+    # These network and cluster filesystems keep POSIX's rules.
     (True, _ALL, "acfs ceph gfs2 gpfs ibrix lustre nfs ocfs2 panfs snfs wekafs"),
     (True, _ALL, "fuse.ceph-fuse fuse.glusterfs fuse.juicefs"),
-    # Their locks may hold on one client only.
+    # On these, a lock may hold on one client only.
     (True, (_RENAME, _SYNC, _CREATE), "afs beegfs orangefs"),
     # Linux's SMB client deletes a target that it cannot rename over.
     (True, (_SYNC, _CREATE, _LOCKS), "cifs smbfs"),
-    # A virtual machine's shared folders, where the host decides the rest.
+    # These are a virtual machine's shared folders, where the host decides the rest.
     (True, (_RENAME, _CREATE), "9p hostfs virtiofs"),
     (True, (), "prl_fs vboxsf vmhgfs fuse.vmhgfs-fuse"),
-    # Buckets and other remote stores.
+    # These are buckets and other remote stores.
     (True, (), "afpfs coda ncpfs webdav fuse.alluxio-fuse fuse.blobfuse fuse.blobfuse2"),
     (True, (), "fuse.curlftpfs fuse.cvmfs2 fuse.davfs fuse.gcsfuse fuse.geesefs fuse.goofys"),
     (True, (), "fuse.mountpoint-s3 fuse.rclone fuse.s3fs fuse.s3ql fuse.seaweedfs fuse.sshfs"),
-    # Local or shared, and the type does not say which.
+    # These may be local or shared, and the type does not say which.
     (None, _ALL, "vxfs"),
     (None, (), "fuse"),
 ]

@@ -18,7 +18,7 @@ from tfenv.testing._disk.posix_files import PosixWriter
 
 T = TypeVar("T")
 
-# The methods that open something, and how to release it if a fault comes afterwards.
+# These methods open something, which must be released if a fault comes afterwards.
 _RELEASES: dict[str, Callable[[Any], object]] = {
     "open_read": lambda reader: reader.close(),
     "open_write": lambda writer: writer.abort(),

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _NAME_MAX = 255
 _PATH_MAX = 4095
-# What a mount with no capacity reports. It never fills.
+# A mount with no capacity reports this size, and never fills.
 _NOMINAL_BYTES = 1 << 40
 _NOT_NAMES = ("", ".", "..")
 
@@ -41,7 +41,9 @@ class _Place(NamedTuple):
         return self.path.endswith("/")
 
     def lookup(self) -> Node | None:
-        return self.directory.entries.get(self.name) or _step(self.directory, self.name, self.path)
+        return self.directory.entries.get(self.name) or _unlisted_entry(
+            self.directory, self.name, self.path
+        )
 
     def check_writable(self) -> None:
         if self.directory.volume.mount.read_only:
@@ -56,7 +58,7 @@ def _byte_length(text: str, path: str) -> int:
         raise InvalidArgumentError(reason, filename=path) from error
 
 
-def _step(directory: Directory, name: str, path: str) -> Node | None:
+def _unlisted_entry(directory: Directory, name: str, path: str) -> Node | None:
     """Follow a name that is not among a directory's entries."""
     if name in _NOT_NAMES:
         return directory.parent if name == ".." else directory
@@ -132,7 +134,7 @@ class PosixFileSystem(FileSystem):
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
         with self._disk.lock:
             try:
-                _byte_length(src + dst, src)  # Python encodes both before the kernel sees either.
+                _byte_length(src + dst, src)  # Python refuses a bad name before the kernel runs.
                 source, target = self._locate(src), self._locate(dst)
                 if _check_rename(source, target, overwrite=overwrite):
                     self._disk.rename(source.slot, target.slot, src, dst)
@@ -204,7 +206,7 @@ class PosixFileSystem(FileSystem):
             raise from_errno(errno.ENAMETOOLONG, path)
         *parents, last = rest.strip("/").split("/")
         for name in parents:
-            node = directory.entries.get(name) or _step(directory, name, path)
+            node = directory.entries.get(name) or _unlisted_entry(directory, name, path)
             if not isinstance(node, Directory):
                 raise from_errno(errno.ENOTDIR if node else errno.ENOENT, path)
             directory = node

@@ -1,4 +1,4 @@
-"""The GCS dialect: the JSON API, with gcsfs's session and credentials but not its retries."""
+"""GCS's JSON API, with gcsfs's session and credentials but not its retries."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from tfenv.errors import OpError
 from tfenv.fs._fsspec.client import PerProcess, from_status
 from tfenv.fs._fsspec.cloud import CloudStore, Parts, expecting, whole_range
 from tfenv.fs._fsspec.requests import (
+    Activity,
     Body,
-    Pulse,
     Requests,
     Send,
     new_socket,
@@ -34,7 +34,7 @@ from tfenv.fs._objects.store import Condition, Expect, Object, failures_of
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._schemes import SCHEMES
 
-_CHUNK_BYTES = 8 << 20  # Must be a multiple of 256 KiB.
+_CHUNK_BYTES = 8 << 20  # GCS wants a multiple of 256 KiB.
 _REWRITE_BYTES = 64 << 20
 _DELETES_AT_ONCE = 16
 _INCOMPLETE = 308
@@ -66,24 +66,25 @@ def _sender(
     body: bytes | None = None,
     **query: Any,
 ) -> Send[_Reply]:
-    async def send(fs: Any, pulse: Pulse) -> _Reply:
+    async def send(fs: Any, activity: Activity) -> _Reply:
         if "connector" not in fs.session_kwargs and not fs._use_client_cert:
-            connector = aiohttp.TCPConnector(socket_factory=new_socket)  # Needs the running loop.
+            # A connector can be made only here, where the loop is running.
+            connector = aiohttp.TCPConnector(socket_factory=new_socket)
             fs.session_kwargs = {**fs.session_kwargs, "connector": connector}
         session = await fs._set_session()
-        session._retry_connection = False  # It would resend a chunk without asking what arrived.
+        session._retry_connection = False  # aiohttp would resend a chunk that may have arrived.
         async with session.request(
             method,
             yarl.URL(fs._location.rstrip("/") + url if url.startswith("/") else url, encoded=True),
             params=fs._get_params(query),
-            # Together these fetch a gzip-encoded object as it is stored.
+            # This header, with no decompression, fetches a gzip-encoded object as it is stored.
             headers=fs._get_headers({"Accept-Encoding": "gzip", **(headers or {})}),
             auto_decompress=query.get("alt") != "media",
-            data=Body(body, pulse) if body else None,
+            data=Body(body, activity) if body else None,
             timeout=aiohttp.ClientTimeout(),
             allow_redirects=False,
         ) as response:
-            content = await receive(response.content.read, pulse)
+            content = await receive(response.content.read, activity)
         if response.status >= 300 and response.status != _INCOMPLETE:
             detail = response.reason or ""
             with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -105,8 +106,8 @@ def _describe(bucket: str, item: Mapping[str, Any]) -> Object:
 
 
 def _json(requests: Requests, send: Send[_Reply]) -> Any:
-    async def parsed(fs: Any, pulse: Pulse) -> Any:
-        return json.loads((await send(fs, pulse)).content)
+    async def parsed(fs: Any, activity: Activity) -> Any:
+        return json.loads((await send(fs, activity)).content)
 
     return requests.run(parsed)
 
@@ -140,8 +141,8 @@ class GcsStore(CloudStore):
         wanted = {"Range": f"bytes={start}-{end - 1}"}
         get = _sender("GET", url, wanted, alt="media", generation=found.version)
 
-        async def send(fs: Any, pulse: Pulse) -> bytes:
-            return whole_range((await get(fs, pulse)).content, start, end)
+        async def send(fs: Any, activity: Activity) -> bytes:
+            return whole_range((await get(fs, activity)).content, start, end)
 
         with expecting(found):
             return self.requests.run(send)
@@ -154,8 +155,8 @@ class GcsStore(CloudStore):
         return _GcsUpload(self.requests, name, condition)
 
     def copy(self, source: Object, name: str, condition: Condition, progress: Progress) -> None:
-        # Only an upload's session can tell, after a lost reply, whose write met the condition.
-        # And a rewrite in one step would be over before `progress` could call it off.
+        # After a lost reply, only an upload's session can tell whose write met a condition. An
+        # upload also lets `progress` cancel a copy that the server would finish in one step.
         is_one_step = progress is not ignore_progress and source.length <= _REWRITE_BYTES
         if condition is not Expect.ANYTHING or not source.length or is_one_step:
             return super().copy(source, name, condition, progress)
@@ -222,14 +223,14 @@ class _GcsUpload:
         first = end - len(chunk)
         repeated = False
 
-        async def send(fs: Any, pulse: Pulse) -> _Reply:
+        async def send(fs: Any, activity: Activity) -> _Reply:
             nonlocal repeated
             # A repeat first asks, with an empty request, how much has arrived.
             start, repeated = end if repeated else first, True
             while True:
                 span = f"{start}-{end - 1}" if start < end else "*"
                 headers = {"Content-Range": f"bytes {span}/{total}"}
-                reply = await _sender("PUT", session, headers, chunk[start - first :])(fs, pulse)
+                reply = await _sender("PUT", session, headers, chunk[start - first :])(fs, activity)
                 stored = int(reply.headers.get("Range", "0--1").partition("-")[2]) + 1
                 if reply.status != _INCOMPLETE or (stored == end and total == "*"):
                     return reply

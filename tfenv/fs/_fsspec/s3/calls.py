@@ -12,10 +12,10 @@ from tfenv import errors
 from tfenv.clock import signed_nanos
 from tfenv.errors import OpError
 from tfenv.fs._fsspec.client import from_status
-from tfenv.fs._fsspec.requests import Body, Pulse, Send, new_socket, translate_aiohttp
+from tfenv.fs._fsspec.requests import Activity, Body, Send, new_socket, translate_aiohttp
 from tfenv.fs._objects.store import Object
 
-# Codes that mean something other than their HTTP status does.
+# These codes mean something other than the HTTP status that comes with them.
 _STATUS_OF_CODE = {
     "BadDigest": 503,
     "ConditionalRequestConflict": 503,
@@ -35,7 +35,7 @@ _STATUS_OF_CODE = {
 
 
 def connect(options: Mapping[str, Any]) -> Any:
-    # `Request` watches for silence, and knows when the server has reason to be slow.
+    # The read timeout is off, since `Request` knows when a server has reason to be slow.
     config = {"read_timeout": None, **(options.get("config_kwargs") or {})}
     config["connector_args"] = {"socket_factory": new_socket, **config.get("connector_args", {})}
     config["retries"] = {"total_max_attempts": 1}
@@ -54,8 +54,8 @@ async def call(fs: Any, method: str, **arguments: Any) -> Any:
 
 
 def sender(method: str, body: bytes | None = None, /, **arguments: Any) -> Send[Any]:
-    async def send(fs: Any, pulse: Pulse) -> Any:
-        content = {} if body is None else {"Body": Body(body, pulse)}
+    async def send(fs: Any, activity: Activity) -> Any:
+        content = {} if body is None else {"Body": Body(body, activity)}
         return await call(fs, method, **arguments, **content)
 
     return send
@@ -93,6 +93,6 @@ def classify(error: Exception) -> OpError:
         return errors.UnavailableError(str(error))
     if isinstance(error, boto.ParamValidationError | boto.ProfileNotFound):
         return errors.InvalidArgumentError(" ".join(str(error).split()))
-    if type(error).__name__ == "ResponseParserError":  # A reply cut short.
+    if type(error).__name__ == "ResponseParserError":  # The reply was cut short.
         return errors.UnavailableError("The server's reply could not be parsed")
     return translate_aiohttp(error)

@@ -1,4 +1,4 @@
-"""The S3 dialect, over s3fs's client."""
+"""The requests of an S3 store."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from tfenv.errors import OpError, UnavailableError
 from tfenv.fs._fsspec.client import PerProcess
 from tfenv.fs._fsspec.cloud import CloudStore, expecting, whole_range
-from tfenv.fs._fsspec.requests import Pulse, Request, Requests, receive
+from tfenv.fs._fsspec.requests import Activity, Request, Requests, receive
 from tfenv.fs._fsspec.s3.calls import address, call, classify, connect, describe, from_code, sender
 from tfenv.fs._fsspec.s3.upload import COPY_BYTES_PER_SECOND, S3Upload
 from tfenv.fs._interface import Progress
@@ -56,9 +56,9 @@ class S3Store(CloudStore):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def read(self, found: Object, start: int, end: int) -> bytes:
-        async def send(fs: Any, pulse: Pulse) -> bytes:
+        async def send(fs: Any, activity: Activity) -> bytes:
             pin = {"Range": f"bytes={start}-{end - 1}", "IfMatch": found.version}
-            return whole_range(await _get(fs, pulse, **address(found.name), **pin), start, end)
+            return whole_range(await _get(fs, activity, **address(found.name), **pin), start, end)
 
         with expecting(found):
             return self.requests.run(send)
@@ -73,7 +73,7 @@ class S3Store(CloudStore):
         return S3Upload(self.requests, name, condition)
 
     def copy(self, source: Object, name: str, condition: Condition, progress: Progress) -> None:
-        # Few servers check a condition on a plain copy, and `progress` could not call one off.
+        # Few servers check a condition on a one-request copy, and `progress` cannot cancel one.
         is_plain = condition is Expect.ANYTHING and progress is ignore_progress
         if is_plain and source.length <= _LARGEST_SINGLE_COPY:
             with expecting(source):
@@ -87,7 +87,7 @@ class S3Store(CloudStore):
         else:
             with expecting(source):
                 upload.copy_from(source, progress)
-                # Checked afterwards, as SeaweedFS misjudges a condition on a multipart source.
+                # The version is checked afterwards, as SeaweedFS misjudges conditions on parts.
                 if self.head(source.name).version != source.version:
                     raise conflict(source)
 
@@ -111,7 +111,7 @@ class S3Store(CloudStore):
 
     def delete(self, names: list[str]) -> dict[str, OpError]:
         failures = self._delete_batches([name for name in names if not name.endswith("/")])
-        # Batches overlap, and a server with real directories wants them emptied first.
+        # Markers go last, since a server with real directories deletes only empty ones.
         return failures | self._delete_batches([name for name in names if name.endswith("/")])
 
     def _delete_batches(self, names: list[str]) -> dict[str, OpError]:
@@ -128,12 +128,12 @@ class S3Store(CloudStore):
         return failures
 
     def _start_delete(self, names: list[str]) -> Request[dict[str, OpError]]:
-        async def send(fs: Any, pulse: Pulse) -> dict[str, OpError]:
+        async def send(fs: Any, activity: Activity) -> dict[str, OpError]:
             # A batch is XML, which cannot carry control characters.
             alone = names if len(names) == 1 else [n for n in names if min(n) < " "]
             for name in alone:
                 await call(fs, "delete_object", **address(name))
-                pulse.beat()
+                activity.note()
             keys = [{"Key": address(name)["Key"]} for name in names if name not in alone]
             if not keys:
                 return {}
@@ -155,9 +155,9 @@ def _key_failures(bucket: str, reply: Mapping[str, Any]) -> Iterator[tuple[str, 
             yield f"{bucket}/{item['Key']}", error
 
 
-async def _get(fs: Any, pulse: Pulse, **arguments: Any) -> bytes:
+async def _get(fs: Any, activity: Activity, **arguments: Any) -> bytes:
     body = (await call(fs, "get_object", **arguments))["Body"]
     try:
-        return await receive(body.read, pulse)
+        return await receive(body.read, activity)
     finally:
         body.close()

@@ -9,12 +9,12 @@ from typing import Any
 
 from tfenv.errors import AbortedError, NotFoundError, OutOfRangeError, PermissionDeniedError
 from tfenv.fs._fsspec.cloud import Parts, expecting
-from tfenv.fs._fsspec.requests import Pulse, Request, Requests
+from tfenv.fs._fsspec.requests import Activity, Request, Requests
 from tfenv.fs._fsspec.s3.calls import address, call, sender
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.store import Condition, Expect, Object
 
-# The slowest that a server is expected to copy, and to join parts.
+# A server is expected to copy, and to join parts, at least this fast.
 COPY_BYTES_PER_SECOND = 16 << 20
 _JOIN_BYTES_PER_SECOND = 256 << 20
 
@@ -59,7 +59,7 @@ class S3Upload:
 
     def copy_from(self, source: Object, progress: Progress) -> None:
         """Begin with a large object's bytes, which the server copies by itself."""
-        # Equal parts, since only the very last may be small; and enough left for appending.
+        # Parts are equal, since only a final one may be small, and few, so appends have room.
         count = min(-(-source.length // _COPY_PART_BYTES), _MAX_PARTS // 5)
         ends = [source.length * number // count for number in range(count + 1)]
         for number in range(count):
@@ -149,18 +149,18 @@ class S3Upload:
                 return reply
         return None
 
-    async def _discard_uploads(self, fs: Any, pulse: Pulse) -> None:
+    async def _discard_uploads(self, fs: Any, activity: Activity) -> None:
         async def discard(upload_id: str) -> None:
             with contextlib.suppress(fs.s3.exceptions.NoSuchUpload):
                 await call(fs, "abort_multipart_upload", **self._address, UploadId=upload_id)
-            pulse.beat()
+            activity.note()
 
         if self._upload_id is not None:
             await discard(self._upload_id)
         if not self._lost_creations:
             return
-        # A lost reply began an upload whose id never arrived. It is one without parts: a live
-        # writer sends its first at once, and at worst would get an error.
+        # A request whose reply was lost may have begun an upload with an unknown id. It is taken
+        # to be any that has no parts, since a live writer sends its first part at once.
         bucket, key = self._address["Bucket"], self._address["Key"]
         listing = await call(fs, "list_multipart_uploads", Bucket=bucket, Prefix=key)
         for upload in listing.get("Uploads", []):

@@ -13,7 +13,7 @@ from tfenv.fs._fsspec.client import PerProcess
 from tfenv.fs._fsspec.sftp.session import Client, Session, read_attributes
 from tfenv.fs._ops.atomic import naming
 
-_BLOCK_BYTES = 1 << 15  # The most that every server must accept in one request.
+_BLOCK_BYTES = 1 << 15  # Every server must accept this much in one request.
 _TURN_BYTES = 1 << 20  # After this much, other threads get the connection.
 _offset = protocol.int64
 
@@ -63,7 +63,7 @@ class SftpReader:
                 requests = [(handle, _offset(at), length) for at, length in spans]
                 replies = client.pipeline(protocol.CMD_READ, requests)
             for (at, _), reply in zip(spans, replies, strict=True):
-                if at != offset:  # A short block: ask again from where it ended.
+                if at != offset:  # The last block was short, so the rest is asked for again.
                     break
                 pieces.append(reply.get_binary() if reply else b"")
                 if not pieces[-1]:
@@ -95,7 +95,7 @@ class SftpWriter:
             self._client, self._handle = client, open_handle(client, remote, flags, permissions)
             if flags & protocol.SFTP_FLAG_APPEND:
                 self._length = stat_handle(client, self._handle).st_size
-            if permissions is not None:  # The server's umask has narrowed them.
+            if permissions is not None:  # The server's umask may have cleared some bits.
                 with contextlib.suppress(UnimplementedError, PermissionError):
                     client.chmod(remote, permissions)
 
@@ -123,7 +123,7 @@ class SftpWriter:
         return self._length
 
     def sync(self) -> None:
-        with contextlib.suppress(UnimplementedError):  # `fs_info` promises no durability here.
+        with contextlib.suppress(UnimplementedError):  # Not every server has this extension.
             self._send(protocol.CMD_EXTENDED, [("fsync@openssh.com", self._handle)])
 
     def close(self) -> None:

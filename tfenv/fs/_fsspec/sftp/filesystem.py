@@ -87,7 +87,7 @@ class SftpFileSystem(FileSystem):
             listing = self._run(path, Client.entries)
         entries = []
         for name, mode in listing:
-            if "/" in name or not name:  # Joined to a path, it would lead outside the directory.
+            if "/" in name or not name:  # Such a name would lead outside the directory.
                 raise UnknownError(f"The server listed the name {name!r}", filename=path)
             is_link = stat.S_ISLNK(mode)
             if is_link:
@@ -120,7 +120,7 @@ class SftpFileSystem(FileSystem):
         )
         if not overwrite:
             onto_directory = onto_file = errno.EEXIST
-            # The protocol's plain rename must refuse, but not every server's does.
+            # The protocol's rename should refuse a taken name, but some servers replace it.
             if self._mode(dst, Client.lstat):
                 raise from_errno(errno.EEXIST, dst)
         with (
@@ -130,7 +130,7 @@ class SftpFileSystem(FileSystem):
             (client.posix_rename if overwrite else client.rename)(old, new)
 
     def sync_dir(self, path: str) -> None:
-        # The protocol has no such request.
+        # SFTP has no request to sync a directory, so only the path is checked.
         if not self.stat(path).is_directory:
             raise from_errno(errno.ENOTDIR, path)
 
@@ -168,7 +168,7 @@ class SftpFileSystem(FileSystem):
         server, remote = self._split(path)
         authority = _paths.split_scheme(server)[1]
         if server == path and not authority and self._scheme == "sftp":
-            # A name joined to this would be taken for a host.
+            # A name joined to a bare `sftp://` would be taken for a host.
             raise InvalidArgumentError("The URL names no host; the default host's root is sftp:///")
         if authority not in self._sessions:
             options = {**self._options, **_parse_authority(authority)}

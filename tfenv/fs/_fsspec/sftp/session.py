@@ -30,7 +30,7 @@ _ERRNO_OF_STATUS = {
 }
 # The protocol has one code for most failures, but some servers send the system's words with it.
 _ERRNO_OF_WORDS = {os.strerror(number): number for number in errno.errorcode}
-_ERRNO_OF_WORDS["Bad message"] = errno.EINVAL  # What OpenSSH says of a name that is too long.
+_ERRNO_OF_WORDS["Bad message"] = errno.EINVAL  # OpenSSH says this of a name that is too long.
 
 
 def _read_name(message: Any) -> str:
@@ -86,7 +86,7 @@ class Client(paramiko.SFTPClient):
                     self._convert_status(message)
         return [None if kind == protocol.CMD_STATUS else message for kind, message in replies]
 
-    # paramiko's own versions of these fail on a name that is not UTF-8.
+    # paramiko's own versions of the next three methods fail on a name that is not UTF-8.
 
     def entries(self, path: bytes) -> list[tuple[str, int]]:
         """Return each name in a directory, with its mode."""
@@ -191,7 +191,7 @@ class Session:
                 yield self._connected(stall_seconds)
             self._turns += 1
         except BaseException as error:
-            # Only after a refusal is the conversation known to be in step.
+            # After any error but a refusal, a reply may be unread, so the connection is dropped.
             lost = isinstance(error, errors.UnavailableError | errors.DeadlineExceededError)
             if self._fs is not None and (lost or not isinstance(error, OpError)):
                 self._fs = None
