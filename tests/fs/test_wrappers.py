@@ -3,6 +3,7 @@
 import errno
 import http.server
 import itertools
+import math
 import pickle
 import random
 
@@ -187,6 +188,15 @@ def test_a_change_under_one_spelling_shows_under_all(fake_env):
         assert {env.stat(path).length for path in spellings} == {len(written)}
     env.rename_file("/tmp/./d", "/tmp/moved")
     assert not any(map(env.file_exists, spellings))
+
+
+def test_a_cache_with_no_limits_keeps_nothing_of_what_has_changed(fake_env):
+    fs = CachingFileSystem(fake_env.get_file_system("file"), max_age=math.inf, max_entries=0)
+    fake_env.register_file_system("file", fs)
+    for length in range(20):
+        fake_env.write_file("/tmp/f", bytes(length))
+        assert len(fake_env.read_file("/tmp//f")) == fake_env.stat("/tmp/f").length == length
+    assert (len(fs._stats), len(fs._files)) == (1, 1)
 
 
 def test_cached_reader_never_mixes_versions(fake_env):

@@ -33,6 +33,7 @@ class _Spellings:
 
     def __init__(self, tidied: str) -> None:
         self.tidied = tidied
+        self.paths: set[str] = set()
 
 
 _Key = tuple[_Spellings, str]
@@ -85,7 +86,7 @@ class CachingFileSystem(Interceptor):
             "clock": clock,
         }
         self._block_size = min(block_size, max_bytes)
-        # Cache keys hold these values, so removing one here makes its entries unreachable.
+        # Cache keys hold these values, so a lookup that races a change stores under a dead key.
         self._spellings = weakref.WeakValueDictionary[str, _Spellings]()
         self._stats = ExpiringLRUCache[_Key, FileStatistics](max_age, max_entries, clock=clock)
         self._files = ExpiringLRUCache[_Key, _CachedFile](max_age, max_entries, clock=clock)
@@ -100,15 +101,19 @@ class CachingFileSystem(Interceptor):
         tidied = _tidied(path)
         spellings = self._spellings.setdefault(tidied, _Spellings(tidied))
         is_relative = not os.path.isabs(path) and not _paths.scheme_of(path)
-        return spellings, os.path.join(os.getcwd(), path) if is_relative else path
+        spellings.paths.add(path := os.path.join(os.getcwd(), path) if is_relative else path)
+        return spellings, path
 
     def _forget(self, path: str, *, and_below: bool = False) -> None:
         tidied = _tidied(path)
-        self._spellings.pop(tidied, None)
         # `valuerefs` copies the values in one step, so it is safe while other threads add some.
-        for reference in self._spellings.valuerefs() if and_below else ():
-            if (each := reference()) and each.tidied.startswith(_paths.join(tidied, "")):
-                self._spellings.pop(each.tidied, None)
+        others = [reference() for reference in self._spellings.valuerefs()] if and_below else []
+        below = [each.tidied for each in others if each and each.tidied.startswith(tidied + "/")]
+        for name in [tidied, *below]:
+            if spellings := self._spellings.pop(name, None):
+                for key in [(spellings, each) for each in list(spellings.paths)]:
+                    self._stats.delete(key)
+                    self._files.delete(key)
 
     def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
         try:
