@@ -6,6 +6,7 @@ import pytest
 from tfenv import Env, ThreadOptions
 from tfenv.cache import ExpiringLRUCache, cached
 from tfenv.errors import InvalidArgumentError
+from tfenv.fs import CachingFileSystem
 from tfenv.testing import FakeClock, FakeEnv, explore, simulate
 
 
@@ -58,6 +59,10 @@ def wait_for_sleepers(count):
     FakeClock().wait_for_sleepers(count)
 
 
+def cache_files(**settings):
+    CachingFileSystem(FakeEnv().get_file_system("file"), **settings)
+
+
 def explore_nothing(**settings):
     explore(lambda env: None, **{"runs": 1, **settings})
 
@@ -82,6 +87,8 @@ def simulate_nothing(max_steps):
         (use_cache, "max_size", 2),
         (measure_value, "size", 2),
         (decorate, "max_entries", 2),
+        (cache_files, "block_size", 2),
+        (cache_files, "max_bytes", 2),
         (FakeEnv, "cpu_count", 2),
         (FakeEnv, "memory_limit", 2),
         (mount, "capacity", 2),

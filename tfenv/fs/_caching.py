@@ -10,9 +10,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, final
 
+from tfenv._checks import whole_number
 from tfenv.cache import ExpiringLRUCache
 from tfenv.clock import Clock, Duration
-from tfenv.errors import AbortedError, InvalidArgumentError
+from tfenv.errors import AbortedError
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import Interceptor
 from tfenv.fs._interface import FileStatistics, FileSystem, Reader
@@ -73,11 +74,8 @@ class CachingFileSystem(Interceptor):
         clock: Clock | None = None,
     ) -> None:
         super().__init__(fs)
-        if block_size <= 0 or max_bytes < 0:
-            raise InvalidArgumentError(
-                f"block_size must be positive and max_bytes not negative,"
-                f" but they are {block_size} and {max_bytes}"
-            )
+        block_size = whole_number(block_size, "block_size", at_least=1)
+        max_bytes = whole_number(max_bytes, "max_bytes", at_least=0)
         self._settings: dict[str, Any] = {
             "max_age": max_age,
             "max_entries": max_entries,

@@ -148,7 +148,7 @@ class Faults:
         self._fire(due, "before", paths[0])
         if begin and any(fault._when == "partway" for fault in due):
             effect = begin()
-        self._fire(due, "partway", paths[0])
+        self._fire(due, "partway", paths[-1 if begin else 0])  # A rename ends at its source.
         result = effect()
         try:
             self._fire(due, "after", paths[0])
