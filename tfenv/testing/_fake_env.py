@@ -14,10 +14,10 @@ from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._paths import PathLike
 from tfenv.host import Host
+from tfenv.testing._crash.journal import Image
 from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.faults import Faults
-from tfenv.testing._disk.journal import Image
 from tfenv.testing._disk.nodes import Directory, Mount
 from tfenv.testing._fake_clock import FakeClock
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.testing.disk.helpers import append, contents, populate, random_step, write_synced
 from tfenv.testing import FakeEnv, simulate
-from tfenv.testing._disk import ledger
+from tfenv.testing._crash import ordering
 
 
 def test_bytes_and_names_become_durable_separately(fake_env):
@@ -100,7 +100,7 @@ def test_in_the_simulator_the_restarted_machine_stays_on_its_clock():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_forgetting_passing_files_loses_nothing(seed, monkeypatch):
-    monkeypatch.setattr(ledger, "_LEAST_WORTH_COMPACTING", 1)
+    monkeypatch.setattr(ordering, "_LEAST_WORTH_COMPACTING", 1)
     env, chance = FakeEnv(), random.Random(seed)
     populate(env, "/w")
     for _ in range(4):

@@ -13,7 +13,7 @@ from tests.support.namespace import ROOT
 from tests.testing.disk.helpers import append, contents, populate, random_step, write_synced
 from tfenv import errors
 from tfenv.testing import FakeEnv
-from tfenv.testing._disk.search import Search
+from tfenv.testing._crash.sampling import Search
 
 
 def disks(run, top="/tmp", **options):

@@ -9,7 +9,7 @@ import threading
 
 from tfenv.clock import Clock
 from tfenv.errors import FailedPreconditionError, from_errno
-from tfenv.testing._disk.journal import (
+from tfenv.testing._crash.journal import (
     Edited,
     FileSynced,
     Image,
@@ -18,7 +18,7 @@ from tfenv.testing._disk.journal import (
     Published,
     Renamed,
 )
-from tfenv.testing._disk.ledger import Ledger, anchors_of
+from tfenv.testing._crash.ordering import Ledger, anchors_of
 from tfenv.testing._disk.nodes import Directory, File, Mount, Move, Node, Slot, Volume
 
 LOCAL_ROOT = ""

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, final
 
 from tfenv._checks import whole_number
 from tfenv.errors import FailedPreconditionError
-from tfenv.testing._disk.cuts import Cut, Outcome
+from tfenv.testing._crash.cuts import Cut, Outcome
+from tfenv.testing._crash.journal import Image, Marked
+from tfenv.testing._crash.report import Report
+from tfenv.testing._crash.sampling import Search
+from tfenv.testing._crash.tearing import LOST
 from tfenv.testing._disk.disk import Disk
-from tfenv.testing._disk.journal import Image, Marked
-from tfenv.testing._disk.report import Report
-from tfenv.testing._disk.search import Search
-from tfenv.testing._disk.tearing import LOST
 
 if TYPE_CHECKING:
     from tfenv.testing._fake_env import FakeEnv

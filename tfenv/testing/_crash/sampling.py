@@ -10,9 +10,9 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
 
-from tfenv.testing._disk.cuts import Cut, Outcome
-from tfenv.testing._disk.journal import Edited, Renamed
-from tfenv.testing._disk.tearing import LOST, Damages, Unsynced, tears
+from tfenv.testing._crash.cuts import Cut, Outcome
+from tfenv.testing._crash.journal import Edited, Renamed
+from tfenv.testing._crash.tearing import LOST, Damages, Unsynced, tears
 
 # After this many repeats in a row, drawing at a cut gives way to listing what is left of it.
 _REPEATS_PER_CUT = 8

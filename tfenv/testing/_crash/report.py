@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tfenv._text import printable
 from tfenv.errors import redact
-from tfenv.testing._disk.journal import (
+from tfenv.testing._crash.journal import (
     Edited,
     FileSynced,
     NamesSynced,
@@ -17,7 +17,7 @@ from tfenv.testing._disk.journal import (
     Site,
     Step,
 )
-from tfenv.testing._disk.tearing import LOST, Damage, Damages
+from tfenv.testing._crash.tearing import LOST, Damage, Damages
 
 _MOST_LOSSES_SHOWN = 12
 

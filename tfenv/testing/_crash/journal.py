@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
-from tfenv.testing._disk.ledger import Promise
+from tfenv.testing._crash.ordering import Promise
 from tfenv.testing._disk.nodes import Content, Directory, File, Mount, Move, Node
 
 

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfenv.testing._disk.journal import Edited
+from tfenv.testing._crash.journal import Edited
 from tfenv.testing._disk.nodes import overlay
 
 _BLOCK_BYTES = 4096

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tfenv.testing._disk.journal import (
+from tfenv.testing._crash.journal import (
     Edited,
     FileSynced,
     Image,
@@ -15,9 +15,9 @@ from tfenv.testing._disk.journal import (
     Published,
     Renamed,
 )
-from tfenv.testing._disk.ledger import Promise
+from tfenv.testing._crash.ordering import Promise
+from tfenv.testing._crash.tearing import LOST, Damages, Unsynced
 from tfenv.testing._disk.nodes import Content, Directory, File, Mount, Move, Node
-from tfenv.testing._disk.tearing import LOST, Damages, Unsynced
 
 Entries = dict[Directory, dict[str, Node]]
 
