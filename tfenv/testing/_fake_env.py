@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn, cast, final
+from typing import NoReturn, cast, final
 
 from tfenv._checks import check_seed, whole_number
 from tfenv.clock import Clock, Duration
@@ -14,15 +14,13 @@ from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._paths import PathLike
 from tfenv.host import Host
-from tfenv.testing._crash.journal import Image
+from tfenv.testing._crash.snapshots import Snapshot
 from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.nodes import Directory, Mount
+from tfenv.testing._disk.recording import Recording
 from tfenv.testing._fake_clock import FakeClock
-
-if TYPE_CHECKING:
-    from tfenv.testing._disk.recording import Recording
 
 _TEMP_DIRECTORY = "/tmp"
 
@@ -50,7 +48,7 @@ class _FakeHost(Host):
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
     def rebooted(self) -> _FakeHost:
-        # With a new seed, or it would repeat the names of temporaries that the crash left.
+        # The new host gets a new seed, or it would repeat the names of leftover temporaries.
         return _FakeHost(self.seed + "+", self._cpu_count, self._memory_limit)
 
 
@@ -82,40 +80,30 @@ class FakeEnv(Env):
 
     @classmethod
     def _on_clock(cls, clock: Clock, *, seed: int) -> FakeEnv:
-        """Make one on a clock with `FakeClock`'s methods, which outlasts its crashes."""
-        env = cls.__new__(cls)
-        env._boot(clock, _FakeHost(str(seed), 4, None), shares_clock=True)
-        return env
+        """Make one on the simulator's clock, which its restarted machines share with it."""
+        return cls.__new__(cls)._boot(clock, _FakeHost(str(seed), 4, None))
 
     def _boot(
-        self,
-        clock: Clock,
-        host: _FakeHost,
-        image: Image | None = None,
-        *,
-        shares_clock: bool = False,
-    ) -> None:
-        self._shares_clock = shares_clock
+        self, clock: Clock, host: _FakeHost, saved: tuple[Snapshot, list[Mount]] | None = None
+    ) -> FakeEnv:
         self._disk = disk = Disk(clock)
-        if image:
-            disk.load(image)
+        if saved:
+            disk.load(*saved)
         else:
             root = disk.root(LOCAL_ROOT, "ext4")
             temp = Directory(root.volume, root, _TEMP_DIRECTORY[1:], disk.now())
-            temp.was_durable = True
-            root.entries[temp.name] = root.durable[temp.name] = temp
+            disk.model.existed((root, temp.name), temp)
         self._faults = Faults(disk.lock, clock, host.seed)
         self._backends = FakeBackends(disk, self._faults, clock, host.unique_token)
         self._assemble(clock, host, self._backends)
+        return self
 
-    def _reboot(self, image: Image, now_nanos: int) -> FakeEnv:
-        clock = self.clock
-        if not self._shares_clock:
+    def _reboot(self, snapshot: Snapshot, mounts: list[Mount], now_nanos: int) -> FakeEnv:
+        clock = self._clock
+        if type(clock) is FakeClock:  # Any other clock is the simulator's, which all Envs share.
             clock = FakeClock(stall_timeout=clock.stall_timeout)
             clock._step_wall_nanos(now_nanos)
-        env = FakeEnv.__new__(FakeEnv)
-        env._boot(clock, self._host.rebooted(), image, shares_clock=self._shares_clock)
-        return env
+        return FakeEnv.__new__(FakeEnv)._boot(clock, self._host.rebooted(), (snapshot, mounts))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A FakeEnv cannot be pickled or copied: its disk is in this process alone")
@@ -182,16 +170,15 @@ class FakeEnv(Env):
         unharmed, and neither sees the other's later changes.
         """
         with self._disk.lock:
-            return self._reboot(self._disk.durable_image(), self.now_nanos())
+            mounts = [*self._disk.mounts().values()]
+            return self._reboot(self._disk.model.durable_snapshot(), mounts, self.now_nanos())
 
     @contextlib.contextmanager
-    def record(self) -> Iterator[Recording]:
+    def record(self) -> Iterator[Recording[FakeEnv]]:
         """Record a `with` block, on all threads, to list what any power cut in it could leave.
 
         All that exists when it begins becomes durable. Recordings of one Env cannot overlap.
         """
-        from tfenv.testing._disk.recording import Recording
-
         recording = Recording(self._disk, self._reboot, self._host.seed)
         try:
             yield recording

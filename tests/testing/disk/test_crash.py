@@ -105,7 +105,7 @@ def test_forgetting_passing_files_loses_nothing(seed, monkeypatch):
     populate(env, "/w")
     for _ in range(4):
         for _ in range(40):
-            env._disk._ledger._compact_at = 0
+            env._disk.model._pending._compact_at = 0
             random_step(
                 env, "/w", chance, "write rename rename move delete mkdir rmdir " * 3 + "sync_dir"
             )

@@ -13,7 +13,7 @@ from tests.support.namespace import ROOT
 from tests.testing.disk.helpers import append, contents, populate, random_step, write_synced
 from tfenv import errors
 from tfenv.testing import FakeEnv
-from tfenv.testing._crash.sampling import Search
+from tfenv.testing._crash.sampling import StateSampler
 
 
 def disks(run, top="/tmp", **options):
@@ -301,7 +301,7 @@ def test_the_listing_alone_finds_all_that_chance_does(seed, kind, monkeypatch):
             random_step(env, "/w", chance)
     everything = set(map(frozen, disks(run, "/w", limit=50_000)))
     for stage in ("_plain", "_drawn"):
-        monkeypatch.setattr(Search, stage, lambda self: ())
+        monkeypatch.setattr(StateSampler, stage, lambda self: ())
     assert set(map(frozen, disks(run, "/w", limit=50_000))) == everything
 
 

@@ -1,94 +1,84 @@
-"""A power cut at one step of a recording: what is durable there, and what is at risk."""
+"""A power cut after one operation of a journal: what is durable there, and what is at risk."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tfenv.testing._crash.journal import (
-    Edited,
-    FileSynced,
-    Image,
-    Journal,
-    Marked,
-    NamesSynced,
-    Published,
-    Renamed,
-)
-from tfenv.testing._crash.ordering import Promise
+from tfenv.testing._crash.inodes import FileInode, Inode, NameChange, NameChanges
+from tfenv.testing._crash.journal import Edited, FileSynced, Journal, Marked, NameChanged, Settled
+from tfenv.testing._crash.ordering import ConditionalSync
+from tfenv.testing._crash.report import Report
+from tfenv.testing._crash.snapshots import FileSnapshot, Snapshot, SurvivingNames
 from tfenv.testing._crash.tearing import LOST, Damages, Unsynced
-from tfenv.testing._disk.nodes import Content, Directory, File, Mount, Move, Node
-
-Entries = dict[Directory, dict[str, Node]]
 
 
-class Tree(NamedTuple):
-    """The names that survive one choice of lost changes.
+class State(NamedTuple):
+    """One thing that a power cut could leave. `time` is that of the last operation before it."""
 
-    `outline` spells them out in a fixed order, and `files` are all the files among them.
-    """
-
-    lost: Collection[Move]
-    entries: Entries
-    outline: list[str | int]
-    files: list[File]
+    snapshot: Snapshot
+    marks: tuple[object, ...]
+    time: int
+    report: Report
 
 
-class Outcome(NamedTuple):
-    """One disk that a cut can leave. It is valid until the cut moves on."""
+class NameLoss(NamedTuple):
+    """Changes of names that a cut may lose together, and the names that are left if it does."""
 
-    cut: Cut
-    tree: Tree
+    lost: Collection[NameChange]
+    names: SurvivingNames
+
+
+class Candidate(NamedTuple):
+    """A state that is not built yet, since it may be a repeat. It is valid until the cut moves."""
+
+    cut: PowerCut
+    loss: NameLoss
     damages: Damages
-    contents: dict[File, Content]
+    contents: dict[FileInode, FileSnapshot]
 
     def fingerprint(self) -> int:
-        data = [self.contents[file].data for file in self.tree.files]
-        return hash((len(self.cut.marks), *self.tree.outline, *data))
+        data = [self.contents[file].data for file in self.loss.names.files]
+        return hash((len(self.cut.marks), *self.loss.names.outline, *data))
 
-    def image(self) -> Image:
-        cut = self.cut
-        return Image(
-            cut.roots, cut.mounts, self.tree.entries.__getitem__, self.contents.__getitem__
-        )
-
-    def lost_steps(self) -> list[int]:
-        return [self.cut.moves[move] for move in self.tree.lost]
+    def state(self) -> State:
+        cut, marks = self.cut, tuple(self.cut.marks)
+        damages = {cut.changes[change]: LOST for change in self.loss.lost} | self.damages
+        report = Report(cut.operations, cut.number, damages, marks)
+        snapshot = self.loss.names.snapshot(self.contents.__getitem__)
+        return State(snapshot, marks, cut.operations[cut.number].time, report)
 
 
-class Cut:
-    """Moves forward through a journal. `number` is the last step that was taken."""
+class PowerCut:
+    """Moves forward through a journal. `number` is that of the last operation before the cut."""
 
-    def __init__(
-        self, journal: Journal, roots: dict[str, Directory], mounts: dict[Directory, Mount]
-    ) -> None:
-        self.journal = journal
-        self.roots = roots
-        self.mounts = mounts
+    def __init__(self, journal: Journal) -> None:
+        self.operations = journal.operations
         self.number = -1
         self.marks: list[object] = []
-        self.moves: dict[Move, int] = {}  # The changes of names at risk, with their steps.
-        self.unsynced: dict[File, Unsynced] = {}
-        self._needs: dict[Move, tuple[Move, ...]] = {}
-        self._half_renames: dict[Node | None, Move] = {}  # Removals of an old name, on Btrfs.
-        self._promises: list[Promise] = []
-        self._entries = {directory: dict(names) for directory, names in journal.entries.items()}
+        self.changes: dict[NameChange, int] = {}  # Each change at risk maps to its operation.
+        self.unsynced: dict[FileInode, Unsynced] = {}
+        self._mount_points = journal.mount_points
+        self._needs: dict[NameChange, NameChanges] = {}
+        self._old_name_removals: dict[Inode | None, NameChange] = {}  # Only Btrfs has these.
+        self._conditional_syncs: list[ConditionalSync] = []
+        self._tree = defaultdict(dict, {d: dict(names) for d, names in journal.tree.items()})
         self._contents = dict(journal.contents)
-        self._given_up: set[int] = set()  # The writes of failed syncs.
-        self._volatile = {point for point, mount in mounts.items() if mount.is_volatile}
+        self._given_up: set[int] = set()  # A sync failed after these writes, so none can save them.
 
     def advance_to(self, number: int) -> None:
         while self.number < number:
             self.number += 1
-            match self.journal.steps[self.number].effect:
-                case Renamed(move, needs) if not move.node.volume.mount.is_volatile:
-                    self._add_move(move, needs)
-                case Published(move):
-                    self._settle(move)
-                case NamesSynced(moves, promise):
-                    for move in moves:
-                        self._settle(move)
-                    self._promises += [promise] if promise else []
+            match self.operations[self.number].effect:
+                case NameChanged(change, needs) if not change.inode.device.is_volatile:
+                    self._put_at_risk(change, needs)
+                case Settled(changes, conditional):
+                    for change in changes:
+                        self.changes.pop(change, None)
+                        self._needs.pop(change, None)
+                        change.apply(self._tree.__getitem__)
+                    self._conditional_syncs += [conditional] if conditional else []
                 case Edited() as edit:
                     fresh = Unsynced(self._contents[edit.file].data, {}, [])
                     file = self.unsynced.setdefault(edit.file, fresh)
@@ -99,98 +89,71 @@ class Cut:
                 case Marked(value):
                     self.marks.append(value)
 
-    def tree(self, doomed: Collection[Move]) -> Tree:
-        """Lose these changes, with all that need them, unless a sync promised otherwise."""
-        lost = set(doomed)
-        for move, needs in self._needs.items() if lost else ():
+    def lose(self, changes: Collection[NameChange]) -> NameLoss:
+        """Lose these changes, with all that need them, except what a conditional sync saves."""
+        lost = set(changes)
+        for change, needs in self._needs.items() if lost else ():
             if needs and not lost.isdisjoint(needs):
-                lost.add(move)
-        while saved := self._promised_among(lost):
+                lost.add(change)
+        while lost and (saved := self._saved_among(lost)):
             while saved:
-                if (move := saved.pop()) in lost:
-                    lost.remove(move)
-                    saved += self._needs[move]
-        changed: Entries = {}
-        for move in self.moves:
-            if move not in lost:
-                for directory, _ in move.slots():
-                    if directory not in changed:
-                        changed[directory] = dict(self._entries.get(directory, ()))
-                _apply(move, changed)
-        return self._walk(lost, changed)
+                if (change := saved.pop()) in lost:
+                    lost.remove(change)
+                    saved += self._needs[change]
+        kept = [change for change in self.changes if change not in lost]
+        touched = {directory for change in kept for directory, _ in change.slots()}
+        tree = self._tree | {directory: dict(self._tree[directory]) for directory in touched}
+        for change in kept:
+            change.apply(tree.__getitem__)
+        return NameLoss(lost, SurvivingNames(self._mount_points, tree.__getitem__))
 
-    def each_tree(self) -> Iterator[Tree]:
-        """Yield the tree of every set of changes that may be lost together."""
-        moves = list(self.moves)
-        choices: list[tuple[int, frozenset[Move]]] = [(0, frozenset())]
+    def each_loss(self) -> Iterator[NameLoss]:
+        """Yield every set of changes that may be lost together."""
+        changes = list(self.changes)
+        choices: list[tuple[int, frozenset[NameChange]]] = [(0, frozenset())]
         while choices:
             decided, lost = choices.pop()
-            if decided == len(moves):
-                yield self.tree(lost)
+            if decided == len(changes):
+                yield self.lose(lost)
                 continue
-            choices.append((decided + 1, lost | {moves[decided]}))
-            if lost.isdisjoint(self._needs[moves[decided]]):
+            choices.append((decided + 1, lost | {changes[decided]}))
+            if lost.isdisjoint(self._needs[changes[decided]]):
                 choices.append((decided + 1, lost))
 
-    def at_risk_in(self, tree: Tree) -> list[Unsynced]:
-        return [self.unsynced[file] for file in dict.fromkeys(tree.files) if file in self.unsynced]
+    def at_risk_after(self, loss: NameLoss) -> list[Unsynced]:
+        """Return the unsynced edits of each file that still has a name."""
+        files = dict.fromkeys(loss.names.files)
+        return [self.unsynced[file] for file in files if file in self.unsynced]
 
-    def outcome(self, tree: Tree, damages: Damages) -> Outcome:
+    def candidate(self, loss: NameLoss, damages: Damages) -> Candidate:
         contents = {}
-        for file in tree.files:
-            content = self._contents[file]
+        for file in loss.names.files:
+            contents[file] = self._contents[file]
             if unsynced := self.unsynced.get(file):
                 kept = (n for n in reversed(unsynced.edits) if damages.get(n) is not LOST)
                 if last := next(kept, None):
-                    content = Content(unsynced.after(damages), self.journal.steps[last].time)
-            contents[file] = content
-        return Outcome(self, tree, damages, contents)
+                    contents[file] = self._content(file, unsynced.after(damages), last)
+        return Candidate(self, loss, damages, contents)
 
-    def _promised_among(self, lost: set[Move]) -> list[Move]:
-        return [
-            move
-            for anchors, moves in self._promises
-            if lost.isdisjoint(anchors)
-            for move in moves
-            if move in lost
-        ]
+    def _content(self, file: FileInode, data: bytes, last_edit: int) -> FileSnapshot:
+        return FileSnapshot(data, self.operations[last_edit].time, file.permissions)
 
-    def _walk(self, lost: set[Move], changed: Entries) -> Tree:
-        tree = Tree(lost, {}, [], [])
-        directories = [(root, False) for root in self.roots.values()]
-        for directory, is_volatile in directories:
-            if directory in self.mounts:
-                is_volatile = directory in self._volatile
-            entries = changed if directory in changed else self._entries
-            names = tree.entries[directory] = entries.get(directory, {})
-            for name in sorted(names):
-                node = names[name]
-                if is_volatile and not node.leads_to_any(self.mounts):
-                    continue
-                if isinstance(node, File):
-                    tree.outline.append(name)
-                    tree.files.append(node)
-                else:
-                    tree.outline.extend((1, name))
-                    directories.append((node, is_volatile))
-            tree.outline.append(2)
-        return tree
+    def _saved_among(self, lost: set[NameChange]) -> list[NameChange]:
+        holding = (sync for sync in self._conditional_syncs if lost.isdisjoint(sync.creations))
+        return [change for sync in holding for change in sync.changes if change in lost]
 
-    def _add_move(self, move: Move, needs: tuple[Move, ...]) -> None:
-        self.moves[move], self._needs[move] = self.number, needs
-        for node in (move.node, move.victim):
+    def _put_at_risk(self, change: NameChange, needs: NameChanges) -> None:
+        self.changes[change], self._needs[change] = self.number, needs
+        for inode in (change.inode, change.replaced):
             # Btrfs may skip a name that the file has left again, and still drop the one before.
-            if (half := self._half_renames.pop(node, None)) and half in self._needs:
-                self._needs[half] = tuple(n for n in self._needs[half] if n not in half.anchors)
-        if move.anchors and not move.target:
-            self._half_renames[move.node] = move
+            # So the removal of that older name no longer needs the skipped one.
+            if (removal := self._old_name_removals.pop(inode, None)) and removal in self._needs:
+                skipped = removal.reached_through
+                self._needs[removal] = tuple(n for n in self._needs[removal] if n not in skipped)
+        if change.reached_through and not change.target:
+            self._old_name_removals[change.inode] = change
 
-    def _settle(self, move: Move) -> None:
-        self.moves.pop(move, None)
-        self._needs.pop(move, None)
-        _apply(move, self._entries)
-
-    def _sync_file(self, file: File, *, succeeded: bool) -> None:
+    def _sync_file(self, file: FileInode, *, succeeded: bool) -> None:
         data, edits, at_risk = self.unsynced[file]
         if not succeeded:
             self._given_up.update(number for number in at_risk if edits[number].data)
@@ -198,19 +161,12 @@ class Cut:
         truncated_at = max((n for n, edit in edits.items() if edit.data is None), default=0)
         edits = {number: edit for number, edit in edits.items() if number >= truncated_at}
         at_risk = [number for number in edits if number in self._given_up]
-        # Whatever follows a write that is still at risk must stay on top of it.
+        # Edits after a write that is still at risk stay unmerged, so that they go on top of it.
         settled = {n: edits.pop(n) for n in list(edits) if not at_risk or n < at_risk[0]}
         if settled:
             data = Unsynced(data, settled, []).after({})
-            self._contents[file] = Content(data, self.journal.steps[max(settled)].time)
+            self._contents[file] = self._content(file, data, max(settled))
         if edits:
             self.unsynced[file] = Unsynced(data, edits, at_risk)
         else:
             del self.unsynced[file]
-
-
-def _apply(move: Move, entries: Entries) -> None:
-    if move.source:
-        entries.setdefault(move.source[0], {}).pop(move.source[1], None)
-    if move.target:
-        entries.setdefault(move.target[0], {})[move.target[1]] = move.node

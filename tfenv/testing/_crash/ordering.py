@@ -15,138 +15,150 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tfenv.testing._disk.nodes import Directory, Move, Node
+from tfenv.testing._crash.inodes import DirectoryInode, Inode, NameChange, NameChanges, Slot
 
 _LEAST_WORTH_COMPACTING = 2048
 
 
-class Promise(NamedTuple):
-    """A sync of a directory that may itself be lost: `moves` are kept if all `anchors` are."""
+class ConditionalSync(NamedTuple):
+    """A sync of a directory that may itself be lost: `changes` are kept if all `creations` are."""
 
-    anchors: tuple[Move, ...]
-    moves: tuple[Move, ...]
-
-
-class _Entry(NamedTuple):
-    number: int
-    needs: tuple[Move, ...]
+    creations: NameChanges
+    changes: NameChanges
 
 
-def anchors_of(directory: Directory) -> tuple[Move, ...]:
+def parts_of_rename(
+    inode: Inode, source: Slot, target: Slot, replaced: Inode | None
+) -> dict[NameChange, str]:
+    """Return the atomic changes that a rename is made of, each with the words that name it.
+
+    There is just one, except for a file on Btrfs, whose sync log holds single names.
+    """
+    crosses = source[0] is not target[0]
+    creations = _unsynced_creations(target[0]) if crosses else ()
+    if crosses and isinstance(inode, DirectoryInode):
+        creations += _unsynced_creations(source[0])
+    if isinstance(inode, DirectoryInode) or inode.device.fs_type != "btrfs":
+        return {NameChange(inode, source, target, replaced, creations): ""}
+    parts = {}
+    if replaced and inode.last_sync <= max(replaced.last_sync, target[0].last_sync * crosses):
+        parts[NameChange(replaced, target, None)] = "the removal of the replaced file in "
+        replaced = None
+    link = NameChange(inode, None, target, replaced, creations)
+    unlink = NameChange(inode, source, None, reached_through=(link,))
+    return parts | {link: "the new name in ", unlink: "the removal of the old name in "}
+
+
+def _unsynced_creations(directory: DirectoryInode) -> NameChanges:
     """Return the unsynced creations of a directory and its ancestors."""
-    return tuple(each.creation for each in directory.lineage() if each.creation)
+    return tuple(each.unsynced_creation for each in directory.lineage() if each.unsynced_creation)
 
 
-class Ledger:
-    """The unsynced changes of names on one disk. The disk's lock guards it."""
+class PendingNames:
+    """The unsynced changes of names on one machine, and the changes that each of them needs."""
 
     def __init__(self) -> None:
-        self._pending: dict[Move, _Entry] = {}
+        self._needs: dict[NameChange, NameChanges] = {}
         self._numbers = itertools.count()
-        self._promises: dict[tuple[Move, ...], list[Move]] = {}
-        self._promised: set[Move] = set()
-        self._last_directory_move: Move | None = None
+        # A conditional sync's changes wait here until all of its creations are durable.
+        self._waiting_for: dict[NameChanges, list[NameChange]] = {}
+        self._last_directory_move: NameChange | None = None
         self._compact_at = _LEAST_WORTH_COMPACTING
 
-    def add(self, move: Move) -> tuple[Move, ...]:
+    def add(self, change: NameChange) -> NameChanges:
         """Note a change, and return the changes that it needs."""
-        needs = [*move.anchors]
-        for directory, name in move.slots():
+        needs = [*change.reached_through]
+        for directory, name in change.slots():
             if name in directory.pending:
                 needs.append(directory.pending[name])
-            directory.pending[name] = move
-        removed = move.victim if move.target else move.node
-        if isinstance(removed, Directory):
+            directory.pending[name] = change
+        removed = change.replaced if change.target else change.inode
+        if isinstance(removed, DirectoryInode):
             needs += removed.pending.values()
-        if isinstance(move.node, Directory):
-            if not move.source:
-                move.node.creation = move
-            elif move.target and move.source[0] is not move.target[0]:
+        if isinstance(change.inode, DirectoryInode):
+            if not change.source:
+                change.inode.unsynced_creation = change
+            elif change.target and change.source[0] is not change.target[0]:
                 if self._last_directory_move:
                     needs.append(self._last_directory_move)
-                self._last_directory_move = move
-        entry = self._pending[move] = _Entry(next(self._numbers), tuple(needs))
-        return entry.needs
+                self._last_directory_move = change
+        change.number = next(self._numbers)
+        self._needs[change] = tuple(needs)
+        return self._needs[change]
 
-    def sync(self, directory: Directory) -> tuple[list[Move], Promise | None]:
-        """Return the changes that this sync makes durable, and those that it only promises.
+    def sync(self, directory: DirectoryInode) -> tuple[list[NameChange], ConditionalSync | None]:
+        """Return the changes that this sync makes durable, and those that must wait for another.
 
         Making a move into a new directory durable would make that directory durable too, and so
         hide that its parent was never synced.
         """
-        anchors = anchors_of(directory)
-        if not anchors:
-            return self.settle(directory.pending.values()), None
-        blocked = {*anchors}
-        ready, waiting = [], []
-        for move in self._with_needs(directory.pending.values()):
-            if move in blocked or not blocked.isdisjoint(self._pending[move].needs):
-                blocked.add(move)
-        for move in directory.pending.values():
-            if move not in blocked:
-                ready.append(move)
-            elif move not in self._promised:
-                waiting.append(move)
-        if waiting:
-            self._promises.setdefault(anchors, []).extend(waiting)
-            self._promised.update(waiting)
-        return self.settle(ready), Promise(anchors, tuple(waiting)) if waiting else None
+        unsynced = directory.pending.values()
+        if not (creations := _unsynced_creations(directory)):
+            return self.settle(unsynced), None
+        blocked = {*creations}
+        for change in self._with_needs(unsynced):
+            if not blocked.isdisjoint(self._needs[change]):
+                blocked.add(change)
+        ready = [each for each in unsynced if each not in blocked]
+        waiting = [each for each in unsynced if each in blocked and not each.is_waiting]
+        for change in waiting:
+            self._waiting_for.setdefault(creations, []).append(change)
+            change.is_waiting = True
+        return self.settle(ready), ConditionalSync(creations, tuple(waiting)) if waiting else None
 
-    def settle(self, moves: Iterable[Move]) -> list[Move]:
+    def settle(self, changes: Iterable[NameChange]) -> list[NameChange]:
         """Make these changes durable, with all that they need. Return them in a valid order."""
         settled = []
-        while due := self._with_needs(moves):
-            for move in due:
-                self._make_durable(move)
+        while due := self._with_needs(changes):
+            for change in due:
+                self._make_durable(change)
             settled += due
-            met = [key for key in self._promises if not any(m in self._pending for m in key)]
-            moves = [move for anchors in met for move in self._promises.pop(anchors)]
+            met = [each for each in self._waiting_for if self._needs.keys().isdisjoint(each)]
+            changes = [change for creations in met for change in self._waiting_for.pop(creations)]
         return settled
 
     def settle_all(self) -> None:
-        self.settle(self._pending)
+        self.settle(self._needs)
 
     def compact(self) -> None:
         """Forget files that came and went unsynced, so that a long run keeps its memory flat."""
-        if len(self._pending) < self._compact_at:
+        if len(self._needs) < self._compact_at:
             return
-        moves, self._pending, self._last_directory_move = list(self._pending), {}, None
-        lasting: set[Node | None] = set()
-        for move in reversed(moves):
-            if move.victim and move.victim.was_durable:
-                lasting.add(move.victim)
-            node = move.node
-            if node in lasting or node.is_linked or node.was_durable or move in self._promised:
-                lasting.update([node], [directory for directory, _ in move.slots()])
-            for directory, _ in move.slots():
+        changes, self._needs, self._last_directory_move = list(self._needs), {}, None
+        lasting: set[Inode | None] = set()
+        for change in reversed(changes):
+            if change.replaced and change.replaced.had_durable_name:
+                lasting.add(change.replaced)
+            inode, directories = change.inode, [directory for directory, _ in change.slots()]
+            if inode in lasting or inode.is_linked or inode.had_durable_name or change.is_waiting:
+                lasting.update([inode], directories)
+            for directory in directories:
                 directory.pending.clear()
-        for move in moves:
-            if move.node in lasting:
-                self.add(move)
-            elif move.victim and move.victim in lasting:
-                self.add(Move(move.victim, move.target, None))
-        self._compact_at = 2 * len(self._pending) + _LEAST_WORTH_COMPACTING
+        for change in changes:
+            if change.inode in lasting:
+                self.add(change)
+            elif change.replaced and change.replaced in lasting:
+                self.add(NameChange(change.replaced, change.target, None))
+        self._compact_at = 2 * len(self._needs) + _LEAST_WORTH_COMPACTING
 
-    def _with_needs(self, moves: Iterable[Move]) -> list[Move]:
-        found: dict[Move, int] = {}
-        unvisited = list(moves)
+    def _with_needs(self, changes: Iterable[NameChange]) -> list[NameChange]:
+        """Return the pending ones among these changes and all that they need, oldest first."""
+        found: dict[NameChange, int] = {}
+        unvisited = list(changes)
         while unvisited:
-            move = unvisited.pop()
-            if move not in found and (entry := self._pending.get(move)):
-                found[move] = entry.number
-                unvisited += entry.needs
+            change = unvisited.pop()
+            if change not in found and change in self._needs:
+                found[change] = change.number
+                unvisited += self._needs[change]
         return sorted(found, key=found.__getitem__)
 
-    def _make_durable(self, move: Move) -> None:
-        del self._pending[move]
-        self._promised.discard(move)
-        if move.source:
-            move.source[0].durable.pop(move.source[1], None)
-        if move.target:
-            move.target[0].durable[move.target[1]] = move.node
-            move.node.was_durable = True
-        for directory, name in move.slots():
-            if directory.pending.get(name) is move:
+    def _make_durable(self, change: NameChange) -> None:
+        del self._needs[change]
+        change.apply(lambda directory: directory.durable)
+        if change.target:
+            change.inode.had_durable_name = True
+        for directory, name in change.slots():
+            if directory.pending.get(name) is change:
                 del directory.pending[name]
-        if isinstance(move.node, Directory):
-            move.node.creation = None
+        if isinstance(change.inode, DirectoryInode):
+            change.inode.unsynced_creation = None

@@ -1,6 +1,6 @@
-"""The order in which a recording's outcomes are tried: plain ones, random ones, then the rest.
+"""The order in which a journal's states are tried: plain ones, random ones, then the rest.
 
-A small recording runs through all three. A large one reaches its limit on the way, with a sample
+A small journal runs through all three. A large one reaches its limit on the way, with a sample
 that is spread over all its cuts. Only fingerprints are remembered.
 """
 
@@ -8,51 +8,51 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from tfenv.testing._crash.cuts import Cut, Outcome
-from tfenv.testing._crash.journal import Edited, Renamed
-from tfenv.testing._crash.tearing import LOST, Damages, Unsynced, tears
+from tfenv.testing._crash.cuts import Candidate, NameLoss, PowerCut
+from tfenv.testing._crash.inodes import NameChanges
+from tfenv.testing._crash.journal import Edited, Journal, NameChanged
+from tfenv.testing._crash.tearing import LOST, Damages, tears
 
 # After this many repeats in a row, drawing at a cut gives way to listing what is left of it.
 _REPEATS_PER_CUT = 8
-# How many repeats, for each state of the limit, the listing may wade through.
+# The sampler gives up after this many repeats for each state of the limit, so that it always ends.
 _PATIENCE = 20
 _LEAST_PATIENCE = 50_000
 _MOST_DRAWS_PER_VISIT = 64
 
 
-class Search:
-    """Yields at most `limit` distinct outcomes, and then says if they were all there are."""
+class StateSampler:
+    """Yields at most `limit` distinct states of a journal, then says if they were all there are."""
 
-    def __init__(self, new_cut: Callable[[], Cut], steps: int, limit: int, seed: str) -> None:
+    def __init__(self, journal: Journal, limit: int, seed: str) -> None:
         self.is_exhaustive: bool | None = None
-        self._new_cut = new_cut
-        self._steps = steps
+        self._journal = journal
         self._limit = limit
         self._random = random.Random(seed)
         self._seen: set[int] = set()
-        self._repeats = 0  # Since the last new outcome.
+        self._repeats_in_a_row = 0
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def candidates(self) -> Iterator[Candidate]:
         patience = max(_PATIENCE * self._limit, _LEAST_PATIENCE)
-        for outcome in itertools.chain(self._plain(), self._drawn(), self._listed()):
-            fingerprint = outcome.fingerprint()
+        for candidate in itertools.chain(self._plain(), self._drawn(), self._listed()):
+            fingerprint = candidate.fingerprint()
             if fingerprint in self._seen:
-                self._repeats += 1
+                self._repeats_in_a_row += 1
                 patience -= 1
                 if patience > 0:
                     continue
             if len(self._seen) == self._limit or patience <= 0:
                 self.is_exhaustive = False
                 return
-            self._repeats = 0
+            self._repeats_in_a_row = 0
             self._seen.add(fingerprint)
-            yield outcome
+            yield candidate
         self.is_exhaustive = True
 
-    def _visit(self, numbers: Iterable[int]) -> Iterator[Cut]:
-        cut = self._new_cut()
+    def _visit(self, numbers: Iterable[int]) -> Iterator[PowerCut]:
+        cut = PowerCut(self._journal)
         for number in numbers:
             cut.advance_to(number)
             yield cut
@@ -63,48 +63,51 @@ class Search:
             return numbers
         return [*sorted(self._random.sample(numbers[:-1], max(count - 1, 0))), numbers[-1]]
 
-    def _plain(self) -> Iterator[Outcome]:
+    def _plain(self) -> Iterator[Candidate]:
         """Lose nothing, or everything, and then one thing. These are the easiest to read."""
-        numbers = self._spread(list(range(self._steps)), self._limit // 4)
+        numbers = self._spread(list(range(len(self._journal.operations))), self._limit // 4)
         for cut in self._visit(numbers):
-            yield cut.outcome(cut.tree(()), {})
-            tree = cut.tree(cut.moves)
-            at_risk = [number for file in cut.at_risk_in(tree) for number in file.at_risk]
-            yield cut.outcome(tree, dict.fromkeys(at_risk, LOST))
+            yield cut.candidate(cut.lose(()), {})
+            loss = cut.lose(cut.changes)
+            at_risk = [number for file in cut.at_risk_after(loss) for number in file.at_risk]
+            yield cut.candidate(loss, dict.fromkeys(at_risk, LOST))
         risks = sum(
-            len(cut.moves) + 8 * sum(len(file.at_risk) for file in cut.unsynced.values())
+            len(cut.changes) + 8 * sum(len(file.at_risk) for file in cut.unsynced.values())
             for cut in self._visit(numbers)
         )
         if risks <= self._limit // 2:
             for cut in self._visit(numbers):
                 yield from _single_losses(cut)
 
-    def _drawn(self) -> Iterator[Outcome]:
-        numbers = list(range(self._steps))
+    def _drawn(self) -> Iterator[Candidate]:
+        numbers = list(range(len(self._journal.operations)))
         while numbers:
             wanted = (self._limit - len(self._seen)) // 2 + 1
             draws = min(wanted // len(numbers) + 1, _MOST_DRAWS_PER_VISIT)
             spent = set()
             for cut in self._visit(self._spread(numbers, max(wanted, _MOST_DRAWS_PER_VISIT))):
                 found = len(self._seen)
-                self._repeats = 0
+                losses: dict[NameChanges, NameLoss] = {}  # Draws often lose the same names again.
+                self._repeats_in_a_row = 0
                 while len(self._seen) < found + draws:
-                    if self._repeats == _REPEATS_PER_CUT or not (cut.moves or cut.unsynced):
+                    is_certain = not (cut.changes or cut.unsynced)
+                    if is_certain or self._repeats_in_a_row == _REPEATS_PER_CUT:
                         spent.add(cut.number)
                         break
-                    yield self._draw(cut)
+                    yield self._draw(cut, losses)
             numbers = [number for number in numbers if number not in spent]
 
-    def _draw(self, cut: Cut) -> Outcome:
-        """Keep all up to some step and lose the rest, or lose each thing by chance."""
+    def _draw(self, cut: PowerCut, losses: dict[NameChanges, NameLoss]) -> Candidate:
+        """Keep all up to some operation and lose the rest, or lose each thing by chance."""
         chance = self._random.random
         if chance() < 0.25:
             horizon, odds = self._random.randint(0, cut.number), 0.0
         else:
             horizon, odds = cut.number, self._random.choice((0.5, 0.2, 1 / (cut.number + 1)))
-        tree = cut.tree([move for move, n in cut.moves.items() if n > horizon or chance() < odds])
+        changes = tuple([c for c, n in cut.changes.items() if n > horizon or chance() < odds])
+        loss = losses[changes] = losses.get(changes) or cut.lose(changes)
         damages: Damages = {}
-        for file in cut.at_risk_in(tree):
+        for file in cut.at_risk_after(loss):
             lost = [n for n in file.at_risk if n > horizon or chance() < odds]
             damages.update(dict.fromkeys(lost, LOST))
             if file.at_risk and chance() < 0.5:
@@ -113,33 +116,28 @@ class Search:
                 number = tail if chance() < 0.5 else self._random.choice(file.at_risk)
                 if ways := tears(file.edits[number]):
                     damages[number] = self._random.choice(ways)
-        return cut.outcome(tree, damages)
+        return cut.candidate(loss, damages)
 
-    def _listed(self) -> Iterator[Outcome]:
-        # A cut just before an unsynced change leaves nothing that one just after it cannot.
-        following = self._new_cut().journal.steps[1 : self._steps]
-        numbers = [
-            n for n, step in enumerate(following) if not isinstance(step.effect, Renamed | Edited)
-        ]
-        for cut in self._visit([*numbers, self._steps - 1]):
+    def _listed(self) -> Iterator[Candidate]:
+        # A cut just before an unsynced change is skipped, as the next cut has all of its states.
+        effects = enumerate(operation.effect for operation in self._journal.operations[1:])
+        numbers = [n for n, effect in effects if not isinstance(effect, NameChanged | Edited)]
+        for cut in self._visit([*numbers, len(self._journal.operations) - 1]):
             ways: dict[int, list[Damages]] = {}
-            for tree in cut.each_tree():
-                files = cut.at_risk_in(tree)
+            for loss in cut.each_loss():
+                files = cut.at_risk_after(loss)
                 for file in files:
                     if id(file) not in ways:
-                        ways[id(file)] = self._ways(file)
+                        ways[id(file)] = [*itertools.islice(file.each_distinct(), self._limit + 1)]
                 for choice in itertools.product(*(ways[id(file)] for file in files)):
-                    yield cut.outcome(tree, {n: each[n] for each in choice for n in each})
-
-    def _ways(self, file: Unsynced) -> list[Damages]:
-        return list(itertools.islice(file.each_distinct(), self._limit + 1))
+                    yield cut.candidate(loss, {n: each[n] for each in choice for n in each})
 
 
-def _single_losses(cut: Cut) -> Iterator[Outcome]:
-    for move in cut.moves:
-        yield cut.outcome(cut.tree([move]), {})
-    tree = cut.tree(())
-    for file in cut.at_risk_in(tree):
+def _single_losses(cut: PowerCut) -> Iterator[Candidate]:
+    for change in cut.changes:
+        yield cut.candidate(cut.lose([change]), {})
+    loss = cut.lose(())
+    for file in cut.at_risk_after(loss):
         for number in file.at_risk:
             for damage in (LOST, *tears(file.edits[number])):
-                yield cut.outcome(tree, {number: damage})
+                yield cut.candidate(loss, {number: damage})

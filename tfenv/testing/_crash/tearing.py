@@ -9,8 +9,8 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tfenv.testing._crash.inodes import overlay
 from tfenv.testing._crash.journal import Edited
-from tfenv.testing._disk.nodes import overlay
 
 _BLOCK_BYTES = 4096
 _MOST_BLOCK_BOUNDARIES = 8
@@ -26,12 +26,12 @@ class Damage(NamedTuple):
 
 LOST = Damage(0, 0, False)
 
-# By step number. An edit that is not there is kept whole.
+# The keys are the numbers of operations. An edit that is not among them is kept whole.
 Damages = dict[int, Damage]
 
 
 class Unsynced(NamedTuple):
-    """A file's durable bytes, and the later edits by step number, of which some are `at_risk`."""
+    """A file's durable bytes, and its later edits by operation, of which some are `at_risk`."""
 
     data: bytes
     edits: dict[int, Edited]
@@ -80,10 +80,10 @@ def _tears(offset: int, size: int) -> tuple[Damage, ...]:
     boundaries = range(_BLOCK_BYTES - offset, size, _BLOCK_BYTES)
     boundaries = boundaries[:: -(-len(boundaries) // _MOST_BLOCK_BOUNDARIES) or 1]
     splits = sorted({size // 2, *boundaries} - {0})
-    # One byte from each end tears a record even where the middle falls between two.
-    cuts = sorted({1, size - 1, *splits} - {0, size})
+    # A tear one byte from either end breaks a record even if the middle falls between two.
+    stops = sorted({1, size - 1, *splits} - {0, size})
     return (
-        *(Damage(at, size, False) for at in cuts),
+        *(Damage(at, size, False) for at in stops),
         *(Damage(at, size, True) for at in [0, *splits]),
         *(Damage(0, at, True) for at in splits),
         *(Damage(at, at + _BLOCK_BYTES, True) for at in boundaries if at + _BLOCK_BYTES < size),
@@ -99,4 +99,4 @@ def _apply(buffer: bytearray, edit: Edited, damage: Damage | None) -> None:
         overlay(buffer, edit.offset, edit.data[: damage.start])
         if damage.resizes:
             overlay(buffer, edit.offset + damage.end, edit.data[damage.end :])
-            del buffer[edit.length :]  # Where a truncation was lost, old bytes fill the new size.
+            del buffer[edit.length :]  # The new size holds even if an earlier truncation was lost.

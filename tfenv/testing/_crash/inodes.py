@@ -1,0 +1,146 @@
+"""Files and directories, each as a program sees it and as syncs have made it durable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+TYPES_IN_MEMORY = ("hugetlbfs", "memory", "ramfs", "tmpfs")
+
+
+@dataclass(eq=False)
+class Device:
+    """One mounted filesystem. Its type, such as "ext4", decides what a power cut does to it."""
+
+    fs_type: str
+
+    @property
+    def is_volatile(self) -> bool:
+        return self.fs_type in TYPES_IN_MEMORY
+
+
+def overlay(buffer: bytearray, offset: int, data: bytes | bytearray | memoryview) -> None:
+    """Write at `offset`, leaving zeros in any gap before it."""
+    if offset > len(buffer):
+        buffer += bytes(offset - len(buffer))
+    buffer[offset : offset + len(data)] = data
+
+
+class FileInode:
+    """A file, whatever its name. Its bytes stay one shared `bytes` until they are added to."""
+
+    def __init__(self, device: Device, data: bytes, mtime: int, permissions: int) -> None:
+        self.device = device
+        self.data: bytes | bytearray = data
+        self.mtime = mtime
+        self.permissions = permissions
+        self.is_linked = True
+        self.had_durable_name = False
+        self.last_sync = 0  # Syncs are numbered from 1, across all files and directories.
+        self.durable: bytes | bytearray = data
+        self.durable_mtime = mtime
+        self._dirty: list[tuple[int, int]] = []  # The next sync saves these ranges of bytes.
+        self._truncated = False
+
+    def write(self, offset: int, data: bytes, now: int) -> None:
+        end = offset + len(data)
+        if not self.data and not offset:
+            self.data = data
+        else:
+            if not isinstance(self.data, bytearray):
+                self.data = bytearray(self.data)
+            overlay(self.data, offset, data)
+        self.mtime = now
+        if self._dirty and self._dirty[-1][1] == offset:
+            offset = self._dirty.pop()[0]
+        self._dirty.append((offset, end))
+
+    def truncate(self, now: int) -> None:
+        self.data, self.mtime = b"", now
+        self._dirty, self._truncated = [], True
+
+    def sync(self) -> None:
+        if self._dirty == [(0, len(self.data))]:
+            self.durable = bytes(self.data)
+        elif self._dirty or self._truncated:
+            if self._truncated or not isinstance(self.durable, bytearray):
+                self.durable = bytearray(b"" if self._truncated else self.durable)
+            for start, end in self._dirty:
+                overlay(self.durable, start, self.data[start:end])
+        self._dirty, self._truncated, self.durable_mtime = [], False, self.mtime
+
+    def forget_unsynced(self) -> None:
+        """Keep any later sync from saving the writes so far, as Linux does after a failed one."""
+        self._dirty = []
+
+    def force_durable(self) -> None:
+        """Save every byte, even those that a failed sync gave up on."""
+        self._dirty = [(0, len(self.data))]
+        self.sync()
+
+
+class DirectoryInode:
+    """A directory. A root is its own parent, and its `name` begins every path below it."""
+
+    def __init__(self, device: Device, parent: Self | None, name: str, mtime: int) -> None:
+        self.device = device
+        self.parent: Self = parent or self
+        self.name = name
+        self.mtime = mtime
+        self.is_linked = True
+        self.had_durable_name = False
+        self.last_sync = 0
+        self.entries: Entries = {}
+        self.durable: Entries = {}
+        self.pending: dict[str, NameChange] = {}  # Each name maps to its last unsynced change.
+        self.unsynced_creation: NameChange | None = None
+
+    @property
+    def is_mount_point(self) -> bool:
+        return self.parent is self or self.device is not self.parent.device
+
+    def lineage(self) -> list[Self]:
+        """Return this directory and its ancestors, the root last."""
+        found = [self]
+        while found[-1].parent is not found[-1]:
+            found.append(found[-1].parent)
+        return found
+
+    def path(self) -> str:
+        return "/".join(each.name for each in reversed(self.lineage())) or "/"
+
+
+Inode = FileInode | DirectoryInode
+Entries = dict[str, Inode]
+Tree = dict[DirectoryInode, Entries]
+Slot = tuple[DirectoryInode, str]
+
+
+@dataclass(eq=False, slots=True)
+class NameChange:
+    """One atomic change of names: a creation has no `source`, and a deletion no `target`.
+
+    `replaced` is what `target` held. `reached_through` are the unsynced changes, such as the
+    creation of a directory, without which no path would lead to the inode after this change.
+    """
+
+    inode: Inode
+    source: Slot | None
+    target: Slot | None
+    replaced: Inode | None = None
+    reached_through: NameChanges = ()
+    number: int = 0  # `PendingNames` numbers the changes in the order that they were made.
+    is_waiting: bool = False  # `PendingNames` sets this once a conditional sync covers it.
+
+    def slots(self) -> list[Slot]:
+        return [*filter(None, (self.source, self.target))]
+
+    def apply(self, entries_of: Callable[[DirectoryInode], Entries]) -> None:
+        if self.source:
+            entries_of(self.source[0]).pop(self.source[1], None)
+        if self.target:
+            entries_of(self.target[0])[self.target[1]] = self.inode
+
+
+NameChanges = tuple[NameChange, ...]
