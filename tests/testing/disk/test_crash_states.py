@@ -138,6 +138,15 @@ def test_a_failed_sync_leaves_its_bytes_at_risk_for_good(fake_env):
     assert [data for mark, data in states if mark == "rewritten"] == [b"cd"]
 
 
+def test_a_file_that_was_deleted_before_the_block_may_still_be_written(fake_env):
+    with fake_env.new_writable_file("/tmp/scratch") as file:
+        fake_env.delete_file("/tmp/scratch")
+        with fake_env.record() as run:
+            file.append(b"data")
+            file.sync()
+    assert disks(run) == [{}]
+
+
 def test_states_are_private_and_outlast_later_changes(fake_env):
     with fake_env.record() as run:
         fake_env.write_file("/tmp/f", b"data")

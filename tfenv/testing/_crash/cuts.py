@@ -79,7 +79,8 @@ class PowerCut:
                         self._needs.pop(change, None)
                         change.apply(self._tree.__getitem__)
                     self._conditional_syncs += [conditional] if conditional else []
-                case Edited() as edit:
+                # A file that was deleted before the journal began is in no state, so it is skipped.
+                case Edited() as edit if edit.file in self._contents:
                     fresh = Unsynced(self._contents[edit.file].data, {}, [])
                     file = self.unsynced.setdefault(edit.file, fresh)
                     file.edits[self.number] = edit
