@@ -64,7 +64,7 @@ class Journal:
         self.tree: Tree = {}
         self.contents: dict[FileInode, FileSnapshot] = {}
         self.operations: list[Operation] = []
-        self.mount_points: MountPoints = {}  # These are filled in when the journal ends.
+        self.mount_points: MountPoints = {}  # The model lists the mounts when the journal ends.
         self._now, self._site = now, site
 
     def add(self, effect: Effect | None, text: str) -> None:

@@ -15,7 +15,7 @@ from tfenv.testing._crash.inodes import NameChanges
 from tfenv.testing._crash.journal import Edited, Journal, NameChanged
 from tfenv.testing._crash.tearing import LOST, Damages, tears
 
-# After this many repeats in a row, drawing at a cut gives way to listing what is left of it.
+# After this many repeats in a row, the sampler stops drawing at a cut and leaves it to the listing.
 _REPEATS_PER_CUT = 8
 # The sampler gives up after this many repeats for each state of the limit, so that it always ends.
 _PATIENCE = 20
@@ -111,7 +111,7 @@ class StateSampler:
             lost = [n for n in file.at_risk if n > horizon or chance() < odds]
             damages.update(dict.fromkeys(lost, LOST))
             if file.at_risk and chance() < 0.5:
-                # Most often the tear is at the tail, where the surviving writes end.
+                # Draws favour a tear at the tail, where the surviving writes end.
                 tail = lost[0] if lost and not odds else file.at_risk[-1]
                 number = tail if chance() < 0.5 else self._random.choice(file.at_risk)
                 if ways := tears(file.edits[number]):

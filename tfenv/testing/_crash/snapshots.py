@@ -48,7 +48,7 @@ class SurvivingNames:
         for directory, is_volatile in directories:
             entries = entries_of(directory)
             if is_volatile := mount_points.get(directory, is_volatile):
-                # The paths to other mounts are kept, so that those can be mounted again.
+                # Memory keeps only the paths to other mounts, which a restart must find.
                 kept = {each for point in mount_points for each in point.lineage()}
                 entries = {name: inode for name, inode in entries.items() if inode in kept}
             self.tree[directory] = entries

@@ -45,17 +45,17 @@ class Unsynced(NamedTuple):
         return bytes(buffer)
 
     def each_distinct(self) -> Iterator[Damages]:
-        """Yield one way to reach each content. Routes that meet are followed only once."""
+        """Yield one way to reach each content. A route chooses damages for the first edits."""
         edits, at_risk = list(self.edits.items()), set(self.at_risk)
         seen = set()
-        # A route's last edit is applied only when it is followed, so siblings share their bytes.
+        # A route's last edit is applied only once it is popped, so waiting routes share bytes.
         routes: list[tuple[int, bytes, Damages, bool]] = [(0, self.data, {}, False)]
         while routes:
             done, data, damages, is_torn = routes.pop()
             if done:
                 number, edit = edits[done - 1]
                 data = Unsynced(data, {number: edit}, []).after(damages)
-            key = done, hash(data), is_torn and done < len(edits)
+            key = done, hash(data), is_torn and done < len(edits)  # Equal routes are followed once.
             if key in seen:
                 continue
             seen.add(key)

@@ -1,1 +1,1 @@
-"""The fake disk: files in memory, the faults that befall them, and what a power cut leaves."""
+"""The fake disk: files in memory, their faults, and the recordings that feed the crash model."""

@@ -19,7 +19,7 @@ class DiskLock:
     """Makes an operation atomic, for other threads and for finalizers alike.
 
     The collector may drop a handle at any allocation, and that handle then writes and deletes.
-    So it is paused meanwhile, and the lock is re-entrant for when it resumes.
+    So the lock pauses the collector, and is re-entrant because it is still held at the resume.
     """
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class DiskLock:
     def __enter__(self) -> None:
         self.mutex.acquire()
         self._collecting.append(gc.isenabled())
-        # If the collector was off, disabling it could undo another disk's resuming it just now.
+        # A collector found off is left alone, since another disk's thread may be resuming it.
         if self._collecting[-1]:
             gc.disable()
 
