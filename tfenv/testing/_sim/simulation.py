@@ -15,6 +15,7 @@ from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
+from tfenv.testing._sim.core import internals
 from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.core.scheduler import Scheduler, active
 from tfenv.testing._sim.core.watchdog import Watchdog
@@ -52,6 +53,7 @@ def simulate(
             switch point, or the threads passed more than `max_steps` of them.
         FailedPreconditionError: A non-daemon thread was left over, a thread would not unwind,
             or another simulation is running in this process.
+        UnimplementedError: This interpreter lacks an internal that the simulator patches.
         BaseException: Whatever a thread or a timer raised and did not catch.
     """
     with simulation(seed, stuck_after, max_steps) as run:
@@ -75,6 +77,7 @@ def simulation(
 @contextlib.contextmanager
 def stage(stuck_after_seconds: float) -> Iterator[Watchdog]:
     """Set up what any number of runs can share: the stand-ins, and a watchdog."""
+    internals.check()
     claim = [_source.site_of(sys._getframe())]
     if (holder := _stage_claim.setdefault("holder", claim)) is not claim:
         raise messages.nested(outer=holder[0], inner=claim[0])

@@ -7,13 +7,21 @@ import asyncio.selector_events
 import concurrent.futures
 import datetime as datetime_module
 import gc
-import importlib._bootstrap
+import pkgutil
 import queue
 import selectors
 import threading
 import time as time_module
 from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
+
+
+def find(name: str) -> Any:
+    """Return a private `module:attribute`, or None if it is missing, for `internals` to report."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return None
 
 
 def _snapshot(kind: type) -> Any:
@@ -29,7 +37,7 @@ def _built_in(kind: type) -> type:
 
 DATE = _built_in(datetime_module.date)
 DATETIME = _built_in(datetime_module.datetime)
-IMPORT_LOCK: type = vars(importlib._bootstrap)["_ModuleLockManager"]
+IMPORT_LOCK: type = find("importlib._bootstrap:_ModuleLockManager") or object
 
 # Unbound methods: call them as in `real.Lock.acquire(lock)`.
 Lock = _snapshot(_thread.LockType)
@@ -37,6 +45,8 @@ RLock = _snapshot(_thread.RLock)
 SimpleQueue = _snapshot(queue.SimpleQueue)
 Thread = _snapshot(threading.Thread)
 Event = _snapshot(threading.Event)
+Condition = _snapshot(threading.Condition)
+AcquireFutures = _snapshot(find("concurrent.futures._base:_AcquireFutures") or object)
 Future = _snapshot(concurrent.futures.Future)
 ThreadPoolExecutor = _snapshot(concurrent.futures.ThreadPoolExecutor)
 EventLoop = _snapshot(asyncio.selector_events.BaseSelectorEventLoop)

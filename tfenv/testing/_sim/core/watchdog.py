@@ -24,10 +24,6 @@ _GRACE_SECONDS = 0.5
 # It is ignored by default, and hardly anything else uses it.
 _SIGNAL = getattr(signal, "SIGURG", None)
 
-_raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
-    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
-)
-
 
 class Watchdog:
     """Watches `scheduler`, whenever that is set, from a thread that `threading` does not list.
@@ -98,7 +94,8 @@ class Watchdog:
             self._signalled = True
             signal.pthread_kill(task.ident or 0, self._signal)
         elif not told_to_unwind:
-            _raise_in_thread(task.ident, Unwind)
+            raise_in_thread = ctypes.pythonapi["PyThreadState_SetAsyncExc"]
+            raise_in_thread(ctypes.c_ulong(task.ident or 0), ctypes.py_object(Unwind))
         elif task is not scheduler.root:
             scheduler.abandon(task)
         elif task.unwinds == 2:

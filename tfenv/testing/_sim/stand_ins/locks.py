@@ -8,8 +8,6 @@ built on these, and need nothing of their own.
 import _thread
 import functools
 import queue
-import threading
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -26,7 +24,7 @@ from tfenv.testing._sim.stand_ins.callers import (
 
 __tracebackhide__ = True
 
-_CONDITION_WAIT = getattr(threading.Condition.wait, "__code__", None)
+_CONDITION_WAIT = getattr(real.Condition.wait, "__code__", None)
 # A thread from outside the simulation gets this much real time to leave a critical section.
 _OUTSIDE_HOLDER_SECONDS = 0.25
 _NUMBERS = int, float
@@ -137,15 +135,15 @@ def event_is_set(event: Any) -> Any:
     return real.Event.is_set(event)
 
 
-def reading(original: Callable[[object], object]) -> Callable[[object], object]:
-    """Make a stand-in for a method that looks at a lock or a queue, and is no switch point."""
+def reading(kind: object, name: str) -> dict[str, object]:
+    """Return a stand-in, by name, for a method that only looks and is no switch point."""
 
     def read(target: object) -> object:
         if scheduler := current_scheduler():
             scheduler.touch(Action.CALL, target, READS)
-        return original(target)
+        return getattr(kind, name)(target)
 
-    return read
+    return {name: read} if hasattr(kind, name) else {}  # RLock has `locked` only from 3.14.
 
 
 def _acquire(

@@ -18,8 +18,6 @@ _Change = tuple[Callable[[], object], Callable[[Any], None], object, object]
 # The changes of the latest undo whose stand-ins something else, such as a mock, had covered.
 _covered: list[_Change] = []
 
-_type_modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
-
 
 class Rebinding:
     """Applies a table of `{module or class: {name: stand-in}}`, and undoes it.
@@ -185,4 +183,4 @@ def _write(owner: Any, name: str, value: object) -> None:
         # Do what setattr would: change the dict behind the read-only view, and drop the caches.
         (attributes,) = gc.get_referents(vars(owner))
         attributes[name] = value
-        _type_modified(owner)
+        ctypes.pythonapi["PyType_Modified"](ctypes.py_object(owner))

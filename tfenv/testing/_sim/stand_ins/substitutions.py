@@ -48,7 +48,7 @@ def table() -> dict[object, dict[str, object]]:
             "release": locks.lock_release,
             "__enter__": locks.lock_acquire,
             "__exit__": locks.lock_release,
-            "locked": locks.reading(real.Lock.locked),
+            **locks.reading(real.Lock, "locked"),
         },
         _thread.RLock: {
             "acquire": locks.rlock_acquire,
@@ -57,7 +57,7 @@ def table() -> dict[object, dict[str, object]]:
             "__exit__": locks.rlock_release,
             "_release_save": locks.rlock_release_save,
             "_acquire_restore": locks.rlock_acquire_restore,
-            **({"locked": locks.reading(real.RLock.locked)} if sys.version_info >= (3, 14) else {}),
+            **locks.reading(real.RLock, "locked"),
         },
         queue.SimpleQueue: {
             "put": locks.queue_put,
@@ -65,7 +65,7 @@ def table() -> dict[object, dict[str, object]]:
             "get": locks.queue_get,
             "get_nowait": locks.queue_get_nowait,
             "empty": locks.queue_empty,
-            "qsize": locks.reading(real.SimpleQueue.qsize),
+            **locks.reading(real.SimpleQueue, "qsize"),
         },
         threading: {
             "excepthook": threads.except_hook(threading.excepthook),

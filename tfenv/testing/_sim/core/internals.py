@@ -1,0 +1,51 @@
+"""The private parts of CPython that the simulator uses, and the check that they are there."""
+
+import _thread
+import gc
+import platform
+
+from tfenv.errors import UnimplementedError
+from tfenv.testing._sim.core import real
+
+_NAMES = (
+    "sys:_getframe",
+    "sys:_current_frames",
+    "ctypes:pythonapi.PyType_Modified",
+    "ctypes:pythonapi.PyThreadState_SetAsyncExc",
+    "importlib._bootstrap:_ModuleLockManager",
+    "_thread:RLock._is_owned",
+    "_thread:RLock._release_save",
+    "_thread:RLock._acquire_restore",
+    "threading:_counter",
+    "threading:_active_limbo_lock",
+    "concurrent.futures._base:_AcquireFutures",
+    "concurrent.futures.thread:_threads_queues",
+    "concurrent.futures.thread:ThreadPoolExecutor._counter",
+    "asyncio.base_events:BaseEventLoop._run_once",
+    "asyncio.selector_events:BaseSelectorEventLoop._write_to_self",
+)
+# Making instances has side effects, so their attributes are sought in the code of their methods.
+_INSTANCE_ATTRIBUTES = {
+    "Thread": {"_daemonic", "_ident", "_started"},
+    "Event": {"_cond"},
+    "Condition": {"_lock"},
+    "ThreadPoolExecutor": {"_threads"},
+    "AcquireFutures": {"futures"},
+    "EventLoop": {"_selector"},
+}
+
+
+def check() -> None:
+    """Raise `UnimplementedError` if this interpreter lacks anything that the simulator needs."""
+    missing = [name.replace(":", ".") for name in _NAMES if real.find(name) is None]
+    for kind, needed in _INSTANCE_ATTRIBUTES.items():
+        codes = [getattr(each, "__code__", None) for each in vars(getattr(real, kind)).values()]
+        used = {name for code in codes if code for name in code.co_names}
+        missing += [f"{kind}.{name}" for name in sorted(needed - used)]
+    if [type(each) for each in gc.get_referents(vars(_thread.LockType))] != [dict]:
+        missing.append("the dictionary of a built-in type")
+    if missing:
+        raise UnimplementedError(
+            f"the simulator cannot run on {platform.python_implementation()}"
+            f" {platform.python_version()}, which lacks these internals: {', '.join(missing)}"
+        )
