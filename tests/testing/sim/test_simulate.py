@@ -39,6 +39,28 @@ def test_the_env_is_the_default_and_shares_its_time_with_the_standard_library():
     assert Env.default() is not env
 
 
+CLOCK_ARGUMENTS = {
+    "advance": [1],
+    "call_at": [0, int],
+    "set_now_seconds": [YEAR_2000 + 1],
+    "sleep_nanos": [1],
+    "step_wall_clock": [1],
+    "wait_for_sleepers": [0],
+}
+
+
+@pytest.mark.parametrize("name", [name for name in dir(FakeClock()) if not name.startswith("_")])
+def test_every_public_attribute_of_a_fake_clock_works(name):
+    usual = getattr(FakeClock(), name)
+    with simulate() as env:
+        if callable(usual):
+            getattr(env.clock, name)(*CLOCK_ARGUMENTS.get(name, []))
+        else:
+            assert getattr(env.clock, name) == usual
+            setattr(env.clock, name, usual + 1)
+            assert getattr(env.clock, name) == usual + 1
+
+
 def test_advance_lets_threads_settle_at_each_deadline():
     beats = []
 
