@@ -217,7 +217,7 @@ class Scheduler:
                 self.fail(self.messages.leftovers(self))
         self.ending = True
         del self.tasks[id(root.thread)]
-        self._waits.rebuild(self.tasks.values())
+        self._waits = Waits(self.tasks.values())
         self._pass_baton(root, self._next_task(root))
 
     # What any thread may call.
@@ -398,7 +398,8 @@ class Scheduler:
         self._reclaim_baton(task)
         task.wait = None
         task.must_unwind = False
-        self._waits.rebuild(other for other in self.tasks.values() if other is not task)
+        # The exception may have cut a change to the waits short, so they are built afresh.
+        self._waits = Waits(other for other in self.tasks.values() if other is not task)
 
     def _reclaim_baton(self, task: Task) -> None:
         while self.running is not task:

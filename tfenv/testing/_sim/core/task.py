@@ -21,6 +21,7 @@ class Task:
         self.own_cpus: set[int] | None = None  # The affinity that `one_cpu` must give back.
         self.step: Step | None = None  # Where the thread stands, if the policy has `on_touch`.
         self.wait: Wait | None = None  # What blocks the thread, unless it is ready or running.
+        self.deadline_serial = 0  # What cancels the deadline of that wait.
         self.steps = 0  # With `number`, this count names a point in a schedule.
         self.steps_in_a_row = 0
         # This is False while the thread runs the simulator's code, which needs the real primitives.
