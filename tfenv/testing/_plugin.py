@@ -71,16 +71,17 @@ def sim_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv | None]:
     if request.node.get_closest_marker("explore"):
         yield None  # Each schedule passes the test an Env of its own.
         return
-    from tfenv.testing._sim.simulation import simulation
+    from tfenv.testing._sim.core.scheduler import active
+    from tfenv.testing._sim.simulation import simulate
 
     try:
-        with simulation() as run:
-            request.node.stash[_RUN] = run
-            yield run.env
+        with simulate() as env:
+            request.node.stash[_RUN] = active.run
+            yield env
     finally:
         if _RUN in request.node.stash:
             del request.node.stash[_RUN]
-    run.env.faults._warn_unfired()
+    env.faults._warn_unfired()
 
 
 def pytest_fixture_setup(
@@ -102,7 +103,8 @@ def pytest_fixture_setup(
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if item.get_closest_marker("explore") and not _is_function_that_takes_sim_env(item):
+    takes_sim_env = type(item) is pytest.Function and "sim_env" in item._fixtureinfo.argnames
+    if item.get_closest_marker("explore") and not takes_sim_env:
         _refuse("the explore marker needs a plain test function that takes the sim_env fixture")
     with _simulating(item):
         yield
@@ -139,10 +141,16 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     marker = pyfuncitem.get_closest_marker("explore")
     if marker is None:
         return None
-    from tfenv.testing._sim.exploration import MarkedTest, explore
+    from tfenv.testing._sim.exploration import explore
 
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    explore(MarkedTest(pyfuncitem.obj, arguments), *marker.args, **marker.kwargs)
+
+    def body(env: FakeEnv) -> object:
+        return pyfuncitem.obj(**arguments | {"sim_env": env})
+
+    if RunningTest.current:
+        RunningTest.current.marked_body = body
+    explore(body, *marker.args, **marker.kwargs)
     return True
 
 
@@ -175,10 +183,6 @@ def _address(item: pytest.Item) -> str:
 
 def _has_one_simulation(request: pytest.FixtureRequest) -> bool:
     return "sim_env" in request.fixturenames and not request.node.get_closest_marker("explore")
-
-
-def _is_function_that_takes_sim_env(item: pytest.Item) -> bool:
-    return type(item) is pytest.Function and "sim_env" in item._fixtureinfo.argnames
 
 
 def _refuse(reason: str) -> None:

@@ -1,12 +1,11 @@
 """Finds the line of the user's code that a thread is on."""
 
-from __future__ import annotations
-
 import functools
 import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -74,13 +73,10 @@ def site_of(frame: FrameType | None) -> Site | None:
 
 def site_of_error(error: BaseException) -> Site | None:
     """Return the innermost line of the user's in an exception's traceback."""
-    site = None
-    entry = error.__traceback__
-    while entry is not None:
-        if runs_users_code(entry.tb_frame):
-            site = Site(entry.tb_frame.f_code.co_filename, entry.tb_lineno)
-        entry = entry.tb_next
-    return site
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if runs_users_code(frame):
+            return Site(frame.f_code.co_filename, line)
+    return None
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -17,6 +17,8 @@ from tfenv.testing._sim.core.steps import UNKNOWN, Action
 from tfenv.testing._sim.search.policies import RandomPolicy, Recorder
 from tfenv.testing._sim.stand_ins import lines, locks
 
+Touch = collections.namedtuple("Touch", "target writes file")
+
 
 class Listener(RandomPolicy):
     """Keeps every touch, and the step of every thread that it was asked to choose among."""
@@ -25,8 +27,8 @@ class Listener(RandomPolicy):
         super().__init__(seed, 0.5)
         self.touches, self.offered = [], []
 
-    def on_touch(self, task, step):
-        self.touches.append((task.number, step))
+    def on_touch(self, task, *touch):
+        self.touches.append((task.number, Touch(*touch)))
 
     def preempt(self, task, others):
         self.offered += [each.step for each in (task, *others)]
@@ -36,8 +38,8 @@ class Listener(RandomPolicy):
         self.offered += [each.step for each in candidates]
         return super().pick(task, candidates)
 
-    def of(self, target):
-        return [(step.action, step.writes) for _, step in self.touches if step.target is target]
+    def writes_to(self, target):
+        return [touch.writes for _, touch in self.touches if touch.target is target]
 
 
 def runs(body, count=1, preempts_lines=False):
@@ -81,9 +83,8 @@ def test_a_lock_and_a_queue_are_named_with_whether_they_are_written():
         items.empty()
 
     [(listener, _)] = runs(body)
-    assert set(listener.of(lock)) == {(Action.ACQUIRE, True), (Action.RELEASE, True)}
-    assert listener.of(items)[0] == (Action.CALL, True)
-    assert listener.of(items)[-1] == (Action.CALL, False)
+    assert set(listener.writes_to(lock)) == {True}
+    assert (listener.writes_to(items)[0], listener.writes_to(items)[-1]) == (True, False)
 
 
 def test_a_policy_sees_the_step_of_each_thread_that_it_may_choose():
@@ -99,14 +100,16 @@ def test_a_policy_sees_the_step_of_each_thread_that_it_may_choose():
 
 
 def test_a_line_of_the_users_may_touch_anything():
+    lock = threading.RLock()
+
     def body(env):
-        run_all(a=lambda: threading.Lock().acquire(), b=lambda: None)
+        run_all(a=lambda: (lock.acquire(), lock.release()), b=lambda: None)
 
     [(by_sync, _)], [(by_lines, _)] = runs(body), runs(body, preempts_lines=True)
-    assert not by_sync.of(UNKNOWN)
+    assert not by_sync.writes_to(UNKNOWN)
     assert {step.target for step in by_lines.offered if step.action is Action.LINE} == {UNKNOWN}
-    after = {step.action: then for (_, step), (_, then) in itertools.pairwise(by_lines.touches)}
-    assert after[Action.ACQUIRE].target is UNKNOWN  # The line goes on once it has the lock.
+    pairs = itertools.pairwise(touch.target for _, touch in by_lines.touches)
+    assert {then for first, then in pairs if first is lock} == {UNKNOWN}  # The line goes on.
 
 
 def an_event(env):

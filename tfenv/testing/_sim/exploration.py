@@ -1,22 +1,19 @@
 """`explore` and `replay`: one body under many schedules, and again under one that failed."""
 
-from __future__ import annotations
-
-import functools
 import inspect
 import random
 import shlex
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from tfenv._checks import check_seed, whole_number
+from tfenv._checks import whole_number
 from tfenv._text import printable
 from tfenv.clock import Duration
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
 from tfenv.testing._sim import simulation
+from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import ScheduleFailure
 from tfenv.testing._sim.pytest_link import RunningTest
@@ -58,10 +55,8 @@ def explore(
         ScheduleFailure: A run failed. Passing does not prove that none can.
     """
     _check_body(body)
-    check_seed(seed)
     runs = whole_number(runs, "runs", at_least=1)
-    max_steps = whole_number(max_steps, "max_steps", at_least=1)
-    stuck_after_seconds = simulation.stuck_after_seconds(stuck_after)
+    stuck_after_seconds, max_steps = simulation.check_options(seed, stuck_after, max_steps)
     if preempt not in ("sync", "lines"):
         raise InvalidArgumentError(f"preempt must be 'sync' or 'lines', not {preempt!r}")
 
@@ -81,7 +76,7 @@ def explore(
             if result.error is not None:
                 token = Token(plan, stuck_after_seconds, 0, subject)
                 _report(watchdog, body, token, result, f"run {number + 1} of {runs}")
-            horizon = max(horizon, result.choices)
+            horizon = max(horizon, result.script.choices)
 
 
 def replay(body: Body, token: str) -> None:
@@ -98,10 +93,10 @@ def replay(body: Body, token: str) -> None:
     decoded = tokens.decode(token)
     with simulation.stage(decoded.stuck_after_seconds) as watchdog:
         for _ in range(_REPLAY_ATTEMPTS):
-            interleaving = Interleaving()
-            result = _run(watchdog, body, decoded.plan, interleaving)
-            if result.error and _fingerprint(interleaving, result.error) == decoded.fingerprint:
-                raise _failure(body, decoded, result.error, interleaving) from result.error
+            log = Interleaving()
+            result = _run(watchdog, body, decoded.plan, log)
+            if result.error and log.fingerprint(result.error) == decoded.fingerprint:
+                raise _failure(body, decoded, result.error, log) from result.error
     outcome = "passed" if result.error is None else "failed in another way"
     raise FailedPreconditionError(
         f"the replay diverged from the recorded run, and {outcome}. Either the code has changed,"
@@ -112,10 +107,8 @@ def replay(body: Body, token: str) -> None:
 
 class _Result(NamedTuple):
     error: BaseException | None
-    switches: list[Switch]
-    choices: int
-    steps: int
-    hit_limit: bool
+    script: Recorder
+    scheduler: Scheduler
 
 
 def _recipe(number: int, seed: int, horizon: int) -> Recipe:
@@ -128,14 +121,12 @@ def _recipe(number: int, seed: int, horizon: int) -> Recipe:
     return "pct", seed, 1 + variant, horizon
 
 
-def _run(
-    watchdog: Watchdog, body: Body, plan: Plan, interleaving: Interleaving | None = None
-) -> _Result:
+def _run(watchdog: Watchdog, body: Body, plan: Plan, log: Interleaving | None = None) -> _Result:
     interrupts.raise_rescued()
     policy = Recorder(from_recipe(plan.recipe))
     run = simulation.Run(watchdog, plan.seed, policy, plan.max_steps)
     scheduler = run.scheduler
-    scheduler.on_step = interleaving.on_step if interleaving else None
+    scheduler.on_step = log.on_step if log else None
     scheduler.preempts_lines = plan.preempts_lines
     error = returned = None
     try:
@@ -151,7 +142,7 @@ def _run(
             "body is an async or generator function, so calling it runs nothing; use a plain"
             " function, which may call asyncio.run"
         )
-    return _Result(error, policy.switches, policy.choices, scheduler.steps, scheduler.hit_limit)
+    return _Result(error, policy, scheduler)
 
 
 def _is_failure(error: BaseException) -> bool:
@@ -164,11 +155,11 @@ def _report(watchdog: Watchdog, body: Body, token: Token, first: _Result, which:
     """Shrink a failed run, run it once more to write down its steps, and raise."""
     assert first.error is not None
     for plan in _plans_to_show(watchdog, body, token.plan, first):
-        interleaving = Interleaving()
-        error = _run(watchdog, body, plan, interleaving).error
-        if error is not None and _signature(error) == _signature(first.error):
-            token = token._replace(plan=plan, fingerprint=_fingerprint(interleaving, error))
-            failure = _failure(body, token, error, interleaving)
+        log = Interleaving()
+        error = _run(watchdog, body, plan, log).error
+        if error is not None and _is_same(error, first.error):
+            token = token._replace(plan=plan, fingerprint=log.fingerprint(error))
+            failure = _failure(body, token, error, log)
             failure.add_note(f"Found in {which}.")
             raise failure from error
     raise ScheduleFailure(
@@ -185,43 +176,33 @@ def _plans_to_show(watchdog: Watchdog, body: Body, plan: Plan, first: _Result) -
 
     def still_fails(switches: list[Switch]) -> list[Switch] | None:
         # A candidate that runs far longer than the original has gone some other way.
-        max_steps = min(plan.max_steps, 2 * first.steps + 1000)
-        result = _run(
-            watchdog, body, plan._replace(recipe=("script", switches), max_steps=max_steps)
-        )
-        return result.switches if _signature(result.error) == _signature(first.error) else None
+        max_steps = min(plan.max_steps, 2 * first.scheduler.steps + 1000)
+        candidate = plan._replace(recipe=("script", switches), max_steps=max_steps)
+        result = _run(watchdog, body, candidate)
+        return result.script.switches if _is_same(result.error, first.error) else None
 
-    if not first.hit_limit:  # Each attempt would last until the limit.
-        switches = shrink(first.switches, still_fails)
+    if not first.scheduler.hit_limit:  # Each attempt would last until the limit.
+        switches = shrink(first.script.switches, still_fails)
         if len(switches) <= _MAX_SWITCHES_IN_TOKEN:
             yield plan._replace(recipe=("script", switches))
     yield plan
 
 
-def _signature(error: BaseException | None) -> object:
-    """Return what two failures must share to count as the same."""
-    return error and (type(error).__qualname__, _source.site_of_error(error))
+def _is_same(*errors: BaseException | None) -> bool:
+    """Tell whether errors count as one failure, by having the same type and the same line."""
+    return len({e and (type(e).__qualname__, _source.site_of_error(e)) for e in errors}) == 1
 
 
-def _fingerprint(interleaving: Interleaving, error: BaseException) -> int:
-    return zlib.crc32(type(error).__qualname__.encode(), interleaving.fingerprint)
-
-
-def _failure(
-    body: Body, token: Token, error: BaseException, interleaving: Interleaving
-) -> ScheduleFailure:
+def _failure(body: Body, token: Token, error: BaseException, log: Interleaving) -> ScheduleFailure:
     parts = [f"a schedule failed with {_summary(error)}"]
-    if table := interleaving.format():
-        parts.append(f"The interleaving{_shrunk_to(token.plan.recipe)}:\n{table}")
+    if table := log.format():
+        heading = "The interleaving"
+        if token.plan.recipe[0] == "script":
+            count = len(token.plan.recipe[1])
+            heading += f", shrunk to {count} forced switch{'' if count == 1 else 'es'}"
+        parts.append(f"{heading}:\n{table}")
     parts.append(f"To replay it:\n{_replay_commands(body, token.encode())}")
     return ScheduleFailure("\n\n".join(parts), token.encode())
-
-
-def _shrunk_to(recipe: Recipe) -> str:
-    if recipe[0] != "script":
-        return ""
-    count = len(recipe[1])
-    return f", shrunk to {count} forced switch{'' if count == 1 else 'es'}"
 
 
 def _summary(error: BaseException) -> str:
@@ -235,20 +216,10 @@ def _replay_commands(body: Body, token: str) -> str:
     if test := RunningTest.current:
         address = shlex.quote(printable(test.address()))
         commands.append(f"  pytest {address} --tfenv-replay={token}")
-    if not (test and isinstance(body, MarkedTest)):
+    if not (test and body is test.marked_body):
         name = getattr(body, "__name__", "")
         commands.append(f'  replay({name if name.isidentifier() else "body"}, "{token}")')
     return "\n".join(commands)
-
-
-class MarkedTest:
-    """A test with the `explore` marker, as a body."""
-
-    def __init__(self, function: Callable[..., object], arguments: dict[str, object]) -> None:
-        self._call = functools.partial(function, **arguments)
-
-    def __call__(self, env: FakeEnv) -> object:
-        return self._call(sim_env=env)
 
 
 def _check_body(body: object) -> None:

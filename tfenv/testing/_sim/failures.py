@@ -1,7 +1,5 @@
 """The simulator's exceptions."""
 
-from __future__ import annotations
-
 import errno
 from typing import final
 

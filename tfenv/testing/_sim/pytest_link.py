@@ -13,6 +13,7 @@ class RunningTest:
     def __init__(self, name: str, address: Callable[[], str], replay_token: str | None) -> None:
         self.address = address  # What selects the test on a command line.
         self.replay_token = replay_token
+        self.marked_body: object = None  # What runs the test, if it has the `explore` marker.
         self._name = name
         self._explorations = 0
 

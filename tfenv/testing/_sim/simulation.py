@@ -7,7 +7,6 @@ import gc
 import random
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
 
 from tfenv._checks import check_seed, whole_number
 from tfenv.clock import NANOS_PER_SECOND, Duration, to_nanos
@@ -16,8 +15,7 @@ from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
 from tfenv.testing._sim.core import internals
-from tfenv.testing._sim.core.policy import Policy
-from tfenv.testing._sim.core.scheduler import Scheduler, active
+from tfenv.testing._sim.core.scheduler import Policy, Scheduler, active
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.report import messages
@@ -29,7 +27,7 @@ __tracebackhide__ = True
 
 # Often enough for seeds to differ, and seldom enough that a long simulation stays quick.
 _PREEMPT_PROBABILITY = 0.05
-_PATIENCE_SECONDS = 1.0
+_OUTSIDE_SECONDS = 1.0
 
 # Holds one entry, the line that set up the stage, while there is one.
 _stage_claim: dict[str, list[_source.Site | None]] = {}
@@ -56,22 +54,11 @@ def simulate(
         UnimplementedError: This interpreter lacks an internal that the simulator patches.
         BaseException: Whatever a thread or a timer raised and did not catch.
     """
-    with simulation(seed, stuck_after, max_steps) as run:
-        yield run.env
-
-
-@contextlib.contextmanager
-def simulation(
-    seed: int = 0, stuck_after: Duration = 5, max_steps: int = 1_000_000
-) -> Iterator[Run]:
-    """Do what `simulate` does, but yield the run."""
-    check_seed(seed)
-    max_steps = whole_number(max_steps, "max_steps", at_least=1)
-    seconds = stuck_after_seconds(stuck_after)
+    seconds, max_steps = check_options(seed, stuck_after, max_steps)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
-    patience = min(_PATIENCE_SECONDS, seconds / 2)
-    with stage(seconds) as watchdog, Run(watchdog, seed, policy, max_steps, patience) as run:
-        yield run
+    with stage(seconds) as watchdog, Run(watchdog, seed, policy, max_steps) as run:
+        run.scheduler.outside_seconds = min(_OUTSIDE_SECONDS, seconds / 2)
+        yield run.env
 
 
 @contextlib.contextmanager
@@ -97,17 +84,10 @@ def stage(stuck_after_seconds: float) -> Iterator[Watchdog]:
 class Run:
     """A `with` block on one schedule, with a fresh Env. Leaving it raises the run's failure."""
 
-    def __init__(
-        self,
-        watchdog: Watchdog,
-        seed: int,
-        policy: Policy,
-        max_steps: int,
-        outside_seconds: float = 0,
-    ) -> None:
+    def __init__(self, watchdog: Watchdog, seed: int, policy: Policy, max_steps: int) -> None:
         self._watchdog = watchdog
         self._seed = seed
-        self.scheduler = Scheduler(policy, messages, max_steps, outside_seconds)
+        self.scheduler = Scheduler(policy, messages, max_steps)
         self.env = FakeEnv._on_clock(SimulatedClock(self.scheduler), seed=seed)
         self._default_env = use_env(self.env)
         self.is_finished = False
@@ -117,7 +97,7 @@ class Run:
         random.seed(self._seed)
         self.scheduler.collects_garbage = gc.isenabled()
         gc.disable()
-        active.scheduler = self.scheduler
+        active.scheduler, active.run = self.scheduler, self
         self.resume()
         return self
 
@@ -152,12 +132,16 @@ class Run:
                 threads.report_unjoined_failures(scheduler)
         finally:
             self.pause()
-            active.scheduler = None
+            active.scheduler = active.run = None
             if scheduler.collects_garbage:
                 gc.enable()
         outcome = _outcome(scheduler, error)
         if outcome is not None and outcome is not error:
-            _raise_as_it_is(outcome)
+            context = outcome.__context__
+            try:
+                raise outcome
+            finally:
+                outcome.__context__ = context  # Raising replaces it with the Unwind being handled.
 
 
 def _outcome(scheduler: Scheduler, root_error: BaseException | None) -> BaseException | None:
@@ -168,9 +152,8 @@ def _outcome(scheduler: Scheduler, root_error: BaseException | None) -> BaseExce
         own_error = own_error.__context__
     outcome = own_error if isinstance(own_error, KeyboardInterrupt) else scheduler.failure
     if outcome is None:
-        return (
-            FailedPreconditionError("\n".join(scheduler.abandoned)) if scheduler.abandoned else None
-        )
+        abandoned = "\n".join(scheduler.abandoned)
+        return FailedPreconditionError(abandoned) if abandoned else None
     if isinstance(root_error, Unwind) and outcome is not own_error and not outcome.__context__:
         outcome.__context__ = own_error
     for note in scheduler.abandoned:
@@ -178,15 +161,9 @@ def _outcome(scheduler: Scheduler, root_error: BaseException | None) -> BaseExce
     return outcome
 
 
-def _raise_as_it_is(error: BaseException) -> NoReturn:
-    context = error.__context__
-    try:
-        raise error
-    finally:
-        error.__context__ = context  # Raising has made it the Unwind that is being handled.
-
-
-def stuck_after_seconds(stuck_after: Duration) -> float:
+def check_options(seed: int, stuck_after: Duration, max_steps: int) -> tuple[float, int]:
+    """Check what `simulate` and `explore` share. Return `stuck_after` in seconds, and the steps."""
+    check_seed(seed)
     if not (nanos := to_nanos(stuck_after, "stuck_after")):
         raise InvalidArgumentError(f"stuck_after must be more than 0, not {stuck_after!r}")
-    return nanos / NANOS_PER_SECOND
+    return nanos / NANOS_PER_SECOND, whole_number(max_steps, "max_steps", at_least=1)

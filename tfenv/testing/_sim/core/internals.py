@@ -7,23 +7,16 @@ import platform
 from tfenv.errors import UnimplementedError
 from tfenv.testing._sim.core import real
 
-_NAMES = (
-    "sys:_getframe",
-    "sys:_current_frames",
-    "ctypes:pythonapi.PyType_Modified",
-    "ctypes:pythonapi.PyThreadState_SetAsyncExc",
-    "importlib._bootstrap:_ModuleLockManager",
-    "_thread:RLock._is_owned",
-    "_thread:RLock._release_save",
-    "_thread:RLock._acquire_restore",
-    "threading:_counter",
-    "threading:_active_limbo_lock",
-    "concurrent.futures._base:_AcquireFutures",
-    "concurrent.futures.thread:_threads_queues",
-    "concurrent.futures.thread:ThreadPoolExecutor._counter",
-    "asyncio.base_events:BaseEventLoop._run_once",
-    "asyncio.selector_events:BaseSelectorEventLoop._write_to_self",
-)
+_NAMES = {
+    "sys": ["_getframe", "_current_frames"],
+    "ctypes": ["pythonapi.PyType_Modified", "pythonapi.PyThreadState_SetAsyncExc"],
+    "importlib._bootstrap": ["_ModuleLockManager"],
+    "_thread": ["RLock._is_owned", "RLock._release_save", "RLock._acquire_restore"],
+    "threading": ["_counter", "_active_limbo_lock"],
+    "concurrent.futures._base": ["_AcquireFutures"],
+    "concurrent.futures.thread": ["_threads_queues", "ThreadPoolExecutor._counter"],
+    "asyncio": ["BaseEventLoop._run_once", "BaseEventLoop._write_to_self"],
+}
 # Making instances has side effects, so their attributes are sought in the code of their methods.
 _INSTANCE_ATTRIBUTES = {
     "Thread": {"_daemonic", "_ident", "_started"},
@@ -37,7 +30,7 @@ _INSTANCE_ATTRIBUTES = {
 
 def check() -> None:
     """Raise `UnimplementedError` if this interpreter lacks anything that the simulator needs."""
-    missing = [name.replace(":", ".") for name in _NAMES if real.find(name) is None]
+    missing = [f"{m}.{name}" for m in _NAMES for name in _NAMES[m] if real.find(m, name) is None]
     for kind, needed in _INSTANCE_ATTRIBUTES.items():
         codes = [getattr(each, "__code__", None) for each in vars(getattr(real, kind)).values()]
         used = {name for code in codes if code for name in code.co_names}

@@ -5,8 +5,6 @@ cost of a switch. A thread gets its affinity back before its turn begins, so nei
 nor a child process sees the change.
 """
 
-from __future__ import annotations
-
 import ctypes
 import sys
 
@@ -20,7 +18,8 @@ if sys.platform == "linux":
     def confine(task: Task) -> None:
         """Allow a thread only the caller's CPU, until it calls `release`."""
         task.own_cpus = task.own_cpus or sched_getaffinity(task.native_id)
-        _try_to_allow(task.native_id, {max(_current_cpu(), 0)})
+        cpu = _current_cpu()
+        _try_to_allow(task.native_id, {cpu if cpu > 0 else 0})
 
     def release(task: Task) -> None:
         """Give the calling thread its own affinity back."""

@@ -1,7 +1,5 @@
 """The standard library's own primitives, in a form that substitution cannot reach."""
 
-from __future__ import annotations
-
 import _thread
 import asyncio.selector_events
 import concurrent.futures
@@ -16,28 +14,24 @@ from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
 
 
-def find(name: str) -> Any:
-    """Return a private `module:attribute`, or None if it is missing, for `internals` to report."""
+def find(module: str, name: str) -> Any:
+    """Return a private part of a module, or None if it is missing, for `internals` to report."""
     try:
-        return pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(f"{module}:{name}")
     except (AttributeError, ImportError):
         return None
 
 
 def _snapshot(kind: type) -> Any:
-    return SimpleNamespace(
-        **{name: v for base in kind.__mro__[::-1] for name, v in vars(base).items()}
-    )
+    """Return the present attributes of a class, and the class itself as `cls`."""
+    attributes = {name: v for base in kind.__mro__[::-1] for name, v in vars(base).items()}
+    return SimpleNamespace(cls=kind, **attributes)
 
 
 def _built_in(kind: type) -> type:
     # freezegun may have put a subclass in the place of the class.
     return next(base for base in kind.__mro__ if base.__module__ == "datetime")
 
-
-DATE = _built_in(datetime_module.date)
-DATETIME = _built_in(datetime_module.datetime)
-IMPORT_LOCK: type = find("importlib._bootstrap:_ModuleLockManager") or object
 
 # Unbound methods: call them as in `real.Lock.acquire(lock)`.
 Lock = _snapshot(_thread.LockType)
@@ -46,14 +40,14 @@ SimpleQueue = _snapshot(queue.SimpleQueue)
 Thread = _snapshot(threading.Thread)
 Event = _snapshot(threading.Event)
 Condition = _snapshot(threading.Condition)
-AcquireFutures = _snapshot(find("concurrent.futures._base:_AcquireFutures") or object)
+AcquireFutures = _snapshot(find("concurrent.futures._base", "_AcquireFutures") or object)
 Future = _snapshot(concurrent.futures.Future)
 ThreadPoolExecutor = _snapshot(concurrent.futures.ThreadPoolExecutor)
 EventLoop = _snapshot(asyncio.selector_events.BaseSelectorEventLoop)
 Selector = _snapshot(selectors.DefaultSelector)
-ImportLock = _snapshot(IMPORT_LOCK)
-date = _snapshot(DATE)
-datetime = _snapshot(DATETIME)
+ImportLock = _snapshot(find("importlib._bootstrap", "_ModuleLockManager") or object)
+date = _snapshot(_built_in(datetime_module.date))
+datetime = _snapshot(_built_in(datetime_module.datetime))
 
 # A built-in function refers to its module, so it is found even while a mock has its name.
 time: Any = SimpleNamespace(**vars(time_module))

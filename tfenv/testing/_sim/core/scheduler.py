@@ -15,12 +15,12 @@ import sys
 import threading
 import weakref
 from _thread import get_ident
-from collections.abc import Callable
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from tfenv.clock import Clock
 from tfenv.testing._sim.core import one_cpu, real
-from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.core.steps import READS, UNKNOWN, WRITES, Action, Step, Wait
 from tfenv.testing._sim.core.task import Hold, Task, Use
 from tfenv.testing._sim.core.virtual_time import VirtualTime
@@ -52,6 +52,7 @@ class _Active:
     """Holds the run in progress. A class attribute would slow its class down at each change."""
 
     scheduler: Scheduler | None = None
+    run: Any = None  # The `Run` that owns the scheduler, which the pytest plugin pauses.
     tracer_lock: object = None  # Never simulated: it is taken at any point, even in the scheduler.
 
 
@@ -65,6 +66,30 @@ def current_scheduler() -> Scheduler | None:
         return None
     task = scheduler.running
     return scheduler if task.simulated and task.ident == get_ident() else None
+
+
+class Policy(ABC):
+    """Chooses which thread goes next. `task` is always the running one.
+
+    A policy that needs to know what threads touch defines `on_touch`. Each thread that stands at
+    a switch point then has its `step`, and `on_touch` hears of every touch as it happens. That
+    includes the touches between switch points, such as those inside `Condition.wait`. Under
+    `preempt="sync"` no touch stands for the variables that the user's code shares.
+    """
+
+    # The arguments are the task, and a target, `writes` and a file as in `Step`.
+    on_touch: Callable[[Task, object, bool, object], None] | None = None
+
+    @abstractmethod
+    def preempt(self, task: Task, others: Sequence[Task]) -> int | None:
+        """Return the index of the thread to switch to, or None to let `task` go on."""
+
+    @abstractmethod
+    def pick(self, task: Task, candidates: Sequence[Task]) -> int:
+        """Return the index of the thread to run or to wake. The first has waited longest.
+
+        If `task` is yielding, it is the last candidate.
+        """
 
 
 class Messages(Protocol):
@@ -84,12 +109,10 @@ class Scheduler:
     real time to wake a thread. `on_step`, if it is set, sees every step up to the ending.
     """
 
-    def __init__(
-        self, policy: Policy, messages: Messages, max_steps: int, outside_seconds: float
-    ) -> None:
+    def __init__(self, policy: Policy, messages: Messages, max_steps: int) -> None:
         self._policy = policy
         self._on_touch = policy.on_touch
-        self._outside_seconds = outside_seconds
+        self.outside_seconds = 0.0
         self.messages = messages
         self.max_steps = max_steps
         self.on_step: Callable[[Scheduler, Action], None] | None = None
@@ -121,7 +144,7 @@ class Scheduler:
         """Give other threads a chance to run before a `Step`, or after one that is a release."""
         task = self.running
         if task.no_preempt_depth:
-            self.touch(action, target, writes, file)
+            self.touch(target, writes, file)
             return
         # Making a Step is a large part of a switch, so it is done only for a policy that asks.
         self._step(task, action, self._on_touch and Step(action, target, writes, file=file), None)
@@ -144,21 +167,17 @@ class Scheduler:
             self._unwind(task)
         return not wait.timed_out
 
-    def wait_idle(self) -> None:
-        """Block until all other threads are blocked."""
-        self.wait(Wait(Action.IDLE, UNKNOWN, WRITES))
-
-    def touch(self, action: Action, target: object, writes: bool, file: object = None) -> None:
-        """Tell the policy of a `Step` that the running thread takes with no switch point."""
+    def touch(self, target: object, writes: bool, file: object = None) -> None:
+        """Tell the policy what the running thread touches now, and let no other thread run."""
         if self._on_touch is not None:
-            self._on_touch(self.running, Step(action, target, writes, file=file))
+            self._on_touch(self.running, target, writes, file)
             if self.preempts_lines:  # The rest of the user's line runs with no step of its own.
-                self._on_touch(self.running, Step(Action.LINE, UNKNOWN, WRITES))
+                self._on_touch(self.running, UNKNOWN, WRITES, None)
 
     def wake_one(self, target: object, writes: bool, file: object = None) -> None:
         """Note a release of `target`, and make ready one of the threads that wait for it."""
         if self._on_touch is not None:
-            self.touch(Action.RELEASE, target, writes, file)
+            self.touch(target, writes, file)
         if waiters := self._waits.by_target.get(id(target)):
             if len(waiters) > 1:
                 self.running.steps += 1  # A script needs a separate step number for this choice.
@@ -166,7 +185,7 @@ class Scheduler:
 
     def next_serial(self, kind: str) -> int:
         """Count from 1 for each kind, afresh in each run."""
-        self.touch(Action.CALL, self._serials, WRITES)
+        self.touch(self._serials, WRITES)
         self._serials[kind] = serial = self._serials.get(kind, 0) + 1
         return serial
 
@@ -175,7 +194,7 @@ class Scheduler:
     def add_task(self, task: Task) -> None:
         """Make ready a task whose thread has started and is parked on its baton."""
         task.step = self._on_touch and Step(Action.CALL, task.thread, READS)
-        self.touch(Action.CALL, task.thread, WRITES)
+        self.touch(task.thread, WRITES)
         self.tasks[id(task.thread)] = task
         self.started.add(task.thread)
         self._waits.end(task)
@@ -183,15 +202,17 @@ class Scheduler:
     def begin_first_turn(self, task: Task) -> None:
         self._take_turn(task)
         task.step = None
-        self.touch(Action.CALL, task.thread, READS)
+        self.touch(task.thread, READS)
         task.simulated = True
 
     def end_task(self, task: Task) -> None:
         """Hand the baton on for good, as the last act of the running thread."""
         task.simulated = False
         if self.running is task:  # An abandoned thread has lost the baton already.
-            self.touch(Action.END, task.thread, WRITES)
-            self._count_step(task, Action.END)
+            self.touch(task.thread, WRITES)
+            self.steps += 1
+            task.steps += 1
+            self._check_step(Action.END)
             self._unjoined = task.thread
             self._leave(task)
 
@@ -236,19 +257,24 @@ class Scheduler:
     # Taking a step.
 
     def _step(self, task: Task, action: Action, step: Step | None, wait: Wait | None) -> None:
-        if self.steps >= self._next_collection:
-            self._collect_garbage()
+        if self.steps >= self._next_collection and self.collects_garbage:
+            # Automatic collection is off, since it would run finalizers at unrepeatable moments.
+            self._next_collection += _STEPS_PER_COLLECTION
+            gc.collect(0)
         task.simulated = False
         try:
             task.step = step
-            self._count_step(task, action)
+            self.steps += 1
+            task.steps += 1
+            if self.on_step is not None or self.steps > self.max_steps:
+                self._check_step(action)
             if wait is not None:
                 self._waits.begin(task, wait)
                 self._pass_baton(task, self._next_task(task))
             elif self._waits.ready and not self.ending:
                 self._offer_baton(task, action)
             if step is not None:
-                self.touch(action, step.target, step.writes, step.file)
+                self.touch(step.target, step.writes, step.file)
         except BaseException as error:
             self._recover(task, error)
             raise
@@ -256,14 +282,10 @@ class Scheduler:
             task.step = None
             task.simulated = True
 
-    def _count_step(self, task: Task, action: Action) -> None:
-        self.steps += 1
-        task.steps += 1
-        if self.ending:
-            return
-        if self.on_step is not None:
+    def _check_step(self, action: Action) -> None:
+        if not self.ending and self.on_step is not None:
             self.on_step(self, action)
-        if self.steps > self.max_steps:
+        if not self.ending and self.steps > self.max_steps:
             self.fail(self.messages.out_of_steps(self), hit_limit=True)
 
     def _offer_baton(self, task: Task, action: Action) -> None:
@@ -306,12 +328,6 @@ class Scheduler:
             real.Thread.join(thread)
         one_cpu.release(task)
 
-    def _collect_garbage(self) -> None:
-        # Automatic collection is off, since it would run finalizers at unrepeatable moments.
-        self._next_collection += _STEPS_PER_COLLECTION
-        if self.collects_garbage:
-            gc.collect(0)
-
     # Choosing who is next.
 
     def _next_task(self, task: Task) -> Task:
@@ -350,7 +366,7 @@ class Scheduler:
         )
 
     def _wait_for_outside(self) -> None:
-        give_up = real.time.monotonic() + self._outside_seconds
+        give_up = real.time.monotonic() + self.outside_seconds
         while not self._waits.ready and not self.ending and real.time.monotonic() < give_up:
             real.time.sleep(_POLL_SECONDS)
             self._admit_outside_wakes()

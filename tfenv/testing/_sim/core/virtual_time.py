@@ -1,7 +1,5 @@
 """The time that simulated threads see."""
 
-from __future__ import annotations
-
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._fake_clock import MONOTONIC_ORIGIN_NANOS
 
@@ -35,7 +33,9 @@ class VirtualTime:
     def deadline_after(self, seconds: float) -> int:
         """Return the deadline of a wait, which is now if there is nothing to wait for."""
         whole = int(seconds)  # Scaling only the fraction keeps long waits exact.
-        nanos = whole * NANOS_PER_SECOND + round((seconds - whole) * NANOS_PER_SECOND)
+        nanos = whole * NANOS_PER_SECOND
+        if seconds != whole:
+            nanos += round((seconds - whole) * NANOS_PER_SECOND)
         if nanos == 0 and seconds > 0:
             # A loop such as Queue.get's has woken on time, and float rounding tells it that a
             # fraction of a nanosecond remains. Granting that to the float reading alone ends the

@@ -1,7 +1,5 @@
 """Notices, in real time, a thread that keeps the baton and never calls the scheduler."""
 
-from __future__ import annotations
-
 import _thread
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """Writes down the steps of a run, as an interleaving to read and a fingerprint to compare."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import sys
@@ -17,14 +15,7 @@ from tfenv.testing._sim.report import messages
 
 _MAX_ROWS = 60
 _MAX_SOURCE_WIDTH = 60
-_VERBS = {
-    Action.ACQUIRE: "acquires",
-    Action.RELEASE: "releases",
-    Action.CALL: "",
-    Action.LINE: "",
-    Action.YIELD: "yields",
-    Action.END: "",
-}
+_VERBS = {Action.ACQUIRE: "acquires", Action.RELEASE: "releases", Action.YIELD: "yields"}
 
 
 class _Row(NamedTuple):
@@ -38,14 +29,14 @@ class _Row(NamedTuple):
 
 class Interleaving:
     def __init__(self) -> None:
-        self.fingerprint = 0
+        self._checksum = 0
         self._rows: collections.deque[_Row] = collections.deque(maxlen=_MAX_ROWS)
         self._row_count = 0
         self._latest: dict[Task, _Row] = {}
 
     def on_step(self, scheduler: Scheduler, action: Action) -> None:
         task, elapsed_seconds = scheduler.running, scheduler.time.elapsed_seconds()
-        self.fingerprint = zlib.crc32(f"{task.number}{action.name}".encode(), self.fingerprint)
+        self._checksum = zlib.crc32(f"{task.number}{action.name}".encode(), self._checksum)
         latest = self._latest.get(task)
         if latest and latest is not self._rows[-1] and _is_yet_to_happen(latest):
             self._add(_Row(task, latest.site, elapsed_seconds, latest.actions[-1:]))
@@ -53,13 +44,16 @@ class Interleaving:
         self._add(_Row(task, site, elapsed_seconds, [action]))
 
     def _add(self, row: _Row) -> None:
-        if self._rows and _is_same_line(self._rows[-1], row):
+        if self._rows and _line_of(self._rows[-1]) == _line_of(row):
             earlier = self._rows.pop()
             row.actions[:0] = [each for each in earlier.actions if each not in row.actions]
         else:
             self._row_count += 1
         self._rows.append(row)
         self._latest[row.task] = row
+
+    def fingerprint(self, error: BaseException) -> int:
+        return zlib.crc32(type(error).__qualname__.encode(), self._checksum)
 
     def format(self) -> str:
         """Return the last rows as a table: thread, place, source, and what happened there."""
@@ -82,11 +76,9 @@ class Interleaving:
         return "\n".join(f"  {line}" for line in lines)
 
 
-def _is_same_line(earlier: _Row, later: _Row) -> bool:
-    def key(row: _Row) -> object:
-        return row.task, row.site and row.site[:2], row.elapsed_seconds, row.actions == [Action.END]
-
-    return key(earlier) == key(later)
+def _line_of(row: _Row) -> object:
+    """Return what consecutive steps must share to make one row."""
+    return row.task, row.site and row.site[:2], row.elapsed_seconds, row.actions == [Action.END]
 
 
 def _is_direct(row: _Row) -> bool:
@@ -104,13 +96,13 @@ def _cells(row: _Row, following: _Row | None) -> tuple[str, str, str]:
     if last is Action.END:
         return "", "(ends)", ""
     ending = ""
-    if last not in _VERBS:
+    if last not in (*_VERBS, Action.CALL, Action.LINE):
         actions, ending = [], f"waits for {last.value}"
     elif following is not None and following.task is not row.task and last is not Action.YIELD:
         ending = "<- preempted"
         if _is_yet_to_happen(row):
             actions, ending = actions[:-1], "<- preempted before this"
-    verbs = ", ".join(_VERBS[each] for each in actions if _is_direct(row) and _VERBS.get(each))
+    verbs = ", ".join(_VERBS[each] for each in actions if _is_direct(row) and each in _VERBS)
     note = f"{verbs} {ending}".strip()
     if row.site is None:
         return "", "(in a library)", note

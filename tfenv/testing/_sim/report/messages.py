@@ -1,7 +1,5 @@
 """The errors that end a block. Each names its cause, the threads and their lines."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import sys

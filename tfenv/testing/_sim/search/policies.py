@@ -1,12 +1,10 @@
 """Policies: which thread goes next, whenever there is a choice."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tfenv.testing._sim.core.policy import Policy
+from tfenv.testing._sim.core.scheduler import Policy
 from tfenv.testing._sim.core.task import Task
 
 
@@ -121,13 +119,9 @@ class Recorder(Policy):
 # A policy's name and arguments, as plain data that fits in a token.
 Recipe = Sequence[Any]
 
-_POLICIES: dict[str, type[RandomPolicy | PctPolicy | ScriptPolicy]] = {
-    "random": RandomPolicy,
-    "pct": PctPolicy,
-    "script": ScriptPolicy,
-}
-
 
 def from_recipe(recipe: Recipe) -> Policy:
     name, *arguments = recipe
-    return _POLICIES[name](*arguments)
+    kinds = {"random": RandomPolicy, "pct": PctPolicy, "script": ScriptPolicy}
+    policy: Policy = kinds[name](*arguments)
+    return policy

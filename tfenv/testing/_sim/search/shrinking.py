@@ -1,7 +1,5 @@
 """Makes a failing schedule short enough to read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tfenv.testing._sim.core import real

@@ -1,7 +1,5 @@
 """A failing run as a string that is safe on a command line."""
 
-from __future__ import annotations
-
 import base64
 import json
 import zlib

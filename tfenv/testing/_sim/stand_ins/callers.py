@@ -63,7 +63,7 @@ def switch_point(action: Action, target: object, writes: bool) -> None:
         if treatment_of(find_caller()) is PREEMPTIBLE:
             scheduler.switch(action, target, writes)
         else:
-            scheduler.touch(action, target, writes)
+            scheduler.touch(target, writes)
 
 
 def exempt_coverage_lock() -> None:

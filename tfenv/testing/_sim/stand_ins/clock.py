@@ -1,7 +1,5 @@
 """The clock of the Env that `simulate` yields."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -58,17 +56,17 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
         return self._timer_thread.call_at(deadline_nanos, call)
 
     def wait_idle(self) -> None:
-        self._scheduler_to("call wait_idle").wait_idle()
+        self._scheduler_to("call wait_idle").wait(Wait(Action.IDLE, UNKNOWN, WRITES))
 
     def _advance_nanos(self, nanos: int) -> None:
-        scheduler = self._scheduler_to("advance time")
+        self._scheduler_to("advance time")
         if nanos:
             self.sleep_nanos(nanos)
-        scheduler.wait_idle()
+        self.wait_idle()
 
     def _step_wall_nanos(self, nanos: int) -> None:
         if scheduler := current_scheduler():
-            scheduler.touch(Action.CALL, UNKNOWN, WRITES)  # Any thread may read the time.
+            scheduler.touch(UNKNOWN, WRITES)  # Any thread may read the time.
         self._time.wall_offset_nanos += nanos
 
     def _wait_for_sleepers(self, count: int) -> None:

@@ -24,7 +24,7 @@ def select(selector: object, timeout: float | None = None) -> Any:
     if timeout is None or timeout > 0:
         deadline_nanos = None if timeout is None else scheduler.time.deadline_after(timeout)
         scheduler.wait(Wait(Action.EVENT_LOOP, selector, WRITES, deadline_nanos, poll))
-        scheduler.touch(Action.CALL, UNKNOWN, WRITES)
+        scheduler.touch(UNKNOWN, WRITES)
     return poll()
 
 

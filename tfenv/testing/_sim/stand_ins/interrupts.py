@@ -6,7 +6,7 @@ import contextlib
 import sys
 import threading
 import traceback
-from _thread import RLock, get_ident
+from _thread import get_ident
 from collections.abc import Iterator
 from functools import partial
 
@@ -65,8 +65,6 @@ def bookkeeping_locks() -> dict[str, object]:
 
 
 def _entered_in_c(lock: object) -> object:
-    kind = real.RLock if isinstance(lock, RLock) else real.Lock
-    methods = {
-        name: staticmethod(partial(getattr(kind, name), lock)) for name in ("__enter__", "__exit__")
-    }
+    kind = real.RLock if isinstance(lock, real.RLock.cls) else real.Lock
+    methods = {n: staticmethod(partial(getattr(kind, n), lock)) for n in ("__enter__", "__exit__")}
     return type("BookkeepingLock", (), methods)()

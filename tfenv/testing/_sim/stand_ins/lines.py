@@ -1,7 +1,5 @@
 """Preemption between the lines of the user's code."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from types import FrameType

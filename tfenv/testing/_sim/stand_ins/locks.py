@@ -14,20 +14,14 @@ from typing import Any
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
 from tfenv.testing._sim.core.steps import READS, WRITES, Action, Wait
-from tfenv.testing._sim.stand_ins.callers import (
-    PREEMPTIBLE,
-    REAL,
-    find_caller,
-    switch_point,
-    treatment_of,
-)
+from tfenv.testing._sim.stand_ins import callers
+from tfenv.testing._sim.stand_ins.callers import PREEMPTIBLE, REAL, find_caller, treatment_of
 
 __tracebackhide__ = True
 
 _CONDITION_WAIT = getattr(real.Condition.wait, "__code__", None)
 # A thread from outside the simulation gets this much real time to leave a critical section.
 _OUTSIDE_HOLDER_SECONDS = 0.25
-_NUMBERS = int, float
 _ANY_USE = WRITES, None
 # Looking up a member of an Enum is slow, and these are needed at each use of a lock.
 _ACQUIRE, _RELEASE, _NOTIFICATION = Action.ACQUIRE, Action.RELEASE, Action.NOTIFICATION
@@ -35,7 +29,7 @@ _ACQUIRE, _RELEASE, _NOTIFICATION = Action.ACQUIRE, Action.RELEASE, Action.NOTIF
 
 def deadline_of(scheduler: Scheduler, timeout: float, blocking: bool = True) -> int:
     """Check the arguments as `Lock.acquire` does, and turn them into a deadline."""
-    if not (blocking and type(timeout) in _NUMBERS and 0 <= timeout <= _thread.TIMEOUT_MAX):
+    if not (blocking and type(timeout) in (int, float) and 0 <= timeout <= _thread.TIMEOUT_MAX):
         real.Lock.acquire(_thread.allocate_lock(), blocking, timeout)
     return scheduler.time.deadline_after(timeout)
 
@@ -97,7 +91,7 @@ def declare_use(disk: Any, file: object, *, writes: bool) -> Any:
 
 
 def queue_put(items: object, item: object, block: bool = True, timeout: object = None) -> None:
-    switch_point(Action.CALL, items, WRITES)
+    callers.switch_point(Action.CALL, items, WRITES)
     real.SimpleQueue.put(items, item)
     _after_release(items, find_caller() if current_scheduler() else None)
 
@@ -107,14 +101,14 @@ def queue_get(items: object, block: bool = True, timeout: float | None = None) -
     if scheduler is None or (block and timeout is not None and timeout < 0):
         return real.SimpleQueue.get(items, block, timeout)
     deadline_nanos = deadline_of(scheduler, timeout) if block and timeout is not None else None
-    switch_point(Action.CALL, items, WRITES)
+    callers.switch_point(Action.CALL, items, WRITES)
     while block and real.SimpleQueue.empty(items):
         block = scheduler.wait(Wait(Action.ITEM, items, WRITES, deadline_nanos))
     try:
         return real.SimpleQueue.get_nowait(items)
     except queue.Empty:
         # An item may still arrive before the caller acts on having found none.
-        switch_point(_RELEASE, items, READS)
+        callers.switch_point(_RELEASE, items, READS)
         raise
 
 
@@ -123,7 +117,7 @@ def queue_get_nowait(items: object) -> Any:
 
 
 def queue_empty(items: object) -> Any:
-    switch_point(Action.CALL, items, READS)
+    callers.switch_point(Action.CALL, items, READS)
     return real.SimpleQueue.empty(items)
 
 
@@ -131,7 +125,7 @@ def event_is_set(event: Any) -> Any:
     """Switch here although no lock is taken, since loops poll an event."""
     if current_scheduler():
         # The step names the event's lock, because that is what `set` and `clear` touch.
-        switch_point(Action.CALL, event._cond._lock, READS)
+        callers.switch_point(Action.CALL, event._cond._lock, READS)
     return real.Event.is_set(event)
 
 
@@ -140,7 +134,7 @@ def reading(kind: object, name: str) -> dict[str, object]:
 
     def read(target: object) -> object:
         if scheduler := current_scheduler():
-            scheduler.touch(Action.CALL, target, READS)
+            scheduler.touch(target, READS)
         return getattr(kind, name)(target)
 
     return {name: read} if hasattr(kind, name) else {}  # RLock has `locked` only from 3.14.
@@ -157,7 +151,7 @@ def _acquire(
     if treatment is PREEMPTIBLE:
         scheduler.switch(_ACQUIRE, lock, writes, file)
     else:
-        scheduler.touch(_ACQUIRE, lock, writes, file)
+        scheduler.touch(lock, writes, file)
     while not kind.acquire(lock, False):
         if not blocking:
             return False

@@ -1,7 +1,5 @@
 """Puts stand-ins in place, also under the names that other code has given the originals."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import threading
@@ -52,23 +50,16 @@ class Rebinding:
         self._set(partial(vars(owner).get, name, _ABSENT), partial(_write, owner, name), new)
 
     def _rebind_aliases(self) -> None:
-        found = [
-            each
-            for each in gc.get_objects()
-            if type(each) is BuiltinFunctionType or type(each) is threading.Condition
-        ]
-        originals = {
-            id(each): each
-            for each in found
-            if type(each) is BuiltinFunctionType and self._is_substituted(each)
-        }
+        built_in, condition_type = BuiltinFunctionType, threading.Condition
+        found = [o for o in gc.get_objects() if type(o) is built_in or type(o) is condition_type]
+        originals = {id(f): f for f in found if type(f) is built_in and self._is_substituted(f)}
         self._stand_ins = {key: getattr(f.__self__, f.__name__) for key, f in originals.items()}
 
         # Each Condition keeps methods of its lock. Doing these first spares the search below,
         # whose cost grows with the number of things sought.
         sought = dict(originals)
         for condition in found:
-            if type(condition) is threading.Condition:
+            if type(condition) is condition_type:
                 for value in tuple(vars(condition).values()):
                     sought.pop(id(value), None)
                 self._rebind_items(vars(condition))
@@ -76,7 +67,7 @@ class Rebinding:
         holders = [each for each in gc.get_referrers(*sought.values()) if each is not sought]
         holders = [each for each in holders if each is not originals and each is not self._spared]
         # A tuple may be a function's defaults, and a dict may be a class's.
-        parts = [each for each in holders if type(each) is tuple or _may_be_a_class_dict(each)]
+        parts = [h for h in holders if type(h) is tuple or (type(h) is dict and "__module__" in h)]
         for whole in gc.get_referrers(*parts):
             if type(whole) is FunctionType:
                 self._rebind_defaults(whole)
@@ -158,10 +149,6 @@ def _undo(changes: list[_Change]) -> list[_Change]:
         else:
             covered.append(change)
     return covered
-
-
-def _may_be_a_class_dict(holder: object) -> bool:
-    return type(holder) is dict and "__module__" in holder
 
 
 def _read_member(holder: object, member: Any) -> object:

@@ -4,8 +4,6 @@ It iterates over sets of threads and of futures, whose order follows their addre
 numbers threads from counters that run on from one run to the next.
 """
 
-from __future__ import annotations
-
 import concurrent.futures
 import threading
 from collections.abc import Callable, Iterable

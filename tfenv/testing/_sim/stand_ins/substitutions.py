@@ -1,23 +1,14 @@
 """The one table of what the simulator substitutes in the standard library."""
 
-from __future__ import annotations
-
-import _thread
-import asyncio.selector_events
-import concurrent.futures
-import concurrent.futures._base
 import contextlib
 import functools
 import gc
 import logging
 import os
-import queue
-import selectors
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from tfenv.clock import SystemClock
 from tfenv.fs._files import streams as _streams
@@ -43,14 +34,14 @@ def table() -> dict[object, dict[str, object]]:
     are covered wherever they are held, and those made inside it are ordinary afterwards.
     """
     return {
-        _thread.LockType: {
+        real.Lock.cls: {
             "acquire": locks.lock_acquire,
             "release": locks.lock_release,
             "__enter__": locks.lock_acquire,
             "__exit__": locks.lock_release,
             **locks.reading(real.Lock, "locked"),
         },
-        _thread.RLock: {
+        real.RLock.cls: {
             "acquire": locks.rlock_acquire,
             "release": locks.rlock_release,
             "__enter__": locks.rlock_acquire,
@@ -59,7 +50,7 @@ def table() -> dict[object, dict[str, object]]:
             "_acquire_restore": locks.rlock_acquire_restore,
             **locks.reading(real.RLock, "locked"),
         },
-        queue.SimpleQueue: {
+        real.SimpleQueue.cls: {
             "put": locks.queue_put,
             "put_nowait": locks.queue_put,
             "get": locks.queue_get,
@@ -72,32 +63,30 @@ def table() -> dict[object, dict[str, object]]:
             "_counter": repeatable.counter("thread", vars(threading)["_counter"]),
             **interrupts.bookkeeping_locks(),
         },
-        threading.Event: {"is_set": locks.event_is_set},
-        threading.Thread: {
+        real.Event.cls: {"is_set": locks.event_is_set},
+        real.Thread.cls: {
             "start": threads.start,
             "join": threads.join,
             "is_alive": threads.is_alive,
         },
         time: times.for_time_module(),
-        real.DATE: {"today": classmethod(times.date_today)},
-        real.DATETIME: {
+        real.date.cls: {"today": classmethod(times.date_today)},
+        real.datetime.cls: {
             "now": classmethod(times.datetime_now),
             "utcnow": classmethod(times.datetime_utcnow),
         },
-        selectors.DefaultSelector: {"select": event_loop.select},
-        asyncio.selector_events.BaseSelectorEventLoop: {"_write_to_self": event_loop.write_to_self},
+        real.Selector.cls: {"select": event_loop.select},
+        real.EventLoop.cls: {"_write_to_self": event_loop.write_to_self},
         SystemClock: {"call_at": clock.system_call_at},
         _streams: {"BufferedReader": streams.BufferedReader},
         # The rest is only there so that a schedule repeats.
-        real.IMPORT_LOCK: {"__enter__": callers.begin_import, "__exit__": callers.end_import},
-        ThreadPoolExecutor: {
+        real.ImportLock.cls: {"__enter__": callers.begin_import, "__exit__": callers.end_import},
+        real.ThreadPoolExecutor.cls: {
             "__init__": repeatable.init_executor,
-            "_counter": staticmethod(
-                repeatable.counter("executor", real.ThreadPoolExecutor._counter)
-            ),
+            "_counter": staticmethod(repeatable.counter("pool", real.ThreadPoolExecutor._counter)),
         },
-        concurrent.futures.Future: {"__init__": repeatable.init_future},
-        concurrent.futures._base._AcquireFutures: {"__init__": repeatable.init_future_locker},
+        real.Future.cls: {"__init__": repeatable.init_future},
+        real.AcquireFutures.cls: {"__init__": repeatable.init_future_locker},
     }
 
 

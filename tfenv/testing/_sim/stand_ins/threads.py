@@ -1,7 +1,5 @@
 """Stand-ins for starting and joining threads."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import threading
@@ -51,12 +49,16 @@ def join(thread: threading.Thread, timeout: float | None = None) -> None:
     if scheduler is None or thread is scheduler.running.thread:
         real.Thread.join(thread, timeout)
         return
+    task = scheduler.running
     deadline_nanos = None if timeout is None else deadline_of(scheduler, max(timeout, 0))
-    scheduler.touch(Action.CALL, thread, READS)
-    if id(thread) not in scheduler.tasks:
+    scheduler.touch(thread, READS)
+    if id(thread) not in scheduler.tasks:  # The thread has ended, or is not a simulated one.
         scheduler.switch(Action.CALL, thread, READS)
-        _join_really(scheduler.running, thread, timeout)
-        return
+        task.simulated = False
+        try:
+            real.Thread.join(thread, timeout)
+        finally:
+            task.simulated = True
     while id(thread) in scheduler.tasks:
         if not scheduler.wait(Wait(Action.JOIN, thread, READS, deadline_nanos)):
             return
@@ -149,11 +151,3 @@ def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: ob
         report_failure(scheduler, task, error)
     finally:
         scheduler.end_task(task)
-
-
-def _join_really(task: Task, thread: threading.Thread, timeout: float | None) -> None:
-    task.simulated = False
-    try:
-        real.Thread.join(thread, timeout)
-    finally:
-        task.simulated = True

@@ -6,7 +6,6 @@ import pkgutil
 import sys
 import time
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 from tfenv.clock import NANOS_PER_SECOND
@@ -18,24 +17,15 @@ from tfenv.testing._sim.stand_ins.locks import deadline_of
 
 __tracebackhide__ = True
 
-_monotonic_nanos = attrgetter("monotonic_nanos")
 _READINGS: dict[str, Callable[[VirtualTime], float]] = {
     "time": VirtualTime.wall_seconds,
     "time_ns": VirtualTime.wall_nanos,
     "monotonic": VirtualTime.monotonic_seconds,
-    "monotonic_ns": _monotonic_nanos,
+    "monotonic_ns": lambda time: time.monotonic_nanos,
     "perf_counter": VirtualTime.monotonic_seconds,
-    "perf_counter_ns": _monotonic_nanos,
+    "perf_counter_ns": lambda time: time.monotonic_nanos,
 }
-_READINGS_BY_CLOCK_ID = {
-    getattr(time, name): VirtualTime.wall_nanos if is_wall else _monotonic_nanos
-    for is_wall, names in [
-        (True, ("CLOCK_REALTIME", "CLOCK_TAI")),
-        (False, ("CLOCK_MONOTONIC", "CLOCK_MONOTONIC_RAW", "CLOCK_BOOTTIME")),
-    ]
-    for name in names
-    if hasattr(time, name)
-}
+_CLOCK_NAMES = {value: name for name, value in vars(time).items() if name.startswith("CLOCK_")}
 
 
 class _TimeFunction(staticmethod):  # type: ignore[type-arg]
@@ -128,10 +118,12 @@ def _convert(name: str, seconds: float | None = None, /) -> Any:
 
 
 def _read_clock(clock_id: int) -> int | None:
-    scheduler = scheduler_for_time()
-    if scheduler is None or clock_id not in _READINGS_BY_CLOCK_ID:
-        return None
-    return _READINGS_BY_CLOCK_ID[clock_id](scheduler.time)
+    scheduler, name = scheduler_for_time(), _CLOCK_NAMES.get(clock_id)
+    if scheduler and name in ("CLOCK_REALTIME", "CLOCK_TAI"):
+        return scheduler.time.wall_nanos()
+    if scheduler and name in ("CLOCK_MONOTONIC", "CLOCK_MONOTONIC_RAW", "CLOCK_BOOTTIME"):
+        return scheduler.time.monotonic_nanos
+    return None
 
 
 def _wall_seconds_for_datetime() -> float | None:
