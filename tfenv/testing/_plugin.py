@@ -20,7 +20,7 @@ __tracebackhide__ = True
 pytest.register_assert_rewrite("tfenv.testing._contract")
 
 _RUN: pytest.StashKey[Run] = pytest.StashKey()
-# Set if fixtures are part of the simulation, which must then last until they are torn down.
+# This key is set if fixtures are part of the simulation, which must then outlast their teardown.
 _ENDS_AT_TEARDOWN = pytest.StashKey[bool]()
 
 
@@ -98,7 +98,7 @@ def pytest_fixture_setup(
         request.node.stash[_ENDS_AT_TEARDOWN] = True
 
 
-# The three phases. Between them the simulation is paused, so that pytest's own work is real.
+# The simulation is paused between a test's three phases, so that pytest's own work is real.
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -131,9 +131,9 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
             yield
     finally:
         if "sim_env" in getattr(item, "fixturenames", ()):
-            from tfenv.testing._sim.stand_ins.rebinding import undo_what_was_covered
+            from tfenv.testing._sim.stand_ins.rebinding import undo_what_mocks_restored
 
-            undo_what_was_covered()
+            undo_what_mocks_restored()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -167,7 +167,7 @@ def _simulating(item: pytest.Item, *, finish: bool = False) -> Iterator[None]:
         raise
     finally:
         if run := item.stash.get(_RUN, None):
-            # A failure is reported in the phase where it happened.
+            # A failed run is finished now, so that pytest blames the phase in which it failed.
             if finish or run.scheduler.ending:
                 run.finish(error)
             run.pause()

@@ -50,7 +50,7 @@ def is_users(filename: str) -> bool:
 
 def runs_users_code(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
-    if filename == "<string>":  # What dataclasses and namedtuple generate, or `python -c`.
+    if filename == "<string>":  # Generated code has this name, and so has `python -c`.
         return frame.f_globals.get("__name__") == "__main__" and "__file__" not in frame.f_globals
     return is_users(filename)
 
@@ -97,5 +97,5 @@ def _is_installed(filename: str) -> bool:
 def _working_directory() -> str:
     try:
         return os.getcwd() + os.sep
-    except FileNotFoundError:  # The test has deleted it.
+    except FileNotFoundError:  # The test has deleted its working directory.
         return ""

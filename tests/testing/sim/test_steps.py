@@ -14,7 +14,7 @@ import pytest
 from tests.testing.sim.races import run_all
 from tfenv.testing._sim import simulation
 from tfenv.testing._sim.core.steps import UNKNOWN, Action
-from tfenv.testing._sim.search.policies import RandomPolicy, Recorder
+from tfenv.testing._sim.search.policies import RandomPolicy, ScriptWriter
 from tfenv.testing._sim.stand_ins import lines, locks
 
 Touch = collections.namedtuple("Touch", "target writes file")
@@ -45,10 +45,10 @@ class Listener(RandomPolicy):
 def runs(body, count=1, preempts_lines=False):
     """Return the listener and the body's result, for each of `count` schedules."""
     results = []
-    with simulation.stage(60) as watchdog:
+    with simulation.set_up(60) as watchdog:
         for seed in range(count):
             listener = Listener(seed)
-            with simulation.Run(watchdog, 0, Recorder(listener), 10_000) as run:
+            with simulation.Run(watchdog, 0, ScriptWriter(listener), 10_000) as run:
                 run.scheduler.preempts_lines = preempts_lines
                 results.append((listener, lines.call(run.scheduler, body, run.env)))
     return results

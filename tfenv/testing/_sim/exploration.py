@@ -19,7 +19,7 @@ from tfenv.testing._sim.failures import ScheduleFailure
 from tfenv.testing._sim.pytest_link import RunningTest
 from tfenv.testing._sim.report.interleaving import Interleaving
 from tfenv.testing._sim.search import tokens
-from tfenv.testing._sim.search.policies import Recipe, Recorder, Switch, from_recipe
+from tfenv.testing._sim.search.policies import ForcedSwitch, PolicySpec, ScriptWriter, make_policy
 from tfenv.testing._sim.search.shrinking import shrink
 from tfenv.testing._sim.search.tokens import Plan, Token
 from tfenv.testing._sim.stand_ins import interrupts, lines
@@ -28,9 +28,9 @@ __tracebackhide__ = True
 
 Body = Callable[[FakeEnv], object]
 
-# These are about the test run, not about a schedule. Naming them avoids importing their homes.
+# These exceptions are about the test run, not a schedule. Names spare importing their modules.
 _NOT_FAILURES = {"BdbQuit", "Exit", "SkipTest", "Skipped", "XFailed"}
-# Past this, a token names the policy and its seed instead, to fit on a command line.
+# With more switches than this, a token names the policy and its seed, to fit on a command line.
 _MAX_SWITCHES_IN_TOKEN = 200
 # Code that sets itself up on first use takes other steps in a new process than it did here.
 _REPLAY_ATTEMPTS = 3
@@ -61,22 +61,22 @@ def explore(
         raise InvalidArgumentError(f"preempt must be 'sync' or 'lines', not {preempt!r}")
 
     test = RunningTest.current
-    subject = test.next_subject() if test else 0
-    if test and test.replay_token and tokens.decode(test.replay_token).subject == subject:
+    own_id = test.next_exploration_id() if test else 0
+    if test and test.replay_token and tokens.decode(test.replay_token).exploration_id == own_id:
         replay(body, test.replay_token)
 
-    chance = random.Random(f"{seed}/explore")
-    horizon = 1
-    with simulation.stage(stuck_after_seconds) as watchdog:
+    seeds = random.Random(f"{seed}/explore")
+    most_choices = 1
+    with simulation.set_up(stuck_after_seconds) as watchdog:
         for number in range(runs):
-            run_seed = int(chance.random() * 2**32)
-            recipe = _recipe(number, run_seed, horizon)
-            plan = Plan(run_seed, recipe, preempt == "lines", max_steps)
+            run_seed = int(seeds.random() * 2**32)
+            spec = _policy_for(number, run_seed, most_choices)
+            plan = Plan(run_seed, spec, preempt == "lines", max_steps)
             result = _run(watchdog, body, plan)
             if result.error is not None:
-                token = Token(plan, stuck_after_seconds, 0, subject)
+                token = Token(plan, stuck_after_seconds, 0, own_id)
                 _report(watchdog, body, token, result, f"run {number + 1} of {runs}")
-            horizon = max(horizon, result.script.choices)
+            most_choices = max(most_choices, result.script.choices)
 
 
 def replay(body: Body, token: str) -> None:
@@ -91,12 +91,12 @@ def replay(body: Body, token: str) -> None:
     """
     _check_body(body)
     decoded = tokens.decode(token)
-    with simulation.stage(decoded.stuck_after_seconds) as watchdog:
+    with simulation.set_up(decoded.stuck_after_seconds) as watchdog:
         for _ in range(_REPLAY_ATTEMPTS):
-            log = Interleaving()
-            result = _run(watchdog, body, decoded.plan, log)
-            if result.error and log.fingerprint(result.error) == decoded.fingerprint:
-                raise _failure(body, decoded, result.error, log) from result.error
+            interleaving = Interleaving()
+            result = _run(watchdog, body, decoded.plan, interleaving)
+            if result.error and interleaving.fingerprint(result.error) == decoded.fingerprint:
+                raise _failure(body, decoded, result.error, interleaving) from result.error
     outcome = "passed" if result.error is None else "failed in another way"
     raise FailedPreconditionError(
         f"the replay diverged from the recorded run, and {outcome}. Either the code has changed,"
@@ -107,26 +107,28 @@ def replay(body: Body, token: str) -> None:
 
 class _Result(NamedTuple):
     error: BaseException | None
-    script: Recorder
+    script: ScriptWriter
     scheduler: Scheduler
 
 
-def _recipe(number: int, seed: int, horizon: int) -> Recipe:
+def _policy_for(number: int, seed: int, most_choices: int) -> PolicySpec:
     """Begin with the plain order, then take turns among random and PCT policies."""
     if number == 0:
         return "script", []
     variant = number // 2 % 3
     if number % 2:
         return "random", seed, (0.5, 0.2, 0.05)[variant]
-    return "pct", seed, 1 + variant, horizon
+    return "pct", seed, 1 + variant, most_choices
 
 
-def _run(watchdog: Watchdog, body: Body, plan: Plan, log: Interleaving | None = None) -> _Result:
-    interrupts.raise_rescued()
-    policy = Recorder(from_recipe(plan.recipe))
+def _run(
+    watchdog: Watchdog, body: Body, plan: Plan, interleaving: Interleaving | None = None
+) -> _Result:
+    interrupts.raise_kept()
+    policy = ScriptWriter(make_policy(plan.spec))
     run = simulation.Run(watchdog, plan.seed, policy, plan.max_steps)
     scheduler = run.scheduler
-    scheduler.on_step = log.on_step if log else None
+    scheduler.on_step = interleaving.on_step if interleaving else None
     scheduler.preempts_lines = plan.preempts_lines
     error = returned = None
     try:
@@ -155,11 +157,11 @@ def _report(watchdog: Watchdog, body: Body, token: Token, first: _Result, which:
     """Shrink a failed run, run it once more to write down its steps, and raise."""
     assert first.error is not None
     for plan in _plans_to_show(watchdog, body, token.plan, first):
-        log = Interleaving()
-        error = _run(watchdog, body, plan, log).error
+        interleaving = Interleaving()
+        error = _run(watchdog, body, plan, interleaving).error
         if error is not None and _is_same(error, first.error):
-            token = token._replace(plan=plan, fingerprint=log.fingerprint(error))
-            failure = _failure(body, token, error, log)
+            token = token._replace(plan=plan, fingerprint=interleaving.fingerprint(error))
+            failure = _failure(body, token, error, interleaving)
             failure.add_note(f"Found in {which}.")
             raise failure from error
     raise ScheduleFailure(
@@ -174,17 +176,17 @@ def _report(watchdog: Watchdog, body: Body, token: Token, first: _Result, which:
 def _plans_to_show(watchdog: Watchdog, body: Body, plan: Plan, first: _Result) -> Iterator[Plan]:
     """Yield the shrunk plan if there is one, and then the original."""
 
-    def still_fails(switches: list[Switch]) -> list[Switch] | None:
+    def still_fails(switches: list[ForcedSwitch]) -> list[ForcedSwitch] | None:
         # A candidate that runs far longer than the original has gone some other way.
         max_steps = min(plan.max_steps, 2 * first.scheduler.steps + 1000)
-        candidate = plan._replace(recipe=("script", switches), max_steps=max_steps)
+        candidate = plan._replace(spec=("script", switches), max_steps=max_steps)
         result = _run(watchdog, body, candidate)
         return result.script.switches if _is_same(result.error, first.error) else None
 
-    if not first.scheduler.hit_limit:  # Each attempt would last until the limit.
+    if not first.scheduler.hit_limit:  # Shrinking such a run would wait out the limit each time.
         switches = shrink(first.script.switches, still_fails)
         if len(switches) <= _MAX_SWITCHES_IN_TOKEN:
-            yield plan._replace(recipe=("script", switches))
+            yield plan._replace(spec=("script", switches))
     yield plan
 
 
@@ -193,12 +195,14 @@ def _is_same(*errors: BaseException | None) -> bool:
     return len({e and (type(e).__qualname__, _source.site_of_error(e)) for e in errors}) == 1
 
 
-def _failure(body: Body, token: Token, error: BaseException, log: Interleaving) -> ScheduleFailure:
+def _failure(
+    body: Body, token: Token, error: BaseException, interleaving: Interleaving
+) -> ScheduleFailure:
     parts = [f"a schedule failed with {_summary(error)}"]
-    if table := log.format():
+    if table := interleaving.format():
         heading = "The interleaving"
-        if token.plan.recipe[0] == "script":
-            count = len(token.plan.recipe[1])
+        if token.plan.spec[0] == "script":
+            count = len(token.plan.spec[1])
             heading += f", shrunk to {count} forced switch{'' if count == 1 else 'es'}"
         parts.append(f"{heading}:\n{table}")
     parts.append(f"To replay it:\n{_replay_commands(body, token.encode())}")

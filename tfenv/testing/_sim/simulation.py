@@ -1,4 +1,4 @@
-"""`simulate`, and the two parts of it that `explore` uses apart: the stage and the run."""
+"""`simulate`, which is one `set_up` and one `Run`. `explore` makes many runs in one set-up."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ from tfenv.testing._sim.stand_ins.clock import SimulatedClock
 
 __tracebackhide__ = True
 
-# Often enough for seeds to differ, and seldom enough that a long simulation stays quick.
+# Preemption is frequent enough for seeds to differ, and rare enough to keep long simulations quick.
 _PREEMPT_PROBABILITY = 0.05
 _OUTSIDE_SECONDS = 1.0
 
-# Holds one entry, the line that set up the stage, while there is one.
-_stage_claim: dict[str, list[_source.Site | None]] = {}
+# While the simulator is set up, the one entry here is the line that did it. `setdefault` is atomic.
+_claim: dict[str, list[_source.Site | None]] = {}
 
 
 @contextlib.contextmanager
@@ -56,29 +56,29 @@ def simulate(
     """
     seconds, max_steps = check_options(seed, stuck_after, max_steps)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
-    with stage(seconds) as watchdog, Run(watchdog, seed, policy, max_steps) as run:
+    with set_up(seconds) as watchdog, Run(watchdog, seed, policy, max_steps) as run:
         run.scheduler.outside_seconds = min(_OUTSIDE_SECONDS, seconds / 2)
         yield run.env
 
 
 @contextlib.contextmanager
-def stage(stuck_after_seconds: float) -> Iterator[Watchdog]:
+def set_up(stuck_after_seconds: float) -> Iterator[Watchdog]:
     """Set up what any number of runs can share: the stand-ins, and a watchdog."""
     internals.check()
     claim = [_source.site_of(sys._getframe())]
-    if (holder := _stage_claim.setdefault("holder", claim)) is not claim:
+    if (holder := _claim.setdefault("holder", claim)) is not claim:
         raise messages.nested(outer=holder[0], inner=claim[0])
     random_state = random.getstate()
     try:
         with (
-            interrupts.rescuing(),
+            interrupts.kept_from_finalizers(),
             substitutions.installed(),
             Watchdog(stuck_after_seconds) as watchdog,
         ):
             yield watchdog
     finally:
         random.setstate(random_state)
-        _stage_claim.clear()
+        _claim.clear()
 
 
 class Run:
@@ -126,7 +126,7 @@ class Run:
         if error is not None and not isinstance(error, Unwind):
             scheduler.fail(error)
         try:
-            if active.scheduler is scheduler:  # In a forked child it is not.
+            if active.scheduler is scheduler:  # A forked child has no threads to end.
                 self._watchdog.scheduler = scheduler
                 scheduler.finish()
                 threads.report_unjoined_failures(scheduler)
@@ -141,7 +141,7 @@ class Run:
             try:
                 raise outcome
             finally:
-                outcome.__context__ = context  # Raising replaces it with the Unwind being handled.
+                outcome.__context__ = context  # Raising made an Unwind the context.
 
 
 def _outcome(scheduler: Scheduler, root_error: BaseException | None) -> BaseException | None:

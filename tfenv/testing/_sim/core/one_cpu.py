@@ -11,7 +11,7 @@ import sys
 from tfenv.testing._sim.core.task import Task
 
 if sys.platform == "linux":
-    from os import sched_getaffinity, sched_setaffinity  # By name, out of reach of a test's mocks.
+    from os import sched_getaffinity, sched_setaffinity  # Mocks of `os` do not reach these names.
 
     _current_cpu = ctypes.PyDLL(None).sched_getcpu
 
@@ -31,7 +31,7 @@ if sys.platform == "linux":
         try:
             sched_setaffinity(native_id, cpus)
         except OSError as error:  # A sandbox may refuse, which only costs speed.
-            if error.errno is None:  # It is a signal handler's TimeoutError.
+            if error.errno is None:  # A signal handler's TimeoutError must get out.
                 raise
 
 else:

@@ -33,7 +33,7 @@ def _built_in(kind: type) -> type:
     return next(base for base in kind.__mro__ if base.__module__ == "datetime")
 
 
-# Unbound methods: call them as in `real.Lock.acquire(lock)`.
+# The methods of these snapshots are unbound, so call them as in `real.Lock.acquire(lock)`.
 Lock = _snapshot(_thread.LockType)
 RLock = _snapshot(_thread.RLock)
 SimpleQueue = _snapshot(queue.SimpleQueue)

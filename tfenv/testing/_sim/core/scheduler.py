@@ -29,13 +29,13 @@ from tfenv.testing._sim.failures import Unwind
 
 __tracebackhide__ = True
 
-# After this many steps in a row a thread yields, so that one that polls starves nobody.
+# A thread yields after this many steps in a row, so that a polling thread starves no other.
 _TIME_SLICE_STEPS = 200
 _STEPS_PER_COLLECTION = 10_000
 _MAX_UNWINDS = 100
 # A thread that never waits gets Unwind at a switch point, after this many steps of the ending.
-# Lines come second and releases never, since an exception there can leave a lock taken.
-_STEPS_TO_WIND_DOWN = {
+# Lines wait longer and releases are absent, since an exception there can leave a lock taken.
+_STEPS_BEFORE_UNWIND = {
     Action.ACQUIRE: 1000,
     Action.CALL: 1000,
     Action.YIELD: 1000,
@@ -49,11 +49,11 @@ _YIELD = Action.YIELD  # Each step needs this member, and an Enum is slow to loo
 
 
 class _Active:
-    """Holds the run in progress. A class attribute would slow its class down at each change."""
+    """Holds the run in progress. Setting attributes of a class instead would slow that class."""
 
     scheduler: Scheduler | None = None
-    run: Any = None  # The `Run` that owns the scheduler, which the pytest plugin pauses.
-    tracer_lock: object = None  # Never simulated: it is taken at any point, even in the scheduler.
+    run: Any = None  # The pytest plugin finds the scheduler's `Run` here.
+    tracer_lock: object = None  # coverage's lock stays real, as it is taken even in the scheduler.
 
 
 active = _Active()
@@ -122,11 +122,11 @@ class Scheduler:
         self._next_collection = _STEPS_PER_COLLECTION
         self._serials: dict[str, int] = {}
         self.root = self.running = Task(0, threading.current_thread(), None)
-        self.root.native_id = threading.get_native_id()  # The Thread's is stale after a fork.
-        self.tasks = {id(self.root.thread): self.root}  # The live ones.
+        self.root.native_id = threading.get_native_id()  # A fork leaves the Thread's id stale.
+        self.tasks = {id(self.root.thread): self.root}  # A task leaves this dict when it ends.
         self.started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self.holds: dict[object, Hold] = {}  # By lock.
-        self.declared: dict[object, Use] = {}  # The use of the next hold of a lock, by lock.
+        self.holds: dict[object, Hold] = {}  # The key is the lock.
+        self.declared: dict[object, Use] = {}  # A lock's next hold will have this use.
         self.time = VirtualTime()
         self.clock: Clock | None = None
         self.steps = 0
@@ -150,7 +150,7 @@ class Scheduler:
         self._step(task, action, self._on_touch and Step(action, target, writes, file=file), None)
         if self.ending:
             task.steps_while_ending += 1
-            if task.steps_while_ending > _STEPS_TO_WIND_DOWN.get(action, sys.maxsize):
+            if task.steps_while_ending > _STEPS_BEFORE_UNWIND.get(action, sys.maxsize):
                 self._unwind(task)
 
     def wait(self, wait: Wait) -> bool:
@@ -160,7 +160,7 @@ class Scheduler:
             self.switch(Action.YIELD, wait.target, wait.writes)
             return False
         self._step(task, wait.action, self._on_touch and wait, wait)
-        # A thread that has just got a lock goes on, as it may need that to leave a Condition.wait.
+        # A thread that has just got a lock is not unwound, as it needs that to leave a Condition.
         if task.must_unwind or (
             self.ending and not task.unwinds and wait.action is not Action.LOCK
         ):
@@ -241,7 +241,7 @@ class Scheduler:
         self._waits = Waits(self.tasks.values())
         self._pass_baton(root, self._next_task(root))
 
-    # What any thread may call.
+    # Any thread may call these methods.
 
     def fail(self, error: BaseException, *, hit_limit: bool = False) -> None:
         """Begin the ending. The block raises the first error given here."""
@@ -254,7 +254,7 @@ class Scheduler:
         """Have the threads that wait for `target` check it again."""
         self._woken_from_outside[id(target)] = target
 
-    # Taking a step.
+    # These methods take a step and pass the baton.
 
     def _step(self, task: Task, action: Action, step: Step | None, wait: Wait | None) -> None:
         if self.steps >= self._next_collection and self.collects_garbage:
@@ -317,18 +317,18 @@ class Scheduler:
         _release(successor.baton)
 
     def _bring_to_this_cpu(self, successor: Task) -> None:
-        # In an ending its turn may never come, and in a forked child it is the parent's thread.
+        # During the ending the successor may never run, and after a fork it is the parent's thread.
         if not self.ending and active.scheduler is self:
             one_cpu.confine(successor)
 
     def _take_turn(self, task: Task) -> None:
-        # An ended thread's last moments are real, and must not overlap with the simulation.
+        # A thread that has ended still runs its real clean-up, which must not overlap this turn.
         thread, self._unjoined = self._unjoined, None
         if thread is not None:
             real.Thread.join(thread)
         one_cpu.release(task)
 
-    # Choosing who is next.
+    # These methods choose who is next.
 
     def _next_task(self, task: Task) -> Task:
         ready = self._waits.ready
@@ -337,7 +337,7 @@ class Scheduler:
         if not ready and not self.ending:
             self._when_all_wait()
         if not ready:
-            self._when_all_wait_at_the_end()
+            self._choose_one_to_unwind()
         return ready.pop(self._pick(task, ready))
 
     def _pick(self, task: Task, candidates: list[Task]) -> int:
@@ -360,7 +360,8 @@ class Scheduler:
         waits = [task.wait for task in self.tasks.values() if task.wait is not None]
         if any(wait.poll is not None for wait in waits):
             return True
-        outside_threads = len(sys._current_frames()) - len(self.tasks) - 1  # One is the watchdog.
+        # The watchdog's thread is outside too, but wakes nobody.
+        outside_threads = len(sys._current_frames()) - len(self.tasks) - 1
         return outside_threads > 0 and any(
             wait.action in (Action.NOTIFICATION, Action.ITEM) for wait in waits
         )
@@ -376,16 +377,16 @@ class Scheduler:
         for key in tuple(self._woken_from_outside):
             self._waits.end_all_for(self._woken_from_outside.pop(key))
 
-    # Ending.
+    # These methods end the simulation.
 
     def leftovers(self) -> list[Task]:
         return [t for t in self.tasks.values() if t is not self.root and not t.thread.daemon]
 
-    def _when_all_wait_at_the_end(self) -> None:
+    def _choose_one_to_unwind(self) -> None:
         if not self.tasks:
             self._waits.end(self.root)
             return
-        # Unwind holders before those who wait for their locks, and otherwise take turns.
+        # Holders are unwound before the threads that wait for their locks. Others take turns.
         tasks = self.tasks.values()
         chosen = next((t for t in tasks if not self._waits_for_a_holder(t)), next(iter(tasks)))
         self.tasks[id(chosen.thread)] = self.tasks.pop(id(chosen.thread))
@@ -403,7 +404,7 @@ class Scheduler:
         task.unwinds += 1
         if task.unwinds > _MAX_UNWINDS and task is not self.root:
             self.abandon(task)
-            _acquire(task.baton)  # For ever: it would only catch Unwind again.
+            _acquire(task.baton)  # The thread parks for ever, as it would only catch Unwind again.
         raise Unwind
 
     def _recover(self, task: Task, error: BaseException) -> None:
@@ -420,5 +421,5 @@ class Scheduler:
     def _reclaim_baton(self, task: Task) -> None:
         while self.running is not task:
             _acquire(task.baton, True, _POLL_SECONDS)
-        _acquire(task.baton, False)  # In case the exception came before it was taken.
+        _acquire(task.baton, False)  # An exception may have left the released baton untaken.
         self._take_turn(task)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 class Action(enum.Enum):
     """What a thread is doing when it calls the scheduler."""
 
-    # With these the thread could go on, and may be preempted.
+    # In these actions the thread could go on, and may be preempted.
     ACQUIRE = "acquire"
     RELEASE = "release"
     CALL = "call"
     LINE = "line"
     YIELD = "yield"
-    # With these the thread waits, and the value says for what.
+    # In these actions the thread waits, and the value says for what.
     LOCK = "a lock"
     NOTIFICATION = "a notification"
     ITEM = "an item in a queue"
@@ -22,11 +22,11 @@ class Action(enum.Enum):
     SLEEP = "time to pass"
     EVENT_LOOP = "work for its event loop"
     IDLE = "the other threads to block"
-    # With this the thread is gone.
+    # After this action the thread is gone.
     END = "end"
 
 
-# The target of a step that may touch anything, such as a line of the user's code.
+# A step that may touch anything, such as a line of the user's code, has this target.
 UNKNOWN = object()
 READS, WRITES = False, True
 
@@ -40,7 +40,7 @@ class Step:
     """
 
     action: Action
-    target: object  # None if the step touches nothing, as a sleep does.
+    target: object  # The target is None if the step touches nothing, as a sleep does.
     writes: bool
     # If the target is the lock of a fake disk, the step may keep to this one of its files.
     file: object = field(default=None, kw_only=True)

@@ -15,25 +15,25 @@ class Task:
         self.number = number  # Tasks count up as they start, so a replay has the same numbers.
         self.thread = thread
         self.ident = thread.ident
-        self.native_id = 0  # The kernel's id of the thread, once that has started.
-        self.origin = origin  # The line that started the thread.
+        self.native_id = 0  # The kernel's id is known once the thread has started.
+        self.origin = origin  # This line started the thread.
         self.baton = real.held_lock()  # Releasing this lock lets the thread run.
-        self.own_cpus: set[int] | None = None  # The affinity that `one_cpu` must give back.
-        self.step: Step | None = None  # Where the thread stands, if the policy has `on_touch`.
-        self.wait: Wait | None = None  # What blocks the thread, unless it is ready or running.
-        self.deadline_serial = 0  # What cancels the deadline of that wait.
+        self.own_cpus: set[int] | None = None  # `one_cpu` must give this affinity back.
+        self.step: Step | None = None  # Only a policy that has `on_touch` gets steps.
+        self.wait: Wait | None = None  # A thread that is ready or running has no wait.
+        self.deadline_serial = 0  # This number cancels the deadline of `wait`.
         self.steps = 0  # With `number`, this count names a point in a schedule.
         self.steps_in_a_row = 0
-        # This is False while the thread runs the simulator's code, which needs the real primitives.
+        # The flag is False while the thread runs the simulator's code, which needs real primitives.
         self.simulated = False
-        # While this is above zero the thread may wait, but is not preempted.
+        # While this count is above zero the thread may wait, but is not preempted.
         self.no_preempt_depth = 0
         self.must_unwind = False
         self.unwinds = 0
         self.steps_while_ending = 0
 
 
-# Whether a hold of a lock writes what that guards, and the one file that it keeps to, if any.
+# A use says whether a lock's holder writes what it guards, and which one file, if any, it keeps to.
 Use = tuple[bool, object]
-# Who took a lock, for what use, and in what code at what offset. A line number costs more to get.
+# A hold says who took a lock, for what use, and at what offset in what code. Lines are slow to get.
 Hold = tuple[Task, Use, CodeType, int]

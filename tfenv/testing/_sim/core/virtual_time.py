@@ -7,12 +7,12 @@ _YEAR_2000_NANOS = 946_684_800 * NANOS_PER_SECOND
 
 
 class VirtualTime:
-    """Monotonic and wall time in whole nanoseconds. Only the scheduler moves the first."""
+    """Monotonic and wall time in whole nanoseconds. Only the scheduler moves monotonic time."""
 
     def __init__(self) -> None:
         self.monotonic_nanos = MONOTONIC_ORIGIN_NANOS
         self.wall_offset_nanos = _YEAR_2000_NANOS - MONOTONIC_ORIGIN_NANOS
-        self._residue_seconds = 0.0
+        self._extra_seconds = 0.0
 
     def wall_nanos(self) -> int:
         return self.monotonic_nanos + self.wall_offset_nanos
@@ -21,14 +21,14 @@ class VirtualTime:
         return self.wall_nanos() / NANOS_PER_SECOND
 
     def monotonic_seconds(self) -> float:
-        return self.monotonic_nanos / NANOS_PER_SECOND + self._residue_seconds
+        return self.monotonic_nanos / NANOS_PER_SECOND + self._extra_seconds
 
     def elapsed_seconds(self) -> float:
         return (self.monotonic_nanos - MONOTONIC_ORIGIN_NANOS) / NANOS_PER_SECOND
 
     def jump_to(self, monotonic_nanos: int) -> None:
         self.monotonic_nanos = monotonic_nanos
-        self._residue_seconds = 0.0
+        self._extra_seconds = 0.0
 
     def deadline_after(self, seconds: float) -> int:
         """Return the deadline of a wait, which is now if there is nothing to wait for."""
@@ -38,10 +38,10 @@ class VirtualTime:
             nanos += round((seconds - whole) * NANOS_PER_SECOND)
         if nanos == 0 and seconds > 0:
             # A loop such as Queue.get's has woken on time, and float rounding tells it that a
-            # fraction of a nanosecond remains. Granting that to the float reading alone ends the
+            # fraction of a nanosecond remains. Adding that to the float reading alone ends the
             # loop and keeps the timeout at the same instant as other events.
-            if self._residue_seconds + seconds < 1e-9:
-                self._residue_seconds += seconds
+            if self._extra_seconds + seconds < 1e-9:
+                self._extra_seconds += seconds
             else:
                 nanos = 1
         return self.monotonic_nanos + nanos

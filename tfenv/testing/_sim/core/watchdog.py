@@ -17,9 +17,9 @@ from tfenv.testing._sim.failures import Unwind
 __tracebackhide__ = True
 
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
-# Once a run has failed, or a thread has been told to unwind, there is less reason to be patient.
+# Once a run has failed, a stuck thread gets only this long, since the outcome is known.
 _GRACE_SECONDS = 0.5
-# It is ignored by default, and hardly anything else uses it.
+# SIGURG is chosen because it is ignored by default, and hardly anything else uses it.
 _SIGNAL = getattr(signal, "SIGURG", None)
 
 
@@ -49,16 +49,16 @@ class Watchdog:
             _thread.start_new_thread(self._watch, (started,))
             real.Lock.acquire(started)
         except BaseException:
-            self._stand_down()
+            self._stop_watching()
             raise
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stand_down()
+        self._stop_watching()
         if os.getpid() == self._pid:
             real.Lock.acquire(self._stopped)
 
-    def _stand_down(self) -> None:
+    def _stop_watching(self) -> None:
         real.Lock.release(self._stop)
         if self._signal is not None:
             signal.signal(self._signal, self._previous_handler or signal.SIG_DFL)
@@ -85,7 +85,7 @@ class Watchdog:
         task, steps = scheduler.running, scheduler.steps
         error = scheduler.messages.stuck(task, self._limit_seconds)
         if (scheduler.running, scheduler.steps) != (task, steps):
-            return  # Writing the report gave it time to move.
+            return  # The thread moved on while the report was being written.
         scheduler.fail(error, hit_limit=True)
         task.unwinds += 1
         if task is scheduler.root and self._signal is not None:
@@ -97,7 +97,7 @@ class Watchdog:
         elif task is not scheduler.root:
             scheduler.abandon(task)
         elif task.unwinds == 2:
-            # Only the main thread gets signals, so this one cannot be freed. At least say why.
+            # A root that is not the main thread gets no signals, so it can only be reported.
             print(f"tfenv: {scheduler.failure}", file=sys.stderr, flush=True)
 
     def _on_signal(self, number: int, frame: object) -> None:

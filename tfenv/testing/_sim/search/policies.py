@@ -1,4 +1,4 @@
-"""Policies: which thread goes next, whenever there is a choice."""
+"""The policies, which choose the thread that goes next: at random, by PCT, or from a script."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -29,15 +29,15 @@ class PctPolicy(Policy):
     """Probabilistic concurrency testing, after Burckhardt et al., ASPLOS 2010.
 
     Threads get random priorities, and the highest runs. At `demotions` random points among the
-    first `horizon` choices, the running thread drops below all others. This finds races in which
+    first `length` choices, the running thread drops below all others. This finds races in which
     one thread must stand still for long. Unlike in the paper, a yield demotes too, and far past
-    the horizon priorities are drawn afresh for each choice, so that no thread starves.
+    that length priorities are drawn afresh for each choice, so that no thread starves.
     """
 
-    def __init__(self, seed: int, demotions: int, horizon: int) -> None:
+    def __init__(self, seed: int, demotions: int, length: int) -> None:
         self._random = random.Random(f"{seed}/schedule")
-        self._demotion_points = {int(self._random.random() * horizon) for _ in range(demotions)}
-        self._fair_from = 2 * horizon + 100
+        self._demotion_points = {int(self._random.random() * length) for _ in range(demotions)}
+        self._fair_from = 2 * length + 100
         self._choices = 0
         self._priorities: dict[int, float] = {}
 
@@ -65,7 +65,7 @@ class PctPolicy(Policy):
         return priorities.index(max(priorities))
 
 
-class Switch(NamedTuple):
+class ForcedSwitch(NamedTuple):
     """A departure from the plain order: at this step of this thread, choose that one."""
 
     thread: int
@@ -92,36 +92,36 @@ class ScriptPolicy(Policy):
         return self.preempt(task, candidates) or 0
 
 
-class Recorder(Policy):
+class ScriptWriter(Policy):
     """Wraps a policy, and writes down the script that would make the same choices."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self.on_touch = policy.on_touch
-        self.switches: list[Switch] = []
+        self.switches: list[ForcedSwitch] = []
         self.choices = 0
 
     def preempt(self, task: Task, others: Sequence[Task]) -> int | None:
         self.choices += 1
         index = self._policy.preempt(task, others)
         if index is not None:
-            self.switches.append(Switch(task.number, task.steps, others[index].number))
+            self.switches.append(ForcedSwitch(task.number, task.steps, others[index].number))
         return index
 
     def pick(self, task: Task, candidates: Sequence[Task]) -> int:
         self.choices += 1
         index = self._policy.pick(task, candidates)
         if index != 0:
-            self.switches.append(Switch(task.number, task.steps, candidates[index].number))
+            self.switches.append(ForcedSwitch(task.number, task.steps, candidates[index].number))
         return index
 
 
-# A policy's name and arguments, as plain data that fits in a token.
-Recipe = Sequence[Any]
+# A spec is a policy's name and arguments, as plain data that fits in a token.
+PolicySpec = Sequence[Any]
 
 
-def from_recipe(recipe: Recipe) -> Policy:
-    name, *arguments = recipe
+def make_policy(spec: PolicySpec) -> Policy:
+    name, *arguments = spec
     kinds = {"random": RandomPolicy, "pct": PctPolicy, "script": ScriptPolicy}
     policy: Policy = kinds[name](*arguments)
     return policy

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.search.policies import Switch
+from tfenv.testing._sim.search.policies import ForcedSwitch
 
 _MAX_ATTEMPTS = 500
 _MAX_SECONDS = 10
 
 
 def shrink(
-    switches: list[Switch], still_fails: Callable[[list[Switch]], list[Switch] | None]
-) -> list[Switch]:
+    switches: list[ForcedSwitch],
+    still_fails: Callable[[list[ForcedSwitch]], list[ForcedSwitch] | None],
+) -> list[ForcedSwitch]:
     """Drop ever smaller spans of switches, for as long as the run fails in the same way.
 
     `still_fails` runs a script, and returns the switches that took effect, or None.
@@ -26,7 +27,7 @@ def shrink(
         if shorter is not None:
             switches, shrank_in_this_round = shorter, True
         else:
-            # A switch away and the switch back may only go together, so small spans overlap.
+            # A switch away and the switch back may have to go together, so small spans overlap.
             start += 1 if span <= 2 else span
         if start < len(switches):
             continue

@@ -6,7 +6,7 @@ import zlib
 from typing import NamedTuple
 
 from tfenv.errors import InvalidArgumentError
-from tfenv.testing._sim.search.policies import Recipe, from_recipe
+from tfenv.testing._sim.search.policies import PolicySpec, make_policy
 
 _PREFIX = "v1."
 _MAX_LENGTH = 10_000
@@ -16,7 +16,7 @@ class Plan(NamedTuple):
     """All that decides a run, apart from its body."""
 
     seed: int
-    recipe: Recipe
+    spec: PolicySpec
     preempts_lines: bool
     max_steps: int
 
@@ -24,8 +24,8 @@ class Plan(NamedTuple):
 class Token(NamedTuple):
     plan: Plan
     stuck_after_seconds: float
-    fingerprint: int  # Of the steps and the failure, to tell whether a replay is faithful.
-    subject: int  # Which of a pytest session's explorations it came from.
+    fingerprint: int  # A replay is faithful if its steps and failure give this checksum.
+    exploration_id: int  # Under pytest, only the exploration with this id replays the token.
 
     def encode(self) -> str:
         packed = zlib.compress(json.dumps(self, separators=(",", ":")).encode())
@@ -39,7 +39,7 @@ def decode(text: str) -> Token:
         packed = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
         plan, *rest = json.loads(zlib.decompress(packed))
         token = Token(Plan(*plan), *rest)
-        from_recipe(token.plan.recipe)
+        make_policy(token.plan.spec)
     except (AttributeError, KeyError, TypeError, ValueError, zlib.error):
         raise InvalidArgumentError(
             f"not a replay token, or one that was cut short: {text!r:.80}"

@@ -12,7 +12,7 @@ __tracebackhide__ = True
 REAL, NOT_PREEMPTED, PREEMPTIBLE = "real", "not preempted", "preemptible"
 
 _SIMULATOR = "tfenv.testing._sim."
-# `find_caller` and whatever calls it are always the simulator's, and frames are slow to look at.
+# Frames are slow to look at, and `find_caller`'s own and the next are always the simulator's.
 _KNOWN_FRAMES = 2
 # These modules take locks from inside a trace function, and so at any point in the scheduler.
 _TRACERS = frozenset(f"coverage.{part}" for part in ("collector", "pytracer", "sqldata", "sysmon"))

@@ -20,12 +20,12 @@ _system_call_at = SystemClock.call_at
 class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final only to users.
     """A FakeClock whose time is the scheduler's. Timers run on tfenv's real timer thread."""
 
-    stall_timeout = FakeClock().stall_timeout  # The rest of FakeClock's state is not needed here.
+    stall_timeout = FakeClock().stall_timeout  # No other state of FakeClock is used here.
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._time = scheduler.time
-        self._timer_thread: TimerThread | None = None  # Most runs set no timer.
+        self._timer_thread: TimerThread | None = None  # Few runs need timers, so this comes late.
         scheduler.clock = self
 
     def now_nanos(self) -> int:
@@ -36,7 +36,7 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
 
     def sleep_nanos(self, nanos: int) -> None:
         if current_scheduler() is None and active.scheduler is self._scheduler:
-            real.time.sleep(nanos / NANOS_PER_SECOND)  # Threads from before keep real time.
+            real.time.sleep(nanos / NANOS_PER_SECOND)  # Outside threads keep real time.
         else:
             deadline_nanos = self._time.monotonic_nanos + nanos
             self._scheduler_to("sleep").wait(Wait(Action.SLEEP, None, READS, deadline_nanos))

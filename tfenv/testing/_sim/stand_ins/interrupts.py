@@ -15,7 +15,7 @@ from tfenv.testing._sim.core.scheduler import active
 
 __tracebackhide__ = True
 
-_rescued: list[BaseException] = []
+_kept: list[BaseException] = []
 
 
 def is_interrupt(error: BaseException) -> bool:
@@ -26,7 +26,7 @@ def is_interrupt(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def rescuing() -> Iterator[None]:
+def kept_from_finalizers() -> Iterator[None]:
     """Keep an interrupt that is raised in a finalizer, where Python would discard it."""
     previous_hook, root_ident = sys.unraisablehook, get_ident()
 
@@ -35,7 +35,7 @@ def rescuing() -> Iterator[None]:
         if error is None or get_ident() != root_ident or not is_interrupt(error):
             previous_hook(details)
             return
-        _rescued.append(error)
+        _kept.append(error)
         if scheduler := active.scheduler:
             scheduler.fail(error)
 
@@ -44,18 +44,18 @@ def rescuing() -> Iterator[None]:
         yield
     finally:
         sys.unraisablehook = previous_hook
-        raise_rescued()
+        raise_kept()
 
 
-def raise_rescued() -> None:
-    if _rescued:
-        error = _rescued[0]
-        _rescued.clear()
+def raise_kept() -> None:
+    if _kept:
+        error = _kept[0]
+        _kept.clear()
         raise error
 
 
 def bookkeeping_locks() -> dict[str, object]:
-    """Return stand-ins for the locks on `threading`'s own tables, by name, that stay real.
+    """Return stand-ins, by name, that keep the locks on `threading`'s own tables real.
 
     A simulated `with` runs Python code, so an interrupt could leave one taken, and then no thread
     could start or end.

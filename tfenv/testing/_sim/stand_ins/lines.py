@@ -16,7 +16,7 @@ def call(scheduler: Scheduler, function: Callable[..., object], *args: object) -
     """Call `function`, with a switch point before each line if this run asks for that."""
     if not scheduler.preempts_lines:
         return function(*args)
-    # A thread has one trace function, so coverage's stands aside meanwhile.
+    # A thread has only one trace function, so coverage's is put aside during the call.
     previous = sys.gettrace()
     sys.settrace(_on_call)
     try:

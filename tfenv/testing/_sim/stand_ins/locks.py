@@ -23,7 +23,7 @@ _CONDITION_WAIT = getattr(real.Condition.wait, "__code__", None)
 # A thread from outside the simulation gets this much real time to leave a critical section.
 _OUTSIDE_HOLDER_SECONDS = 0.25
 _ANY_USE = WRITES, None
-# Looking up a member of an Enum is slow, and these are needed at each use of a lock.
+# Each use of a lock needs these members, and an Enum is slow to look one up.
 _ACQUIRE, _RELEASE, _NOTIFICATION = Action.ACQUIRE, Action.RELEASE, Action.NOTIFICATION
 
 
@@ -122,7 +122,7 @@ def queue_empty(items: object) -> Any:
 
 
 def event_is_set(event: Any) -> Any:
-    """Switch here although no lock is taken, since loops poll an event."""
+    """ForcedSwitch here although no lock is taken, since loops poll an event."""
     if current_scheduler():
         # The step names the event's lock, because that is what `set` and `clear` touch.
         callers.switch_point(Action.CALL, event._cond._lock, READS)

@@ -9,28 +9,28 @@ from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorT
 from typing import Any
 
 _ABSENT = object()
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_IMMUTABLE_TYPE = 1 << 8  # CPython calls this flag Py_TPFLAGS_IMMUTABLETYPE.
 
-# How to read a place and to write it, what was there, and the stand-in.
+# A change holds a reader and a writer of one place, its original value, and the stand-in.
 _Change = tuple[Callable[[], object], Callable[[Any], None], object, object]
-# The changes of the latest undo whose stand-ins something else, such as a mock, had covered.
-_covered: list[_Change] = []
+# The latest undo skipped these changes, because a mock had replaced their stand-ins.
+_skipped: list[_Change] = []
 
 
 class Rebinding:
     """Applies a table of `{module or class: {name: stand-in}}`, and undoes it.
 
     An alias is a reference from before to a built-in in the table, as `from time import sleep` or
-    `release = lock.release` makes. Aliases are found in dicts (but not in `spared`), attributes,
+    `release = lock.release` makes. Aliases are found in dicts (but not in `ignored`), attributes,
     closures and default arguments.
     """
 
-    def __init__(self, table: Mapping[object, Mapping[str, object]], spared: object) -> None:
+    def __init__(self, table: Mapping[object, Mapping[str, object]], ignored: object) -> None:
         self._table = table
-        self._spared = spared
+        self._ignored = ignored
         self._names = {name for stand_ins in table.values() for name in stand_ins}
         self._changes: list[_Change] = []
-        self._stand_ins: dict[int, object] = {}  # By the id of an original.
+        self._stand_ins: dict[int, object] = {}  # The key is the id of an original.
 
     def apply(self) -> None:
         for owner, stand_ins in self._table.items():
@@ -40,7 +40,7 @@ class Rebinding:
 
     def undo(self) -> None:
         """Put the originals back, except where something else has since replaced a stand-in."""
-        _covered[:] = _undo(self._changes)
+        _skipped[:] = _undo(self._changes)
 
     def _set(self, read: Callable[[], object], write: Callable[[Any], None], new: object) -> None:
         self._changes.append((read, write, read(), new))
@@ -55,8 +55,8 @@ class Rebinding:
         originals = {id(f): f for f in found if type(f) is built_in and self._is_substituted(f)}
         self._stand_ins = {key: getattr(f.__self__, f.__name__) for key, f in originals.items()}
 
-        # Each Condition keeps methods of its lock. Doing these first spares the search below,
-        # whose cost grows with the number of things sought.
+        # Each Condition keeps bound methods of its lock. They are rebound first, to shorten the
+        # search of the heap below, whose cost grows with the number of things sought.
         sought = dict(originals)
         for condition in found:
             if type(condition) is condition_type:
@@ -65,7 +65,7 @@ class Rebinding:
                 self._rebind_items(vars(condition))
 
         holders = [each for each in gc.get_referrers(*sought.values()) if each is not sought]
-        holders = [each for each in holders if each is not originals and each is not self._spared]
+        holders = [each for each in holders if each is not originals and each is not self._ignored]
         # A tuple may be a function's defaults, and a dict may be a class's.
         parts = [h for h in holders if type(h) is tuple or (type(h) is dict and "__module__" in h)]
         for whole in gc.get_referrers(*parts):
@@ -112,7 +112,7 @@ class Rebinding:
         self._rebind(partial(_read_member, holder, member), partial(member.__set__, holder))
 
     def _rebind_attributes(self, instance: object) -> None:
-        # This goes around __getattr__ and __setattr__, so none of the user's code runs.
+        # The lookups bypass __getattr__ and __setattr__, so that none of the user's code runs.
         if type(instance).__dictoffset__:
             self._rebind_items(object.__getattribute__(instance, "__dict__"))
         for kind in type(instance).__mro__:
@@ -135,26 +135,26 @@ class Rebinding:
         )
 
 
-def undo_what_was_covered() -> None:
-    """Remove the stand-ins that a mock has put back since, taking them for the originals."""
-    _undo(_covered)
+def undo_what_mocks_restored() -> None:
+    """Remove the stand-ins that a mock took for originals, and put back after the last undo."""
+    _undo(_skipped)
 
 
 def _undo(changes: list[_Change]) -> list[_Change]:
-    covered = []
+    skipped = []
     while changes:
         read, write, original, stand_in = change = changes.pop()
         if read() is stand_in:
             write(original)
         else:
-            covered.append(change)
-    return covered
+            skipped.append(change)
+    return skipped
 
 
 def _read_member(holder: object, member: Any) -> object:
     try:
         return member.__get__(holder)
-    except (AttributeError, ValueError):  # An empty slot or cell.
+    except (AttributeError, ValueError):  # The slot or cell is empty.
         return _ABSENT
 
 
@@ -167,7 +167,7 @@ def _write(owner: Any, name: str, value: object) -> None:
     elif not owner.__flags__ & _IMMUTABLE_TYPE:
         type.__setattr__(owner, name, value)
     else:
-        # Do what setattr would: change the dict behind the read-only view, and drop the caches.
+        # A built-in type refuses setattr, so its hidden dict is changed and its caches dropped.
         (attributes,) = gc.get_referents(vars(owner))
         attributes[name] = value
         ctypes.pythonapi["PyType_Modified"](ctypes.py_object(owner))

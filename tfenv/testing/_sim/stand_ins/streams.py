@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 
-def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
+def _with_lock(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(reader: BufferedReader, *arguments: object) -> Any:
-        with reader._turn:
+        with reader._simulated_lock:
             return method(reader, *arguments)
 
     return call
@@ -21,18 +21,18 @@ def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
 class BufferedReader(io.BufferedReader):
     """`io` holds a lock in C while it reads the fake disk, where threads switch.
 
-    A second thread would block on that for real, so it first waits for one that is simulated.
+    A second thread would block on that for real, so it first waits for a lock that is simulated.
     """
 
     def __init__(self, raw: io.RawIOBase, buffer_size: int) -> None:
-        self._turn = threading.RLock()
+        self._simulated_lock = threading.RLock()
         super().__init__(raw, buffer_size)
 
-    read = _in_turn(io.BufferedReader.read)
-    read1 = _in_turn(io.BufferedReader.read1)
-    readinto = _in_turn(io.BufferedReader.readinto)
-    readinto1 = _in_turn(io.BufferedReader.readinto1)
-    readline = _in_turn(io.BufferedReader.readline)
-    peek = _in_turn(io.BufferedReader.peek)
-    seek = _in_turn(io.BufferedReader.seek)
-    close = _in_turn(io.BufferedReader.close)
+    read = _with_lock(io.BufferedReader.read)
+    read1 = _with_lock(io.BufferedReader.read1)
+    readinto = _with_lock(io.BufferedReader.readinto)
+    readinto1 = _with_lock(io.BufferedReader.readinto1)
+    readline = _with_lock(io.BufferedReader.readline)
+    peek = _with_lock(io.BufferedReader.peek)
+    seek = _with_lock(io.BufferedReader.seek)
+    close = _with_lock(io.BufferedReader.close)

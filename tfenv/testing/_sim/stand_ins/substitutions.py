@@ -79,7 +79,7 @@ def table() -> dict[object, dict[str, object]]:
         real.EventLoop.cls: {"_write_to_self": event_loop.write_to_self},
         SystemClock: {"call_at": clock.system_call_at},
         _streams: {"BufferedReader": streams.BufferedReader},
-        # The rest is only there so that a schedule repeats.
+        # The remaining stand-ins exist only to make a schedule repeat.
         real.ImportLock.cls: {"__enter__": callers.begin_import, "__exit__": callers.end_import},
         real.ThreadPoolExecutor.cls: {
             "__init__": repeatable.init_executor,
@@ -90,7 +90,7 @@ def table() -> dict[object, dict[str, object]]:
     }
 
 
-# These cannot be taken back, and do nothing outside a simulation.
+# Fork hooks cannot be removed, so they are added once, and do nothing outside a simulation.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=functools.partial(callers.hold_off_preemption, 1),
@@ -104,7 +104,7 @@ def installed() -> Iterator[None]:
     """Put every stand-in in place, and take them all away afterwards."""
     callers.exempt_coverage_lock()
     with contextlib.ExitStack() as undo:
-        rebinding = Rebinding(table(), spared=vars(real.time))
+        rebinding = Rebinding(table(), ignored=vars(real.time))
         undo.callback(rebinding.undo)
         undo.callback(times.restore_in_new_modules, set(sys.modules))
         rebinding.apply()

@@ -24,7 +24,7 @@ __tracebackhide__ = True
 def start(thread: threading.Thread) -> None:
     scheduler = current_scheduler()
     if scheduler is None or getattr(thread, "_ident", True) is not None:
-        real.Thread.start(thread)  # This refuses a thread that is started, or not initialized.
+        real.Thread.start(thread)  # The real start refuses a started or uninitialized thread.
         return
     if scheduler.ending:
         raise Unwind
@@ -113,9 +113,9 @@ def _start_parked(scheduler: Scheduler, task: Task) -> None:
     own_run, daemon = attributes.get("run"), thread.daemon
     parked = real.held_lock()
     attributes["run"] = functools.partial(_run, scheduler, task, thread.run, parked)
-    # To the interpreter it is a daemon, so that it cannot hold up the exit if it is abandoned.
+    # The thread starts as a daemon, so that it cannot hold up the exit if it is abandoned.
     attributes["_daemonic"] = True
-    # The real start ends by waiting for this event, which comes a little too early.
+    # The real start waits for `_started`, which is set before the thread reaches `_run`.
     attributes["_started"].wait = functools.partial(real.Lock.acquire, parked)
     try:
         real.Thread.start(thread)
@@ -123,7 +123,7 @@ def _start_parked(scheduler: Scheduler, task: Task) -> None:
         _restore(thread, own_run, daemon)
         raise
     except BaseException as interrupt:
-        # The thread may or may not exist. If it does, `_run` finds that it is not its turn.
+        # The new thread may exist already. If so, it wakes, sees that it has no turn, and ends.
         scheduler.fail(interrupt)
         real.Lock.release(task.baton)
         raise
@@ -142,7 +142,7 @@ def _restore(thread: threading.Thread, own_run: object, daemon: bool) -> None:
 def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: object) -> None:
     real.Lock.release(parked)
     real.Lock.acquire(task.baton)
-    if scheduler.running is not task:  # Its start was interrupted.
+    if scheduler.running is not task:  # An interrupt cut this thread's start short.
         return
     try:
         scheduler.begin_first_turn(task)
