@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 TYPES_IN_MEMORY = ("hugetlbfs", "memory", "ramfs", "tmpfs")
@@ -27,21 +27,24 @@ def overlay(buffer: bytearray, offset: int, data: bytes | bytearray | memoryview
     buffer[offset : offset + len(data)] = data
 
 
+@dataclass(eq=False, slots=True)
 class FileInode:
     """A file, whatever its name. Its bytes stay one shared `bytes` until they are added to."""
 
-    def __init__(self, device: Device, data: bytes, mtime: int, permissions: int) -> None:
-        self.device = device
-        self.data: bytes | bytearray = data
-        self.mtime = mtime
-        self.permissions = permissions
-        self.is_linked = True
-        self.had_durable_name = False
-        self.last_sync = 0  # Syncs are numbered from 1, across all files and directories.
-        self.durable: bytes | bytearray = data
-        self.durable_mtime = mtime
-        self._dirty: list[tuple[int, int]] = []  # The next sync saves these ranges of bytes.
-        self._truncated = False
+    device: Device
+    data: bytes | bytearray
+    mtime: int
+    permissions: int
+    is_linked: bool = True
+    had_durable_name: bool = False
+    last_sync: int = 0  # Syncs are numbered from 1, across all files and directories.
+    durable: bytes | bytearray = field(init=False)
+    durable_mtime: int = field(init=False)
+    _dirty: list[tuple[int, int]] = field(default_factory=list)  # The next sync saves these ranges.
+    _truncated: bool = False
+
+    def __post_init__(self) -> None:
+        self.durable, self.durable_mtime = self.data, self.mtime
 
     def write(self, offset: int, data: bytes, now: int) -> None:
         end = offset + len(data)

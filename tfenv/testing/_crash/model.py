@@ -17,7 +17,7 @@ class CrashModel:
     """Follows one machine's files, and knows at each moment what is durable.
 
     The producer lists the top of each filesystem in `mount_points`, and may add to that list.
-    It describes the starting tree with `existed`, and then tells of each change that succeeded.
+    It describes the starting tree with `existed`, and then tells of each change that succeeds.
     Calls come one at a time, nothing in them is checked, and a `path` is only for reports.
     `now` gives the time of the change being told, in nanoseconds.
     """
@@ -66,15 +66,15 @@ class CrashModel:
             self.journal.add(Edited(file, path, 0, None, 0), f"the truncation of {path!r}")
         file.truncate(self._now())
 
-    def synced_file(self, file: FileInode, path: str, *, succeeded: bool = True) -> None:
-        if succeeded:
+    def synced_file(self, file: FileInode, path: str, *, succeeds: bool = True) -> None:
+        if succeeds:
             file.sync()
             file.last_sync = next(self._syncs)
         else:
             file.forget_unsynced()
         if self.journal:
-            text = f"the {'sync' if succeeded else 'failed sync'} of {path!r}"
-            self.journal.add(FileSynced(file, succeeded), text)
+            text = f"the {'sync' if succeeds else 'failed sync'} of {path!r}"
+            self.journal.add(FileSynced(file, succeeds), text)
 
     def synced_directory(self, directory: DirectoryInode, path: str) -> None:
         directory.last_sync = next(self._syncs)
@@ -110,7 +110,7 @@ class CrashModel:
 
     def start_journal(self, site: Callable[[], Site | None] = lambda: None) -> Journal:
         """Make everything durable, and note each later change with the line that `site` gives."""
-        self._pending.settle_all()
+        self._pending.settle(self._pending.needs.keys())
         journal = self.journal = Journal(self._now, site)
         # No mount counts as memory here, since it may be mounted as another type before the end.
         names = SurvivingNames(dict.fromkeys(self._mount_points, False), lambda d: dict(d.entries))

@@ -58,7 +58,7 @@ class PendingNames:
     """The unsynced changes of names on one machine, and the changes that each of them needs."""
 
     def __init__(self) -> None:
-        self._needs: dict[NameChange, NameChanges] = {}
+        self.needs: dict[NameChange, NameChanges] = {}  # Every pending change is a key here.
         self._numbers = itertools.count()
         # A conditional sync's changes wait here until all of its creations are durable.
         self._waiting_for: dict[NameChanges, list[NameChange]] = {}
@@ -83,8 +83,8 @@ class PendingNames:
                     needs.append(self._last_directory_move)
                 self._last_directory_move = change
         change.number = next(self._numbers)
-        self._needs[change] = tuple(needs)
-        return self._needs[change]
+        self.needs[change] = tuple(needs)
+        return self.needs[change]
 
     def sync(self, directory: DirectoryInode) -> tuple[list[NameChange], ConditionalSync | None]:
         """Return the changes that this sync makes durable, and those that must wait for another.
@@ -97,7 +97,7 @@ class PendingNames:
             return self.settle(unsynced), None
         blocked = {*creations}
         for change in self._with_needs(unsynced):
-            if not blocked.isdisjoint(self._needs[change]):
+            if not blocked.isdisjoint(self.needs[change]):
                 blocked.add(change)
         ready = [each for each in unsynced if each not in blocked]
         waiting = [each for each in unsynced if each in blocked and not each.is_waiting]
@@ -113,18 +113,15 @@ class PendingNames:
             for change in due:
                 self._make_durable(change)
             settled += due
-            met = [each for each in self._waiting_for if self._needs.keys().isdisjoint(each)]
+            met = [each for each in self._waiting_for if self.needs.keys().isdisjoint(each)]
             changes = [change for creations in met for change in self._waiting_for.pop(creations)]
         return settled
 
-    def settle_all(self) -> None:
-        self.settle(self._needs)
-
     def compact(self) -> None:
         """Forget files that came and went unsynced, so that a long run keeps its memory flat."""
-        if len(self._needs) < self._compact_at:
+        if len(self.needs) < self._compact_at:
             return
-        changes, self._needs, self._last_directory_move = list(self._needs), {}, None
+        changes, self.needs, self._last_directory_move = list(self.needs), {}, None
         lasting: set[Inode | None] = set()
         for change in reversed(changes):
             if change.replaced and change.replaced.had_durable_name:
@@ -139,7 +136,7 @@ class PendingNames:
                 self.add(change)
             elif change.replaced and change.replaced in lasting:
                 self.add(NameChange(change.replaced, change.target, None))
-        self._compact_at = 2 * len(self._needs) + _LEAST_WORTH_COMPACTING
+        self._compact_at = 2 * len(self.needs) + _LEAST_WORTH_COMPACTING
 
     def _with_needs(self, changes: Iterable[NameChange]) -> list[NameChange]:
         """Return the pending ones among these changes and all that they need, oldest first."""
@@ -147,13 +144,13 @@ class PendingNames:
         unvisited = list(changes)
         while unvisited:
             change = unvisited.pop()
-            if change not in found and change in self._needs:
+            if change not in found and change in self.needs:
                 found[change] = change.number
-                unvisited += self._needs[change]
+                unvisited += self.needs[change]
         return sorted(found, key=found.__getitem__)
 
     def _make_durable(self, change: NameChange) -> None:
-        del self._needs[change]
+        del self.needs[change]
         change.apply(lambda directory: directory.durable)
         if change.target:
             change.inode.had_durable_name = True

@@ -54,6 +54,7 @@ class Disk:
         self.model = CrashModel(self.mount_points, self.now)
         # These changes neither take nor free space, so they go straight to the model.
         self.create = self.model.created
+        self.sync_file = self.model.synced_file
         self.sync_dir = self.model.synced_directory
         self.publish = self.model.published
 
@@ -93,9 +94,6 @@ class Disk:
     def truncate(self, file: File, path: str) -> None:
         file.volume.used -= len(file.data)
         self.model.truncated(file, path)
-
-    def sync_file(self, file: File, path: str, *, succeeds: bool) -> None:
-        self.model.synced_file(file, path, succeeded=succeeds)
 
     def mount(self, point: Directory, mount: Mount) -> None:
         """Give a directory, with what it holds, these settings, and make its path durable."""

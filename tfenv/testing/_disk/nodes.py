@@ -31,6 +31,8 @@ class Volume(Device):
 
 
 class File(FileInode):
+    __slots__ = ("handles", "is_locked", "volume")
+
     def __init__(self, volume: Volume, data: bytes, mtime: int, permissions: int) -> None:
         FileInode.__init__(self, volume, data, mtime, permissions)
         self.volume = volume
