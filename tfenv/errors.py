@@ -267,6 +267,20 @@ def about(error: OpError, path: str) -> OpError:
     return error
 
 
+class naming:
+    """Makes any error in a `with` block name `path`. As a class, it is quicker than a generator."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, OpError):
+            about(error, self._path)
+
+
 def redact(text: str) -> str:
     """Hide the credentials of every URL in `text`, and the query of web addresses."""
     if "://" not in text:

@@ -17,13 +17,12 @@ import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 
 from tfenv.clock import signed_nanos
-from tfenv.errors import AbortedError, from_errno
+from tfenv.errors import AbortedError, from_errno, naming
 from tfenv.fs import _paths
 from tfenv.fs._fsspec.client import PerProcess, from_status, translating
 from tfenv.fs._fsspec.cloud import whole_range
 from tfenv.fs._fsspec.requests import Activity, Requests, receive, receive_into, translate_aiohttp
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Reader, WriteMode
-from tfenv.fs._ops.atomic import naming
 from tfenv.fs._types import FsInfo
 
 _PARTIAL = 206

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tfenv.errors import naming
 from tfenv.fs._objects.store import Condition, Object, Store, Upload
-from tfenv.fs._ops.atomic import naming
 from tfenv.fs._ops.copies import ignore_progress
 
 

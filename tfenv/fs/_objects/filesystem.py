@@ -14,13 +14,13 @@ from tfenv.errors import (
     PermissionDeniedError,
     about,
     from_errno,
+    naming,
 )
 from tfenv.fs import _paths
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress, WriteMode
 from tfenv.fs._objects.files import ObjectReader, ObjectWriter
 from tfenv.fs._objects.store import Condition, Expect, Object, Store
 from tfenv.fs._ops import trees
-from tfenv.fs._ops.atomic import naming
 from tfenv.fs._ops.copies import ignore_progress
 
 if TYPE_CHECKING:

@@ -5,23 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
 
-from tfenv.errors import NotFoundError, OpError, about, from_errno
+from tfenv.errors import NotFoundError, OpError, from_errno, naming
 from tfenv.fs import _paths
 from tfenv.fs._interface import FileSystem, Writer
 
 TEMPORARY_PREFIX = ".tfenv-"
-
-
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Make any error in the block name `path`."""
-    try:
-        yield
-    except OpError as error:
-        about(error, path)
-        raise
 
 
 def open_atomic(

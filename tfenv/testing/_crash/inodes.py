@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
-TYPES_IN_MEMORY = ("hugetlbfs", "memory", "ramfs", "tmpfs")
+_TYPES_IN_MEMORY = ("hugetlbfs", "memory", "ramfs", "tmpfs")
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Device:
 
     @property
     def is_volatile(self) -> bool:
-        return self.fs_type in TYPES_IN_MEMORY
+        return self.fs_type in _TYPES_IN_MEMORY
 
 
 def overlay(buffer: bytearray, offset: int, data: bytes | bytearray | memoryview) -> None:

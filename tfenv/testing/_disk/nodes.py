@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tfenv.testing._crash.inodes import TYPES_IN_MEMORY, Device, DirectoryInode, FileInode
+from tfenv.testing._crash.inodes import Device, DirectoryInode, FileInode
 
 DEFAULT_PERMISSIONS = 0o644
 
@@ -15,10 +15,6 @@ class Mount(NamedTuple):
     type: str
     capacity: int | None = None
     read_only: bool = False
-
-    @property
-    def is_volatile(self) -> bool:
-        return self.type in TYPES_IN_MEMORY
 
 
 class Volume(Device):

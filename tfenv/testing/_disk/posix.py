@@ -304,22 +304,22 @@ def _check_rename(source: _Place, target: _Place, *, overwrite: bool) -> bool:
     node = source.lookup()
     if node is None:
         raise from_errno(errno.ENOENT)
-    victim = target.lookup()
-    if victim and not overwrite:
+    replaced = target.lookup()
+    if replaced and not overwrite:
         raise from_errno(errno.EEXIST)
     if isinstance(node, File) and (source.has_slash or target.has_slash):
         raise from_errno(errno.ENOTDIR)
     if isinstance(node, Directory) and node in target.directory.lineage():
         raise from_errno(errno.EINVAL)
-    if isinstance(victim, Directory) and victim in source.directory.lineage():
+    if isinstance(replaced, Directory) and replaced in source.directory.lineage():
         raise from_errno(errno.ENOTEMPTY)
-    if victim is node:
+    if replaced is node:
         return False
-    if victim and type(victim) is not type(node):
+    if replaced and type(replaced) is not type(node):
         raise from_errno(errno.EISDIR if isinstance(node, File) else errno.ENOTDIR)
-    if any(isinstance(each, Directory) and each.is_mount_point for each in (node, victim)):
+    if any(isinstance(each, Directory) and each.is_mount_point for each in (node, replaced)):
         raise from_errno(errno.EBUSY)
-    if isinstance(victim, Directory) and victim.entries:
+    if isinstance(replaced, Directory) and replaced.entries:
         raise from_errno(errno.ENOTEMPTY)
     return True
 

@@ -82,7 +82,7 @@ class FakeStore(Store):
     def describe(self) -> FsInfo:
         from tfenv.fs import FsInfo
 
-        is_remote = not self._root.volume.mount.is_volatile
+        is_remote = not self._root.volume.is_volatile
         return FsInfo(
             type=self._scheme, is_network=is_remote, durable_sync=is_remote, exclusive_create=True
         )

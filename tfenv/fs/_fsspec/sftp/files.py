@@ -8,10 +8,9 @@ from typing import Any
 import paramiko
 from paramiko import sftp as protocol
 
-from tfenv.errors import AbortedError, UnavailableError, UnimplementedError
+from tfenv.errors import AbortedError, UnavailableError, UnimplementedError, naming
 from tfenv.fs._fsspec.client import PerProcess
 from tfenv.fs._fsspec.sftp.session import Client, Session, read_attributes
-from tfenv.fs._ops.atomic import naming
 
 _BLOCK_BYTES = 1 << 15  # Every server must accept this much in one request.
 _TURN_BYTES = 1 << 20  # After this much, other threads get the connection.

@@ -21,13 +21,13 @@ from tfenv.errors import (
     PermissionDeniedError,
     UnknownError,
     from_errno,
+    naming,
 )
 from tfenv.fs import _paths
 from tfenv.fs._fsspec.client import PerProcess, translating
 from tfenv.fs._fsspec.sftp.files import SftpReader, SftpWriter
 from tfenv.fs._fsspec.sftp.session import Client, Session
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, WriteMode
-from tfenv.fs._ops.atomic import naming
 from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")
