@@ -228,7 +228,7 @@ def test_schedules_that_only_reorder_independent_steps_have_one_outcome(race):
     assert all(len(each) == 1 for each in outcomes.values())
 
 
-class Disk:
+class DiskLock:
     def __init__(self):
         self.mutex = threading.RLock()
 
@@ -245,13 +245,13 @@ class Disk:
     ],
 )
 def test_a_hold_of_a_disks_lock_touches_what_was_declared(first, second, independent):
-    disk = Disk()
+    disk = DiskLock()
 
     def hold(use):
         if use:
             locks.declare_use(disk, use[0], writes=use[1])
         with disk.mutex:
-            locks.declare_use(disk, "nested", writes=False)
+            pass
         time.sleep(1)
         with disk.mutex:
             pass
@@ -264,6 +264,20 @@ def test_a_hold_of_a_disks_lock_touches_what_was_declared(first, second, indepen
         declared = itertools.product(*(steps[: len(steps) // 2] for steps in by_thread))
         assert {order_can_matter(*pair) for pair in declared} == {not independent}
         assert {(steps[-1].file, steps[-1].writes) for steps in by_thread} == {(None, True)}
+
+
+def test_a_declaration_inside_a_hold_adds_to_that_hold_alone():
+    disk = DiskLock()
+
+    def body(env):
+        with locks.declare_use(disk, "a", writes=False).mutex:
+            locks.declare_use(disk, "b", writes=True)
+        with disk.mutex:
+            pass
+
+    [(listener, _)] = runs(body)
+    uses = [use for use, _ in itertools.groupby(touch[1:] for _, touch in listener.touches)]
+    assert uses == [(False, "a"), (True, "b"), (False, "a"), (True, None)]
 
 
 def test_threads_with_separate_locks_are_independent():

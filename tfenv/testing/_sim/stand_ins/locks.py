@@ -79,15 +79,18 @@ def rlock_acquire_restore(lock: object, state: tuple[int, int]) -> None:
         rlock_acquire(lock)
 
 
-def declare_use(disk: Any, file: object, *, writes: bool) -> Any:
-    """Say what the caller touches in its next hold of `disk.mutex`, an RLock. Return `disk`.
+def declare_use(disk_lock: Any, file: object, *, writes: bool) -> Any:
+    """Say what the caller touches in its next or present hold of the RLock `disk_lock.mutex`.
 
     It touches only `file`, or if that is None, any part of the disk. A hold that is not declared
-    counts as writing all of the disk.
+    counts as writing all of the disk. Return `disk_lock`, for a `with`.
     """
-    if (scheduler := current_scheduler()) and not real.RLock._is_owned(disk.mutex):
-        scheduler.declared[disk.mutex] = writes, file
-    return disk
+    scheduler = current_scheduler()
+    if scheduler and real.RLock._is_owned(disk_lock.mutex):
+        scheduler.touch(disk_lock.mutex, writes, file)
+    elif scheduler:
+        scheduler.declared[disk_lock.mutex] = writes, file
+    return disk_lock
 
 
 def queue_put(items: object, item: object, block: bool = True, timeout: object = None) -> None:
