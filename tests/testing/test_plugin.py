@@ -37,7 +37,8 @@ def test_the_fixtures_need_no_configuration_and_warn_of_unfired_faults(run):
         from tfenv import Env
 
         def test_nothing_heavy_is_loaded_unasked():
-            assert not {"tfenv.testing._fake_env", "tfenv.testing._sim.core.real"} & set(sys.modules)
+            heavy = {"tfenv.testing._fake_env", "tfenv.testing._sim.core.real"}
+            assert not heavy & set(sys.modules)
 
         def test_fake(fake_env):
             assert Env.default() is fake_env and fake_env.now_seconds() == 0
