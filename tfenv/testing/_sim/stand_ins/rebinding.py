@@ -64,8 +64,8 @@ class Rebinding:
                     sought.pop(id(value), None)
                 self._rebind_items(vars(condition))
 
-        holders = [each for each in gc.get_referrers(*sought.values()) if each is not sought]
-        holders = [each for each in holders if each is not originals and each is not self._ignored]
+        own = {id(each) for each in (sought, originals, self._ignored, *self._changes)}
+        holders = [each for each in gc.get_referrers(*sought.values()) if id(each) not in own]
         # A tuple may be a function's defaults, and a dict may be a class's.
         parts = [h for h in holders if type(h) is tuple or (type(h) is dict and "__module__" in h)]
         for whole in gc.get_referrers(*parts):
