@@ -174,6 +174,19 @@ def a_file_that_is_open(env):
     return append, reader.read
 
 
+def the_room_on_a_mount(env):
+    env.mount("/small", capacity=1)
+    mine, yours = env.new_writable_file("/small/mine"), env.new_writable_file("/small/yours")
+
+    def fill(writer):
+        with contextlib.suppress(OSError), writer:
+            writer.append(b"x")
+            writer.flush()
+            return True
+
+    return lambda: fill(mine), lambda: fill(yours)
+
+
 def a_shared_reader(env):
     env.write_file("/tmp/file", b"abc")
     reader = env.open("/tmp/file", "rb")
@@ -211,6 +224,7 @@ def a_call_into_an_event_loop(env):
         a_step_of_the_wall_clock,
         a_file_by_another_name,
         a_file_that_is_open,
+        the_room_on_a_mount,
         a_shared_reader,
         a_call_into_an_event_loop,
     ],
@@ -278,6 +292,20 @@ def test_a_declaration_inside_a_hold_adds_to_that_hold_alone():
     [(listener, _)] = runs(body)
     uses = [use for use, _ in itertools.groupby(touch[1:] for _, touch in listener.touches)]
     assert uses == [(False, "a"), (True, "b"), (False, "a"), (True, None)]
+
+
+def test_a_write_and_a_read_name_their_file():
+    def body(env):
+        for name in ("/tmp/a", "/tmp/b"):
+            with env.open(name, "wb") as writer:
+                writer.write(b"x")
+        with env.open("/tmp/b", "rb") as reader:
+            reader.read(1)
+
+    [(listener, _)] = runs(body)
+    uses = list(dict.fromkeys(touch[1:] for _, touch in listener.touches if touch.file))
+    assert [writes for writes, _ in uses] == [True, True, False]
+    assert uses[0][1] is not uses[1][1] is uses[2][1]
 
 
 def test_threads_with_separate_locks_are_independent():

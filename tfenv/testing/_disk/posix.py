@@ -89,14 +89,14 @@ class PosixFileSystem(FileSystem):
             return PosixWriter(self._disk, file, path, appends=mode == "a")
 
     def stat(self, path: str) -> FileStatistics:
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             node = self._find(path)
             if isinstance(node, File):
                 return FileStatistics(len(node.data), node.mtime, False)
             return FileStatistics(0, node.mtime, True)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             entries = self._directory(path).entries
             return [DirEntry(name, isinstance(node, Directory)) for name, node in entries.items()]
 
@@ -168,7 +168,7 @@ class PosixFileSystem(FileSystem):
         return unlock
 
     def permissions(self, path: str) -> int:
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             return self._file(path).permissions
 
     def mount(self, path: str, mount: Mount) -> None:
@@ -183,7 +183,7 @@ class PosixFileSystem(FileSystem):
             self._disk.mount(self._directory(path), mount)
 
     def try_read(self, path: str) -> bytes:
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             return bytes(self._file(path).data)
 
     def file_identity(self, path: str) -> Hashable:

@@ -31,12 +31,12 @@ class FakeStore(Store):
             self._names = sorted(self._root.entries)
 
     def head(self, name: str) -> Object:
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             return _described(name, self._existing(name))
 
     def listing(self, prefix: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
         found: list[Object] = []
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             names = self._names
             index = bisect.bisect_left(names, prefix)
             while index < len(names) and names[index].startswith(prefix) and len(found) != limit:
@@ -51,12 +51,12 @@ class FakeStore(Store):
         return found
 
     def read(self, found: Object, start: int, end: int) -> bytes:
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             self._check(found.name, found)
             return bytes(self._existing(found.name).data[start:end])
 
     def read_all(self, name: str) -> bytes:
-        with self._disk.lock:
+        with self._disk.lock.for_use(None, writes=False):
             return bytes(self._existing(name).data)
 
     def upload(self, name: str, condition: Condition) -> _Upload:

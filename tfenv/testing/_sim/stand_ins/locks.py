@@ -125,7 +125,7 @@ def queue_empty(items: object) -> Any:
 
 
 def event_is_set(event: Any) -> Any:
-    """ForcedSwitch here although no lock is taken, since loops poll an event."""
+    """Offer a switch here although no lock is taken, since loops poll an event."""
     if current_scheduler():
         # The step names the event's lock, because that is what `set` and `clear` touch.
         callers.switch_point(Action.CALL, event._cond._lock, READS)
