@@ -22,9 +22,8 @@ __all__ = [
 if TYPE_CHECKING:
     from tfenv.testing._contract import FileSystemContract
     from tfenv.testing._disk.faults import Fault, Faults
-    from tfenv.testing._disk.recording import CrashState, Recording
     from tfenv.testing._fake_clock import FakeClock
-    from tfenv.testing._fake_env import FakeEnv
+    from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
     from tfenv.testing._freezegun_clock import FreezegunClock
     from tfenv.testing._sim.exploration import explore, replay
     from tfenv.testing._sim.failures import DeadlockError, ScheduleFailure
@@ -33,7 +32,7 @@ else:
     # Each name is imported on first use: the pytest plugin loads this package in every run, and
     # FakeEnv must work without pytest or freezegun.
     _HOMES = {
-        "CrashState": "_disk.recording",
+        "CrashState": "_fake_env",
         "DeadlockError": "_sim.failures",
         "FakeClock": "_fake_clock",
         "FakeEnv": "_fake_env",
@@ -41,7 +40,7 @@ else:
         "Faults": "_disk.faults",
         "FileSystemContract": "_contract",
         "FreezegunClock": "_freezegun_clock",
-        "Recording": "_disk.recording",
+        "Recording": "_fake_env",
         "ScheduleFailure": "_sim.failures",
         "explore": "_sim.exploration",
         "replay": "_sim.exploration",
