@@ -274,7 +274,8 @@ class Env:
 
     def get_children(self, path: PathLike) -> list[str]:
         """Return the sorted bare names in a directory."""
-        return trees.children(*self._files.resolve(path))
+        fs, name = self._files.resolve(path)
+        return sorted([entry.name for entry in fs.list_dir(name)])
 
     def get_matching_paths(self, pattern: PathLike) -> list[str]:
         """Return the sorted paths that match `*`, `?`, `[]`, and `**` for any depth.

@@ -126,8 +126,8 @@ class ForwardingFileSystem(FileSystem):
     def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
         if overrides(self, "open_read", "try_open_atomic") or _overrides_writing(self):
             return False
-        call = functools.partial(copies.copy_within, self._inner, src, dst, overwrite, progress)
-        self._forward("try_copy", call, dst)
+        call = functools.partial(copies.copy_to_another, self._inner, src, self._inner, dst)
+        self._forward("try_copy", lambda: call(overwrite, progress), dst)
         return True
 
     def try_delete_tree(self, path: str) -> bool:

@@ -68,17 +68,18 @@ class Retrier(NamedTuple):
 
 
 _DEFAULT = Retrier(None, DEFAULT_DEADLINE_SECONDS * NANOS_PER_SECOND)
-# The policy of the outermost `RetryingFileSystem` that the present call has come through.
-chosen_retrier = contextvars.ContextVar[Retrier | None]("chosen_retrier", default=None)
+# This holds the policy of the outermost `RetryingFileSystem` that the present call came through.
+_chosen = contextvars.ContextVar[Retrier | None]("retrier", default=None)
 
 
 def current_retrier() -> Retrier:
-    return chosen_retrier.get() or _DEFAULT
+    return _chosen.get() or _DEFAULT
 
 
 def call_with(retrier: Retrier | None, call: Callable[[], T]) -> T:
-    token = chosen_retrier.set(retrier)
+    """Make a call under `retrier`, unless an outer one is chosen. With None, under neither."""
+    token = _chosen.set(retrier and (_chosen.get() or retrier))
     try:
         return call()
     finally:
-        chosen_retrier.reset(token)
+        _chosen.reset(token)

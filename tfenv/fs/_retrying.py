@@ -16,13 +16,7 @@ from tfenv.errors import AbortedError, AlreadyExistsError, InvalidArgumentError,
 from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, overrides
 from tfenv.fs._interface import FileSystem, Progress, WriteMode, Writer
 from tfenv.fs._ops import trees
-from tfenv.fs._retrier import (
-    DEFAULT_DEADLINE_SECONDS,
-    Retrier,
-    call_with,
-    chosen_retrier,
-    current_retrier,
-)
+from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier, call_with, current_retrier
 
 T = TypeVar("T")
 
@@ -63,7 +57,7 @@ class RetryingFileSystem(Interceptor):
         vars(self).update(state)
 
     def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
-        return call() if chosen_retrier.get() else call_with(self._retrier, call)
+        return call_with(self._retrier, call)
 
     def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
         # The callback may use other filesystems, which must keep their own policies.

@@ -84,26 +84,13 @@ def copy_file(
     overwrite: bool,
     progress: Progress | None,
 ) -> None:
-    if src_fs is not dst_fs:
-        _stream(src_fs, src, dst_fs, dst, overwrite, progress)
-    elif (
-        overwrite
-        and trees.exists(dst_fs, dst)
-        and src_fs.file_identity(src) == dst_fs.file_identity(dst)
-    ):
+    may_be_one = overwrite and src_fs is dst_fs and trees.exists(dst_fs, dst)
+    if may_be_one and src_fs.file_identity(src) == dst_fs.file_identity(dst):
         raise InvalidArgumentError("Cannot copy a file onto itself", filename=src)
-    else:
-        copy_within(src_fs, src, dst, overwrite, progress)
+    copy_to_another(src_fs, src, dst_fs, dst, overwrite, progress)
 
 
-def copy_within(
-    fs: FileSystem, src: str, dst: str, overwrite: bool, progress: Progress | None
-) -> None:
-    if not fs.try_copy(src, dst, overwrite=overwrite, progress=progress):
-        _stream(fs, src, fs, dst, overwrite, progress)
-
-
-def _stream(
+def copy_to_another(
     src_fs: FileSystem,
     src: str,
     dst_fs: FileSystem,
@@ -111,6 +98,9 @@ def _stream(
     overwrite: bool,
     progress: Progress | None,
 ) -> None:
+    """Copy a file to a name that is known not to be its own."""
+    if src_fs is dst_fs and src_fs.try_copy(src, dst, overwrite=overwrite, progress=progress):
+        return
     with contextlib.closing(src_fs.open_read(src)) as reader:
         bits = None if dst_fs.stages_writes() else _permissions_to_copy(src_fs, src)
         writer = open_atomic(dst_fs, dst, exclusive=not overwrite, durable=False, permissions=bits)

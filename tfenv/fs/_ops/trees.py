@@ -52,10 +52,6 @@ def ask_nearest(fs: FileSystem, path: str, ask: Callable[[str], T], *, missing_o
             path = _paths.parent(_paths.follow_links(fs.read_link, path))
 
 
-def children(fs: FileSystem, path: str) -> list[str]:
-    return sorted([entry.name for entry in fs.list_dir(path)])
-
-
 def walk(fs: FileSystem, top: str, shown_top: str) -> Iterator[tuple[str, list[str], list[str]]]:
     """Walk from `top`, spelling each directory from `shown_top`, as the caller did."""
     pending = [(top, shown_top)]

@@ -47,7 +47,8 @@ class Fault:
 
     def remove(self) -> None:
         """Stop the fault from firing. Removing it again does nothing."""
-        self._faults._remove(self)
+        with self._faults._lock:
+            self._faults._active = tuple(each for each in self._faults._active if each is not self)
 
     def __repr__(self) -> str:
         return (
@@ -125,10 +126,6 @@ class Faults:
         self._times_added[key] += 1
         draws = random.Random(f"{self._seed}/fault/{key}/{self._times_added[key]}")
         return lambda call: draws.random() < probability
-
-    def _remove(self, fault: Fault) -> None:
-        with self._lock:
-            self._active = tuple(each for each in self._active if each is not fault)
 
     def _inject(
         self,

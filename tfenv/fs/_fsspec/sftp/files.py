@@ -35,10 +35,8 @@ class SftpReader:
         self._remote = remote
         self._path = path
         with sessions.get().client() as client:
-            self._client, self._handle = (
-                client,
-                open_handle(client, remote, protocol.SFTP_FLAG_READ),
-            )
+            self._client = client
+            self._handle = open_handle(client, remote, protocol.SFTP_FLAG_READ)
             self.attributes = stat_handle(client, self._handle)
 
     def _handle_on(self, client: Client) -> bytes:
