@@ -1,5 +1,6 @@
 """What each release pickled must open, and work, in this one."""
 
+import asyncio
 import errno
 import pickle
 from pathlib import Path
@@ -10,6 +11,7 @@ from tests.released.write_pickles import PORT
 from tests.support.proxy import Proxy
 from tests.support.servers import unique_name
 from tfenv import Env, ThreadOptions, errors
+from tfenv.cache import ExpiringLRUCache
 from tfenv.fs import DirEntry, FileStatistics, FsInfo
 from tfenv.testing import DeadlockError, ScheduleFailure
 
@@ -112,6 +114,17 @@ def test_cache(load):
     cache.insert("e", "1")
     cache.insert("f", "1")
     assert sorted(cache.keys()) == ["e", "f"]
+
+
+def test_names_in_a_cloudpickled_function():
+    # cloudpickle stores a `@cached` wrapper as bytecode, for one Python, and that uses these names.
+    uncounted = pickle.loads(b"ctfenv.cache._core\nUncounted\n.")
+    bind = pickle.loads(b"ctfenv.cache._decorator\n_bind\n.")
+    cache = ExpiringLRUCache(5)
+    assert cache.lookup("key", uncounted) is uncounted
+    assert cache._compute_once("key", bind(abs, (-1,), {})) == 1
+    assert asyncio.run(cache._await_once("other", bind(asyncio.sleep, (0, 2), {}))) == 2
+    assert cache.stats().misses == 2
 
 
 def test_errors(load):

@@ -8,5 +8,6 @@ from tfenv.cache._table import CacheStats
 
 __all__ = ["CacheStats", "CachedFunction", "ExpiringLRUCache", "cached"]
 
-# Pickles from release 1.0.0 look for `CacheStats` under its module's former name.
+# Pickles from release 1.0.0 look for `CacheStats` and `Uncounted` under former module names.
+sys.modules[f"{__name__}._core"] = sys.modules[f"{__name__}._cache"]
 sys.modules[f"{__name__}._store"] = sys.modules[f"{__name__}._table"]
