@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import functools
 import os
 import random
 import re
@@ -271,7 +272,15 @@ def test_a_replaced_file_keeps_its_owner_and_a_new_copy_does_not(tmp_path, wrapp
     ]
 
 
-@pytest.mark.parametrize("between", [[], [Unchanged], [watching], [HandWritten]])
+class Rewording(ForwardingFileSystem):
+    def list_dir(self, path):
+        try:
+            return super().list_dir(path)
+        except errors.OpError as error:
+            raise type(error)(error.strerror, filename="hidden") from error
+
+
+@pytest.mark.parametrize("between", [[], [Unchanged], [watching], [Rewording]])
 def test_the_outermost_policy_is_the_only_one(moto_endpoint, between):
     def attempts(env):
         proxy.requests.clear()
@@ -311,20 +320,34 @@ def test_a_wrappers_own_failures_are_retried_above_a_network_backend(moto_endpoi
     assert env.get_children(top) == ["f"]
 
 
-def test_a_progress_callback_keeps_the_policy_of_what_it_uses(fake_env):
+def test_a_policy_does_not_reach_other_filesystems_that_a_call_uses(fake_env):
     other = FakeEnv()
     wrap(other, "s3", lambda fs: RetryingFileSystem(fs, clock=other.clock, deadline=1000))
-    wrap(fake_env, "file", lambda fs: RetryingFileSystem(fs, clock=fake_env.clock, deadline=1))
     other.faults.add("stat", error=errno.ECONNRESET)
 
-    def report(done, total):
+    def report(*anything):
         with pytest.raises(errors.UnavailableError):
             other.stat("s3://b/f")
 
+    class Reporting(ForwardingFileSystem):
+        def create_dir(self, path):
+            report()
+
+    retrying = functools.partial(RetryingFileSystem, clock=fake_env.clock, deadline=1)
+    wrap(fake_env, "file", Reporting, retrying)
     fake_env.write_file("/tmp/f", b"data")
     fake_env.copy_file("/tmp/f", "/tmp/g", progress=report)
-    assert (fake_env.now_seconds(), other.now_seconds() > 900) == (0, True)
+    fake_env.create_dir("/tmp/d")
+    assert (fake_env.now_seconds(), other.now_seconds() > 1900) == (0, True)
 
+
+def test_a_longer_deadline_holds_through_a_hand_written_wrapper(fake_env):
+    retrying = functools.partial(RetryingFileSystem, clock=fake_env.clock)
+    wrap(fake_env, "s3", functools.partial(retrying, deadline=1), HandWritten, retrying)
+    fake_env.faults.add("stat", error=errno.ECONNRESET)
+    with pytest.raises(errors.UnavailableError):
+        fake_env.stat("s3://b/f")
+    assert 50 < fake_env.now_seconds() <= 60
 
 def test_a_hand_written_wrapper_tells_a_link_and_dots_from_the_plain_name(tmp_path):
     env = Env()

@@ -33,7 +33,7 @@ class Retrier(NamedTuple):
         """Call `attempt` until it succeeds, or another try might run past the deadline.
 
         `ends_stalls` says that an attempt gives up by itself after `stall_seconds` of silence.
-        An error that a retrier further down gave up on is final, so retries never multiply.
+        What was given up on further down, under this policy, is final, so retries never multiply.
         """
         clock = self.clock or default_slot.clock
         stall = self.deadline_nanos // 4
@@ -43,7 +43,7 @@ class Retrier(NamedTuple):
             try:
                 return attempt()
             except TRANSIENT as error:
-                if hasattr(error, "_attempts"):
+                if id(self) in (getattr(each, "_given_up_by", 0) for each in (error, error.__cause__)):
                     raise
                 attempts += 1
                 now = clock.monotonic_nanos()
@@ -55,7 +55,7 @@ class Retrier(NamedTuple):
                 needed = 2 * stall if ends_stalls else now - start
                 if now + pause + needed - first_start > self.deadline_nanos:
                     error._describe(f"{error.strerror} (attempts: {attempts})", error.filename)
-                    vars(error)["_attempts"] = attempts
+                    vars(error)["_given_up_by"] = id(self)
                     raise
             clock.sleep_nanos(pause)
             start = clock.monotonic_nanos()
@@ -68,17 +68,18 @@ class Retrier(NamedTuple):
 
 
 _DEFAULT = Retrier(None, DEFAULT_DEADLINE_SECONDS * NANOS_PER_SECOND)
-# This holds the policy of the outermost `RetryingFileSystem` that the present call came through.
-_chosen = contextvars.ContextVar[Retrier | None]("retrier", default=None)
+# This holds the backend that is being called, and the policy that its outermost wrapper chose.
+_chosen = contextvars.ContextVar[tuple[object, Retrier]]("retrier", default=(None, _DEFAULT))
 
 
 def current_retrier() -> Retrier:
-    return _chosen.get() or _DEFAULT
+    return _chosen.get()[1]
 
 
-def call_with(retrier: Retrier | None, call: Callable[[], T]) -> T:
-    """Make a call under `retrier`, unless an outer one is chosen. With None, under neither."""
-    token = _chosen.set(retrier and (_chosen.get() or retrier))
+def call_with(retrier: Retrier, backend: object, call: Callable[[], T]) -> T:
+    """Make a call under `retrier`, unless an outer wrapper of `backend` has chosen another."""
+    chosen = _chosen.get()
+    token = _chosen.set(chosen if chosen[0] is backend else (backend, retrier))
     try:
         return call()
     finally:

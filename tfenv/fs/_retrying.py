@@ -34,8 +34,8 @@ class RetryingFileSystem(Interceptor):
     request and not while a transfer makes progress. A sync is never repeated, nor is a write
     to a file that is changed in place.
 
-    Network backends come wrapped already. Wrapping one again replaces its policy, so there is
-    only ever one layer of retries.
+    Network backends come wrapped already. Wrapping one again replaces its policy, through any
+    `ForwardingFileSystem` too, so there is only one layer of retries.
     """
 
     def __init__(
@@ -57,13 +57,10 @@ class RetryingFileSystem(Interceptor):
         vars(self).update(state)
 
     def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
-        return call_with(self._retrier, call)
-
-    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
-        # The callback may use other filesystems, which must keep their own policies.
-        report = progress and (lambda *counts: call_with(None, lambda: progress(*counts)))
-        return super().try_copy(src, dst, overwrite=overwrite, progress=report)
-
+        backend = self._inner
+        while isinstance(backend, ForwardingFileSystem):
+            backend = backend._inner
+        return call_with(self._retrier, backend, call)
 
 def retried_backend(
     fs: FileSystem, clock: Clock, deadline: Duration, *, retries_requests: bool
