@@ -369,3 +369,11 @@ def test_the_interface_is_all_public_and_all_forwarded():
 def test_only_a_filesystem_can_be_wrapped():
     with pytest.raises(errors.InvalidArgumentError, match="get_file_system"):
         Unchanged("s3")
+
+
+def test_a_wrapper_that_is_an_empty_collection_is_used(fake_env):
+    class Log(ForwardingFileSystem):
+        def __len__(self):
+            return 0
+
+    assert wrap(fake_env, "s3", Log) is fake_env.get_file_system("s3")

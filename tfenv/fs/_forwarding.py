@@ -166,7 +166,7 @@ class Interceptor(ForwardingFileSystem):
         writer = super().try_open_atomic(
             path, exclusive=exclusive, durable=durable, permissions=permissions
         )
-        return writer and self._intercepted(writer, path)
+        return None if writer is None else self._intercepted(writer, path)
 
     def _intercepted(self, writer: Writer, path: str) -> Writer:
         return InterceptedWriter(writer, self, path)

@@ -64,8 +64,8 @@ class Registry:
         family = self._checked_family(scheme)
         if family == "file":
             return self.local
-        fs = self._registered.get(family) or self._opened.get(family)
-        return fs or self._opened.setdefault(family, self._backends.open(family))
+        fs = self._registered.get(family, self._opened.get(family))
+        return self._opened.setdefault(family, self._backends.open(family)) if fs is None else fs
 
     def register(self, scheme: str, fs: object) -> None:
         family = self._checked_family(scheme)
