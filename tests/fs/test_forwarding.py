@@ -377,3 +377,23 @@ def test_a_wrapper_that_is_an_empty_collection_is_used(fake_env):
             return 0
 
     assert wrap(fake_env, "s3", Log) is fake_env.get_file_system("s3")
+
+
+@pytest.mark.parametrize("replacements", [3, 1000])
+def test_reading_a_whole_file_starts_again_if_it_is_replaced(fake_env, replacements):
+    left = list(range(replacements))
+
+    class Overtaken(ForwardingFileSystem):
+        def open_read(self, path):
+            reader = super().open_read(path)
+            if left:
+                fake_env.write_file(path, b"version %d" % left.pop())
+            return reader
+
+    fake_env.write_file("s3://b/f", b"first")
+    wrap(fake_env, "s3", Overtaken)
+    if replacements == 3:
+        assert fake_env.read_file("s3://b/f") == b"version 0"
+    else:
+        with pytest.raises(errors.AbortedError):
+            fake_env.read_file("s3://b/f")

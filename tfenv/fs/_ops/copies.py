@@ -6,12 +6,13 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-from tfenv.errors import FailedPreconditionError, InvalidArgumentError, from_errno
+from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, from_errno
 from tfenv.fs._interface import FileSystem, Progress, Reader, Writer
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.atomic import open_atomic
 
 CHUNK_BYTES = 8 << 20
+_REREADS = 15
 
 
 def ignore_progress(done: int, total: int) -> None:
@@ -41,9 +42,12 @@ def completing(writer: Writer) -> Iterator[None]:
 
 
 def read_file(fs: FileSystem, path: str) -> bytes:
-    data = fs.try_read(path)
-    return read_through_reader(fs, path) if data is None else data
-
+    if (data := fs.try_read(path)) is not None:
+        return data
+    for _ in range(_REREADS):
+        with contextlib.suppress(AbortedError):  # The file was replaced while it was being read.
+            return read_through_reader(fs, path)
+    return read_through_reader(fs, path)
 
 def read_through_reader(fs: FileSystem, path: str) -> bytes:
     with contextlib.closing(fs.open_read(path)) as reader:
