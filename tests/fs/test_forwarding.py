@@ -349,6 +349,7 @@ def test_a_longer_deadline_holds_through_a_hand_written_wrapper(fake_env):
         fake_env.stat("s3://b/f")
     assert 50 < fake_env.now_seconds() <= 60
 
+
 def test_a_hand_written_wrapper_tells_a_link_and_dots_from_the_plain_name(tmp_path):
     env = Env()
     wrap(env, "file", HandWritten)
@@ -397,3 +398,38 @@ def test_reading_a_whole_file_starts_again_if_it_is_replaced(fake_env, replaceme
     else:
         with pytest.raises(errors.AbortedError):
             fake_env.read_file("s3://b/f")
+
+
+def test_a_copy_onto_itself_is_refused_through_a_subclass(tmp_path):
+    env = Env()
+    wrap(env, "file", watching)
+    (tmp_path / "f").touch()
+    (tmp_path / "here").symlink_to(".")
+    with pytest.raises(errors.InvalidArgumentError, match="itself"):
+        env.copy_file(tmp_path / "f", tmp_path / "here/f")
+
+
+@pytest.mark.parametrize("base", [HandWritten, ForwardingFileSystem])
+@pytest.mark.parametrize(("scheme", "prefix"), [("sftp", "sftp://"), ("file", "/")])
+def test_a_wrapper_that_rewrites_paths(fake_env, base, scheme, prefix):
+    def rewriting(name):
+        def method(self, *args, **kwargs):
+            args = [arg.replace("view://", prefix) for arg in args]
+            return getattr(base, name)(self, *args, **kwargs)
+
+        return method
+
+    kind = type("Rewriting", (base,), {name: rewriting(name) for name in PRIMITIVES})
+    fake_env.mount("/top")
+    fake_env.register_file_system("view", kind(fake_env.get_file_system(scheme)))
+    work_of_every_kind(fake_env, "view://top/work")
+    with pytest.raises(errors.InvalidArgumentError, match="Refusing"):
+        fake_env.delete_recursively("view://top")
+    assert fake_env.get_children(f"{prefix}top") == ["work"]
+
+
+def test_a_backend_that_cannot_describe_itself_can_still_delete(fake_env):
+    fake_env.write_file("/tmp/f", b"")
+    wrap(fake_env, "file", HandWritten).describe = mock.Mock(side_effect=errors.UnimplementedError)
+    fake_env.delete_recursively("/tmp")
+    assert fake_env.get_children("/") == []

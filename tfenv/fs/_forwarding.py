@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._interface import (
+    ABSENT,
     DirEntry,
     FileStatistics,
     FileSystem,
@@ -96,9 +97,10 @@ class ForwardingFileSystem(FileSystem):
         )
 
     def file_identity(self, path: str) -> Hashable:
-        if overrides(self, "stat", "read_link"):
+        try:
+            return self._forward("file_identity", lambda: self._inner.file_identity(path), path)
+        except ABSENT:  # A subclass may show files that the inner filesystem does not have.
             return super().file_identity(path)
-        return self._forward("file_identity", lambda: self._inner.file_identity(path), path)
 
     def stages_writes(self) -> bool:
         return self._inner.stages_writes()

@@ -183,7 +183,7 @@ class FileSystem(ABC):
             return self.describe(path).mount_point != self.describe(parent).mount_point
         except (InvalidArgumentError, *ABSENT):
             return True
-        except PermissionDeniedError:  # Credentials for one prefix may not look above it.
+        except (PermissionDeniedError, UnimplementedError):  # Not every backend can look above.
             return False
 
     def file_identity(self, path: str) -> Hashable:

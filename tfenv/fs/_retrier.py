@@ -43,7 +43,9 @@ class Retrier(NamedTuple):
             try:
                 return attempt()
             except TRANSIENT as error:
-                if id(self) in (getattr(each, "_given_up_by", 0) for each in (error, error.__cause__)):
+                if id(self) in (
+                    getattr(each, "_given_up_by", 0) for each in (error, error.__cause__)
+                ):
                     raise
                 attempts += 1
                 now = clock.monotonic_nanos()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, final
 from tfenv.clock import Clock, Duration, to_nanos
 from tfenv.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, NotFoundError
 from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, overrides
-from tfenv.fs._interface import FileSystem, Progress, WriteMode, Writer
+from tfenv.fs._interface import FileSystem, WriteMode, Writer
 from tfenv.fs._ops import trees
 from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, Retrier, call_with, current_retrier
 
@@ -61,6 +61,7 @@ class RetryingFileSystem(Interceptor):
         while isinstance(backend, ForwardingFileSystem):
             backend = backend._inner
         return call_with(self._retrier, backend, call)
+
 
 def retried_backend(
     fs: FileSystem, clock: Clock, deadline: Duration, *, retries_requests: bool

@@ -49,6 +49,7 @@ def read_file(fs: FileSystem, path: str) -> bytes:
             return read_through_reader(fs, path)
     return read_through_reader(fs, path)
 
+
 def read_through_reader(fs: FileSystem, path: str) -> bytes:
     with contextlib.closing(fs.open_read(path)) as reader:
         return reader.read(0, reader.size())

@@ -278,6 +278,8 @@ class FakeSftpFileSystem(PosixFileSystem):
         return FileSystem.lock(self, path, blocking=blocking)
 
     def _split_root(self, path: str) -> tuple[Directory, str]:
+        if not _paths.split_scheme(path)[1]:
+            raise InvalidArgumentError("The URL names no host", filename=path)
         authority, _, rest = _paths.split_scheme(path)[1].partition("/")
         host = authority.rpartition("@")[2].lower().removesuffix(":22")
         return self._disk.root(f"sftp://{host}", "sftp"), "/" + rest
