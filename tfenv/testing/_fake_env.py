@@ -97,7 +97,7 @@ class FakeEnv(Env):
             disk.load(*saved)
         else:
             root = disk.root(LOCAL_ROOT, "ext4")
-            temp = Directory(root.volume, root, _TEMP_DIRECTORY[1:], disk.now())
+            temp = Directory(root.device, root, _TEMP_DIRECTORY[1:], disk.now())
             disk.model.existed((root, temp.name), temp)
         self._faults = Faults(disk.lock, clock, host.seed)
         self._backends = FakeBackends(disk, self._faults, clock, host.unique_token)

@@ -10,7 +10,7 @@ from tfenv.clock import Clock
 from tfenv.errors import from_errno
 from tfenv.testing._crash.model import CrashModel
 from tfenv.testing._crash.snapshots import FileSnapshot, Snapshot
-from tfenv.testing._disk.nodes import Directory, File, Mount, Node, Slot, Volume
+from tfenv.testing._disk.nodes import Directory, FakeDevice, File, Mount, Node, Slot
 
 LOCAL_ROOT = ""
 
@@ -64,7 +64,7 @@ class Disk:
 
     def root(self, prefix: str, type_name: str) -> Directory:
         if prefix not in self.roots:
-            root = Directory(Volume(Mount(type_name)), None, prefix, self.now())
+            root = Directory(FakeDevice(Mount(type_name)), None, prefix, self.now())
             self.roots[prefix] = root
             self.mount_points.append(root)
         return self.roots[prefix]
@@ -83,43 +83,43 @@ class Disk:
 
     def write(self, file: File, offset: int, data: bytes, path: str) -> None:
         """Write as much as fits, and fail if that is not all."""
-        mount, wanted, length = file.volume.mount, len(data), len(file.data)
+        mount, wanted, length = file.device.mount, len(data), len(file.data)
         if mount.read_only:
             raise from_errno(errno.EROFS, path)
         if mount.capacity is not None or self.model.journal:
             self.lock.for_use(None, writes=True)  # All files share the room and the journal.
         if mount.capacity is not None:
-            room = length + max(mount.capacity - file.volume.used, 0) - offset
+            room = length + max(mount.capacity - file.device.used, 0) - offset
             data = data[: max(room, 0)]
         if data:
             self.model.wrote(file, offset, data, path)
-            file.volume.used += len(file.data) - length
+            file.device.used += len(file.data) - length
         if len(data) < wanted:
             raise from_errno(errno.ENOSPC, path)
 
     def truncate(self, file: File, path: str) -> None:
-        file.volume.used -= len(file.data)
+        file.device.used -= len(file.data)
         self.model.truncated(file, path)
 
     def mount(self, point: Directory, mount: Mount) -> None:
         """Give a directory, with what it holds, these settings, and make its path durable."""
         if point.is_mount_point:
-            point.volume.mount, point.volume.fs_type = mount, mount.type
+            point.device.mount, point.device.fs_type = mount, mount.type
         else:
-            old, new = point.volume, Volume(mount)
+            old, new = point.device, FakeDevice(mount)
             nodes: list[Node] = [point]
             for node in nodes:
-                node.volume = node.device = new
+                node.device = new
                 if isinstance(node, File):
                     old.used -= len(node.data)
                     new.used += len(node.data)
                 else:
-                    nodes += [child for child in node.entries.values() if child.volume is old]
+                    nodes += [child for child in node.entries.values() if child.device is old]
             self.mount_points.append(point)
         self.model.mounted(point)
 
     def mounts(self) -> dict[Directory, Mount]:
-        return {point: point.volume.mount for point in self.mount_points}
+        return {point: point.device.mount for point in self.mount_points}
 
     def load(self, snapshot: Snapshot, mounts: list[Mount]) -> None:
         """Fill this new disk from a snapshot of another, whose mounts had these settings."""
@@ -127,15 +127,15 @@ class Disk:
         points = {}
         for saved, directory in directories:
             if saved.mount is not None:
-                directory.volume = directory.device = Volume(mounts[saved.mount])
+                directory.device = FakeDevice(mounts[saved.mount])
                 points[saved.mount] = directory
             for name, entry in saved.entries.items():
                 node: Node
                 if isinstance(entry, FileSnapshot):
-                    node = File(directory.volume, entry.data, entry.mtime, entry.permissions)
+                    node = File(directory.device, entry.data, entry.mtime, entry.permissions)
                 else:
                     mtime = min(entry.mtime, self.now())
-                    node = Directory(directory.volume, directory, name, mtime)
+                    node = Directory(directory.device, directory, name, mtime)
                     directories.append((entry, node))
                 self.model.existed((directory, name), node)
         self.mount_points[:] = [points[index] for index in sorted(points)]

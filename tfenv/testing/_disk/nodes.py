@@ -17,7 +17,7 @@ class Mount(NamedTuple):
     read_only: bool = False
 
 
-class Volume(Device):
+class FakeDevice(Device):
     """A device with its settings, and the bytes that its files take."""
 
     def __init__(self, mount: Mount) -> None:
@@ -27,27 +27,24 @@ class Volume(Device):
 
 
 class File(FileInode):
-    __slots__ = ("handles", "is_locked", "volume")
+    __slots__ = ("handles", "is_locked")
+    device: FakeDevice
 
-    def __init__(self, volume: Volume, data: bytes, mtime: int, permissions: int) -> None:
-        FileInode.__init__(self, volume, data, mtime, permissions)
-        self.volume = volume
+    def __init__(self, device: FakeDevice, data: bytes, mtime: int, permissions: int) -> None:
+        FileInode.__init__(self, device, data, mtime, permissions)
         self.handles = 0
         self.is_locked = False
-        volume.used += len(data)
+        device.used += len(data)
 
     def free_if_unused(self) -> None:
         if not self.is_linked and not self.handles:
-            self.volume.used -= len(self.data)
+            self.device.used -= len(self.data)
             self.truncate(self.mtime)
 
 
 class Directory(DirectoryInode):
     entries: dict[str, Node]  # type: ignore[assignment]  # The disk adds only its own nodes.
-
-    def __init__(self, volume: Volume, parent: Directory | None, name: str, mtime: int) -> None:
-        super().__init__(volume, parent, name, mtime)
-        self.volume = volume
+    device: FakeDevice
 
 
 Node = File | Directory

@@ -46,7 +46,7 @@ class _Place(NamedTuple):
         )
 
     def check_writable(self) -> None:
-        if self.directory.volume.mount.read_only:
+        if self.directory.device.mount.read_only:
             raise from_errno(errno.EROFS, self.path)
 
 
@@ -147,9 +147,9 @@ class PosixFileSystem(FileSystem):
 
     def describe(self, path: str) -> FsInfo:
         with self._disk.lock:
-            volume = self._find(path).volume
-            point = next(each for each in self._disk.mount_points if each.volume is volume)
-            mount, point_path, used = volume.mount, point.path(), volume.used
+            device = self._find(path).device
+            point = next(each for each in self._disk.mount_points if each.device is device)
+            mount, point_path, used = device.mount, point.path(), device.used
         total = _NOMINAL_BYTES if mount.capacity is None else mount.capacity
         return _describe(mount, point_path, total, max(total - used, 0))
 
@@ -235,7 +235,7 @@ class PosixFileSystem(FileSystem):
         return node
 
     def _make_directory(self, place: _Place) -> None:
-        directory = Directory(place.directory.volume, *place.slot, self._disk.now())
+        directory = Directory(place.directory.device, *place.slot, self._disk.now())
         self._disk.create(place.slot, directory, place.path)
 
     def _open_or_create(self, path: str, mode: WriteMode, permissions: int | None) -> File:
@@ -250,7 +250,7 @@ class PosixFileSystem(FileSystem):
         place.check_writable()
         if node is None:
             bits = DEFAULT_PERMISSIONS if permissions is None else permissions
-            node = File(place.directory.volume, b"", self._disk.now(), bits)
+            node = File(place.directory.device, b"", self._disk.now(), bits)
             self._disk.create(place.slot, node, path)
         elif mode == "w":
             self._disk.truncate(node, path)
@@ -296,7 +296,7 @@ def _existing(place: _Place) -> Node:
 
 def _check_rename(source: _Place, target: _Place, *, overwrite: bool) -> bool:
     """Raise what `rename(2)` would, or say whether there is anything to do."""
-    if source.directory.volume is not target.directory.volume:
+    if source.directory.device is not target.directory.device:
         raise from_errno(errno.EXDEV)
     if source.name in _NOT_NAMES:
         raise from_errno(errno.EBUSY)

@@ -67,7 +67,7 @@ class FakeStore(Store):
             self._check(name, condition)
             if name not in self._root.entries:
                 bisect.insort(self._names, name)
-            file = File(self._root.volume, data, self._disk.now(), DEFAULT_PERMISSIONS)
+            file = File(self._root.device, data, self._disk.now(), DEFAULT_PERMISSIONS)
             self._disk.publish((self._root, name), file)
             return _described(name, file)
 
@@ -82,7 +82,7 @@ class FakeStore(Store):
     def describe(self) -> FsInfo:
         from tfenv.fs import FsInfo
 
-        is_remote = not self._root.volume.is_volatile
+        is_remote = not self._root.device.is_volatile
         return FsInfo(
             type=self._scheme, is_network=is_remote, durable_sync=is_remote, exclusive_create=True
         )
