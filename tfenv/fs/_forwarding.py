@@ -7,19 +7,11 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
 from tfenv.errors import InvalidArgumentError
-from tfenv.fs._interface import (
-    ABSENT,
-    DirEntry,
-    FileStatistics,
-    FileSystem,
-    Progress,
-    Reader,
-    WriteMode,
-    Writer,
-)
+from tfenv.fs._interface import ABSENT, FileSystem
 from tfenv.fs._ops import atomic, copies
 
 if TYPE_CHECKING:
+    from tfenv.fs._interface import DirEntry, FileStatistics, Progress, Reader, WriteMode, Writer
     from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")
@@ -34,7 +26,7 @@ class ForwardingFileSystem(FileSystem):
 
     An overridden primitive sees every use of it, because each shortcut that would go round it
     declines. The other shortcuts, the guard against deleting a root, and the retries of `fs` are
-    all kept, so a subclass that overrides nothing costs no request.
+    all kept. To keep a shortcut in spite of an override, override it too and call it on `fs`.
     """
 
     def __init__(self, fs: FileSystem) -> None:

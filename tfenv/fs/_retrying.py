@@ -82,7 +82,7 @@ def _is_retried(fs: FileSystem) -> bool:
 
 
 class _RetriedCalls(Interceptor):
-    """Repeats whole calls. `ends_stalls` is as for `Retrier.call`."""
+    """Repeats whole calls. `ends_stalls` says that the backend gives up on a silent server."""
 
     def __init__(self, fs: FileSystem, *, ends_stalls: bool) -> None:
         super().__init__(fs)

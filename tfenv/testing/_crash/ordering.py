@@ -41,7 +41,8 @@ def parts_of_rename(
     if isinstance(inode, DirectoryInode) or inode.device.fs_type != "btrfs":
         return {NameChange(inode, source, target, replaced, creations): ""}
     parts = {}
-    if replaced and inode.last_sync <= max(replaced.last_sync, target[0].last_sync * crosses):
+    target_sync = target[0].last_sync if crosses else 0
+    if replaced and inode.last_sync <= max(replaced.last_sync, target_sync):
         parts[NameChange(replaced, target, None)] = "the removal of the replaced file in "
         replaced = None
     link = NameChange(inode, None, target, replaced, creations)
@@ -89,8 +90,8 @@ class PendingNames:
     def sync(self, directory: DirectoryInode) -> tuple[list[NameChange], ConditionalSync | None]:
         """Return the changes that this sync makes durable, and those that must wait for another.
 
-        Making a move into a new directory durable would make that directory durable too, and so
-        hide that its parent was never synced.
+        A move into a directory whose own creation is unsynced waits. Settling the move would settle
+        that creation too, and no state would then show the missing sync of the parent.
         """
         unsynced = directory.pending.values()
         if not (creations := _unsynced_creations(directory)):

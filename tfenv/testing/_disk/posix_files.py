@@ -64,5 +64,4 @@ class PosixWriter(_Handle):
         with self._disk.lock:
             self._disk.sync_file(self._file, self._path, succeeds=False)
 
-    def abort(self) -> None:
-        self.close()
+    abort = _Handle.close

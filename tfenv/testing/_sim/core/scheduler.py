@@ -180,7 +180,7 @@ class Scheduler:
             self.touch(target, writes, file)
         if waiters := self._waits.by_target.get(id(target)):
             if len(waiters) > 1:
-                self.running.steps += 1  # A script needs a separate step number for this choice.
+                self.running.steps += 1  # A replay finds each choice by its step's number.
             self._waits.end(waiters[self._pick(self.running, waiters)])
 
     def next_serial(self, kind: str) -> int:

@@ -22,7 +22,7 @@ __tracebackhide__ = True
 _CONDITION_WAIT = getattr(real.Condition.wait, "__code__", None)
 # A thread from outside the simulation gets this much real time to leave a critical section.
 _OUTSIDE_HOLDER_SECONDS = 0.25
-_ANY_USE = WRITES, None
+_ANY_USE = WRITES, None  # Unless told otherwise, a holder may write all that its lock guards.
 # Each use of a lock needs these members, and an Enum is slow to look one up.
 _ACQUIRE, _RELEASE, _NOTIFICATION = Action.ACQUIRE, Action.RELEASE, Action.NOTIFICATION
 
