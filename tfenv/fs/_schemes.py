@@ -1,7 +1,5 @@
 """The one table of built-in URL schemes, which real Envs and the fake both read."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tfenv.errors import InvalidArgumentError

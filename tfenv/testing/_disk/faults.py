@@ -75,7 +75,7 @@ class Faults:
         self._clock = clock
         self._seed = seed
         self._active: tuple[Fault, ...] = ()
-        self._times_added: collections.Counter[str] = collections.Counter()
+        self._times_added: dict[str, int] = collections.defaultdict(int)
 
     def add(
         self,

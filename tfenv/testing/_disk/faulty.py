@@ -89,8 +89,9 @@ class FaultyFileSystem(Interceptor):
         self._forward("rename_file", rename, dst, src, begin=begin)
 
     def try_read(self, path: str) -> bytes:
-        if self._faults._active:
-            self._forward("open", lambda: self._inner.stat(path), path)
+        if not self._faults._active:
+            return copies.read_file(self._inner, path)
+        self._forward("open", lambda: self._inner.stat(path), path)
         return self._forward("read", lambda: copies.read_file(self._inner, path), path)
 
     def try_open_atomic(
