@@ -95,6 +95,11 @@ class BothDisks(RuleBasedStateMachine):
         name = "copy_file" if copy else "rename_file"
         self.agree(lambda env: getattr(env, name)(self.at(src), self.at(dst), overwrite=overwrite))
 
+    # Two random paths seldom name a file and a free place, so most copies above are refused.
+    @rule(src=st.sampled_from(["f", "a/f"]), dst=st.sampled_from(["copy", "a/copy", "a/f"]))
+    def copy_a_likely_file(self, src, dst):
+        self.agree(lambda env: env.copy_file(self.at(src), self.at(dst)))
+
     @rule(path=paths)
     def look(self, path):
         path = self.at(path)
