@@ -60,7 +60,7 @@ class ObjectFileSystem(FileSystem):
     def list_dir(self, path: str) -> list[DirEntry]:
         with naming(path):
             prefix = _prefix(self._name(path))
-            listing = self._list(path, recursive=False)
+            listing = self._list(path)
         # Where a file and a directory share a name, the file wins, as it does in `stat`.
         entries: dict[str, bool] = {}
         for found in listing:
@@ -80,7 +80,7 @@ class ObjectFileSystem(FileSystem):
     def delete_dir(self, path: str) -> None:
         with naming(path):
             marker = _prefix(self._name_below_root(path))
-            if any(found.name != marker for found in self._list(path, recursive=False, limit=2)):
+            if any(found.name != marker for found in self._list(path, limit=2)):
                 raise from_errno(errno.ENOTEMPTY)
             self.delete_objects([marker])
 
@@ -241,9 +241,9 @@ class ObjectFileSystem(FileSystem):
             raise from_errno(errno.EISDIR)
         return found
 
-    def _list(self, path: str, *, recursive: bool, limit: int | None = None) -> list[Object]:
+    def _list(self, path: str, *, limit: int | None = None) -> list[Object]:
         name = self._name(path)
-        listing = self._store.listing(_prefix(name), recursive=recursive, limit=limit)
+        listing = self._store.listing(_prefix(name), recursive=False, limit=limit)
         if not listing and not self._is_root_name(name):
             raise from_errno(errno.ENOTDIR if self._head(name) else errno.ENOENT)
         return listing
