@@ -13,6 +13,7 @@ from datetime import timedelta
 from types import BuiltinFunctionType
 from typing import final
 
+from tfenv import _cancellation
 from tfenv._timer_thread import TimerThread
 from tfenv.errors import InvalidArgumentError
 
@@ -39,8 +40,9 @@ class Clock(ABC):
 
     def sleep_nanos(self, nanos: int) -> None:
         """Return once monotonic time has moved on by `nanos`, which is positive."""
+        pause = _cancellation.sleep if _cancellation.is_possible() else time.sleep
         for left_nanos in range(nanos, 0, -_LONGEST_SLEEP_NANOS):
-            time.sleep(min(left_nanos, _LONGEST_SLEEP_NANOS) / NANOS_PER_SECOND)
+            pause(min(left_nanos, _LONGEST_SLEEP_NANOS) / NANOS_PER_SECOND)
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` once, when monotonic time reaches the deadline, and never from here.

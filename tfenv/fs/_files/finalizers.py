@@ -7,6 +7,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+from tfenv import _cancellation
+
 
 class _ThisThread(_thread._local):
     # This is true while requests to some server cannot go on without this thread.
@@ -32,7 +34,8 @@ def clean_up(work: Callable[[], object]) -> None:
 
         threading.Thread(target=work, name="tfenv-clean-up", daemon=False).start()
     else:
-        work()
+        with _cancellation.shielded():  # A finalizer would swallow the cancellation of other work.
+            work()
 
 
 def report_lost_work(message: str) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import aiohttp
 import fsspec.asyn
 
+from tfenv import _cancellation
 from tfenv.errors import DeadlineExceededError, OpError, UnavailableError
 from tfenv.fs._files.finalizers import this_thread
 from tfenv.fs._fsspec.activity import Activity, Line
@@ -89,7 +90,7 @@ class Requests(NamedTuple):
         """Send a request that tidies up after a failure, briefly, and ignore its own errors."""
         retrier = current_retrier()
         brief = retrier._replace(deadline_nanos=retrier.deadline_nanos // 4)
-        with contextlib.suppress(OpError):
+        with contextlib.suppress(OpError), _cancellation.shielded():
             brief.call(self.start(send).attempt)
 
 
@@ -109,6 +110,7 @@ class Request(Generic[T]):
 
     def _begin(self) -> concurrent.futures.Future[T]:
         refuse_if_finalizing()
+        _cancellation.check()
         with translating(self._requests.classify):
             _prepare(fsspec.asyn.get_loop())
             fs = self._requests.client.get()
@@ -133,7 +135,7 @@ class Request(Generic[T]):
                 if left <= 0:
                     reason = f"The server was silent for {self._stall_seconds:.3g} s"
                     raise DeadlineExceededError(reason)
-                with contextlib.suppress(TimeoutError):
+                with _cancellation.ended_by(future.cancel), contextlib.suppress(TimeoutError):
                     future.exception(left)
         finally:
             future.cancel()
