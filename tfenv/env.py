@@ -291,10 +291,10 @@ class Env:
         resolve = self._files.resolve
         copies.rename(*resolve(src), *resolve(dst), overwrite=overwrite)
 
-    def delete_file(self, path: PathLike) -> None:
-        """Remove a file, or a link itself."""
+    def delete_file(self, path: PathLike, *, missing_ok: bool = False) -> None:
+        """Remove a file, or a link itself. With `missing_ok`, there need be nothing there."""
         fs, name = self._files.resolve(path)
-        fs.delete_file(name)
+        trees.delete(fs, name, fs.delete_file, missing_ok=missing_ok)
 
     def file_exists(self, path: PathLike) -> bool:
         """Say whether a file or directory is there. A failure to find out is an error."""
@@ -364,20 +364,21 @@ class Env:
         fs, name = self._files.resolve(path)
         fs.sync_dir(name)
 
-    def delete_dir(self, path: PathLike) -> None:
-        """Remove an empty directory."""
+    def delete_dir(self, path: PathLike, *, missing_ok: bool = False) -> None:
+        """Remove an empty directory. `missing_ok` is as for `delete_file`."""
         fs, name = self._files.resolve(path)
-        fs.delete_dir(name)
+        trees.delete(fs, name, fs.delete_dir, missing_ok=missing_ok)
 
-    def delete_recursively(self, path: PathLike) -> None:
+    def delete_recursively(self, path: PathLike, *, missing_ok: bool = False) -> None:
         """Remove a file or a tree, never following a link.
 
         It goes on after failures, then raises the first, with `undeleted_files` and
         `undeleted_dirs`. An empty path, a root, a mount point, a bare bucket and a path that
         ends in `.` or `..` are `InvalidArgumentError`. On a store, a final slash names only a
-        directory.
+        directory. `missing_ok` is as for `delete_file`.
         """
-        trees.delete_recursively(*self._files.resolve(path))
+        fs, name = self._files.resolve(path)
+        trees.delete(fs, name, lambda top: trees.delete_recursively(fs, top), missing_ok=missing_ok)
 
     def local_temp_directories(self) -> list[str]:
         """Return the temporary directories that can be written to, best first."""

@@ -162,10 +162,11 @@ class _RetriedCalls(Interceptor):
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
         rename = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
-        had_source = _is_taken(self, src)
+        had_source = trees.is_taken(self, src)
 
         def settle() -> None:
-            if not had_source or _is_taken(self._inner, src) or not _is_taken(self._inner, dst):
+            has_moved = had_source and not trees.is_taken(self._inner, src)
+            if not has_moved or not trees.is_taken(self._inner, dst):
                 rename()
 
         self._change_once(rename, (NotFoundError, AlreadyExistsError), settle)
@@ -173,7 +174,3 @@ class _RetriedCalls(Interceptor):
     def try_delete_tree(self, path: str) -> bool:
         delete = functools.partial(self._inner.try_delete_tree, path)
         return self._change_once(delete, NotFoundError, lambda: True)
-
-
-def _is_taken(fs: FileSystem, path: str) -> bool:
-    return fs.read_link(path) is not None or trees.exists(fs, path)

@@ -79,6 +79,22 @@ def ensure_dir(fs: FileSystem, path: str) -> None:
             raise from_errno(errno.ENOTDIR, path) from None
 
 
+def is_taken(fs: FileSystem, path: str) -> bool:
+    """Say whether anything has this name, even a link to nothing."""
+    return fs.read_link(path) is not None or exists(fs, path)
+
+
+def delete(fs: FileSystem, path: str, remove: Callable[[str], None], *, missing_ok: bool) -> None:
+    try:
+        remove(path)
+    except NotFoundError:
+        if not missing_ok:
+            raise
+    except NotADirectoryError:  # Either the path lies below a file, or it is a file itself.
+        if not missing_ok or is_taken(fs, path):
+            raise
+
+
 def delete_recursively(fs: FileSystem, path: str) -> None:
     prefix, rest = _paths.split_scheme(path)
     if not path:

@@ -48,6 +48,21 @@ class DirectoryRules(Fixtures):
         with pytest.raises(errors.NotFoundError, match="absent"):
             getattr(env, call)(f"{root}/absent")
 
+    @pytest.mark.parametrize("call", ["delete_file", "delete_dir", "delete_recursively"])
+    def test_missing_ok(self, env: Env, root: str, put: Put, call: str) -> None:
+        put("f", b"kept")
+        for name in ("absent", "absent/below", "f/below"):
+            getattr(env, call)(f"{root}/{name}", missing_ok=True)
+        assert tree(env, root) == {"f": b"kept"}
+
+    def test_missing_ok_hides_no_other_error(self, env: Env, root: str, put: Put) -> None:
+        put("d/f", b"kept")
+        for call, name in [(env.delete_file, "d"), (env.delete_dir, "d"), (env.delete_dir, "d/f")]:
+            with pytest.raises(errors.FailedPreconditionError):
+                call(f"{root}/{name}", missing_ok=True)
+        env.delete_recursively(f"{root}/d", missing_ok=True)
+        assert env.get_children(root) == []
+
     def test_deleting_the_wrong_kind(self, env: Env, root: str, put: Put) -> None:
         put("d/f", b"kept")
         env.create_dir(f"{root}/empty")
