@@ -9,6 +9,8 @@ import importlib
 import inspect
 from pathlib import Path
 
+from tfenv import Env
+
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ["", ".cache", ".errors", ".fs", ".gfile", ".testing", ".threads"]
 OPEN_TO_SUBCLASSES = {"Clock", "Env", "FileSystem", "FileSystemContract", "ForwardingFileSystem"}
@@ -40,6 +42,7 @@ def exported():
         for name in sorted(module.__all__):
             if not inspect.ismodule(thing := getattr(module, name)):
                 yield f"{module.__name__}.{name}", thing
+    yield "tfenv.Env.aio", type(Env().aio)
 
 
 def members(kind):

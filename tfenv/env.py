@@ -23,6 +23,7 @@ from tfenv.host import Host
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
+    from tfenv._aio import AsyncEnv
     from tfenv.fs import FileInfo, FsInfo
     from tfenv.threads import Thread, ThreadOptions, ThreadPool, Timer
 
@@ -38,6 +39,7 @@ T = TypeVar("T")
 AnyEnv = TypeVar("AnyEnv", bound="Env")
 Args = TypeVarTuple("Args")
 _ANY_VERSION: Any = object()
+_CALLS_AT_ONCE = 64
 
 
 class Env:
@@ -77,6 +79,21 @@ class Env:
     def default() -> Env:
         """Return the process's shared real Env, or the one that `use_env` put in its place."""
         return _defaults[-1][0]
+
+    @property
+    def aio(self) -> AsyncEnv:
+        """Awaitable forms of the calls that return no handle, and `async for` forms of iterators.
+
+        They run on worker threads, 64 at a time for each scheme, so they never block the loop.
+        Cancelling one stops its request and frees what it held. A cancelled write leaves the
+        whole old content or the whole new.
+        """
+        from tfenv._aio import AsyncEnv
+
+        return AsyncEnv(self)
+
+    def _calls_at_once(self) -> int:
+        return _CALLS_AT_ONCE
 
     # Time
 

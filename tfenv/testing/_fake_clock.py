@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import final
 
+from tfenv import _cancellation
 from tfenv._checks import whole_number
 from tfenv._deadlines import Deadlines
 from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos, to_nanos_or_inf
@@ -19,9 +20,10 @@ MONOTONIC_ORIGIN_NANOS = 1_000_000 * NANOS_PER_SECOND
 class FakeClock(Clock):
     """A clock that starts `now` seconds after the Unix epoch and moves only when told to.
 
-    `sleep` on the thread that made the clock advances it. On any other thread it waits for the
-    clock, and raises `DeadlineExceededError` if that stands still for `stall_timeout` real
-    seconds, which may be `math.inf`. Every method is thread-safe.
+    `sleep` on the thread that made the clock advances it, as it does inside a call that this thread
+    awaits. On any other thread it waits for the clock, and raises `DeadlineExceededError` if that
+    stands still for `stall_timeout` real seconds, which may be `math.inf`. Every method is
+    thread-safe.
     """
 
     def __init__(self, now: Duration = 0, *, stall_timeout: Duration = 10) -> None:
@@ -47,7 +49,8 @@ class FakeClock(Clock):
         return self._monotonic_nanos
 
     def sleep_nanos(self, nanos: int) -> None:
-        if threading.current_thread() in (self._owner, self._advancer):
+        is_advancer = threading.current_thread() is self._advancer
+        if is_advancer or _cancellation.calling_thread() is self._owner:
             self._advance_nanos(nanos)
         else:
             self._wait_for_clock(nanos)
@@ -134,13 +137,21 @@ class FakeClock(Clock):
         del callback  # The callback is released outside the lock, as its finalizers may wait.
 
     def _wait_for_clock(self, nanos: int) -> None:
-        with self._changed:
+        is_cancelled = False
+
+        def wake() -> None:
+            nonlocal is_cancelled
+            with self._changed:
+                is_cancelled = True
+                self._changed.notify_all()
+
+        with _cancellation.ended_by(wake), self._changed:
             deadline_nanos = self._monotonic_nanos + nanos
             self._sleeper_deadlines.append(deadline_nanos)
             self._changed.notify_all()
             try:
-                while (seen_nanos := self._monotonic_nanos) < deadline_nanos:
-                    if not self._wait_until(lambda: self._monotonic_nanos != seen_nanos):
+                while not is_cancelled and (seen := self._monotonic_nanos) < deadline_nanos:
+                    if not self._wait_until(lambda: is_cancelled or self._monotonic_nanos != seen):
                         raise DeadlineExceededError(
                             f"thread {threading.current_thread().name!r} is asleep on a fake clock"
                             f" that has stood still for {self.stall_timeout:g} real seconds; call"

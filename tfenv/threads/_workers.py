@@ -146,7 +146,7 @@ class Workers:
         try:
             while task := self._next_task(worker):
                 try:
-                    _run(*task)
+                    run_task(*task)
                 except SystemExit:  # A done-callback that exits must not strand the queue.
                     pass
                 except BaseException:
@@ -187,7 +187,7 @@ class Workers:
         return True
 
 
-def _run(future: Future[Any], call: _Call) -> None:
+def run_task(future: Future[Any], call: _Call) -> None:
     if not future.set_running_or_notify_cancel():
         return
     context, fn, args, kwargs = call

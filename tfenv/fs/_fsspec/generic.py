@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
+from tfenv import _cancellation
 from tfenv.clock import signed_nanos
 from tfenv.errors import OpError, UnimplementedError, from_errno
 from tfenv.fs._files.finalizers import holding_up_requests
@@ -73,6 +74,7 @@ class _Connection:
 
     @contextlib.contextmanager
     def lend(self) -> Iterator[Any]:
+        _cancellation.check()
         with self._exclusion, holding_up_requests():
             try:
                 with translating():
@@ -262,7 +264,7 @@ class GenericStore(Store):
                     fs.chmod(sibling, mode & 0o777)
                 (fs.mv if self._has_rename else fs.cp_file)(sibling, self._root + name)
         finally:
-            with contextlib.suppress(OpError), self._fs() as fs:
+            with contextlib.suppress(OpError), _cancellation.shielded(), self._fs() as fs:
                 fs.rm_file(sibling)
         return self.head(name)
 

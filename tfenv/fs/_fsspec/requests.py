@@ -100,13 +100,15 @@ class Request(Generic[T]):
     `may_have_landed` says that the server may have acted on an attempt before the last.
     """
 
+    _future: concurrent.futures.Future[T] | None = None
+
     def __init__(self, requests: Requests, send: Send[T], work_seconds: float) -> None:
         self._requests = requests
         self._send = send
         self._retrier = current_retrier()
         self._stall_seconds = self._retrier.stall_seconds + work_seconds
         self.may_have_landed = False
-        self._future: concurrent.futures.Future[T] | None = self._begin()
+        self._future = self._begin()
 
     def _begin(self) -> concurrent.futures.Future[T]:
         refuse_if_finalizing()
@@ -155,3 +157,8 @@ class Request(Generic[T]):
     def cancel(self) -> None:
         if self._future is not None:
             self._future.cancel()
+
+    def __del__(self) -> None:
+        # Nobody watches a dropped request, so a silent server would hold its connection for ever.
+        if not sys.is_finalizing():
+            self.cancel()

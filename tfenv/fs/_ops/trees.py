@@ -7,6 +7,7 @@ import errno
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from tfenv import _cancellation
 from tfenv.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
@@ -157,6 +158,7 @@ def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
     failures: list[OpError] = []
 
     def failed(delete: Callable[[str], None], path: str) -> bool:
+        _cancellation.check()
         # Waiting out a lost server once for each entry would take for ever.
         if failures and isinstance(failures[-1], UnavailableError | DeadlineExceededError):
             return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import threading
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import paramiko
 
-from tfenv import errors
+from tfenv import _cancellation, errors
 from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import translate_local
 from tfenv.fs._fsspec.sftp import login
@@ -82,8 +83,12 @@ def connect(given: Mapping[str, Any], seconds: float) -> Connection:
     ssh.set_missing_host_key_policy(_HostCheck(known_hosts, policy))
     factory = options.get("transport_factory") or _Transport
 
+    handshake = contextlib.ExitStack()
+
     def make_transport(*arguments: Any, **keywords: Any) -> Any:
         transport = factory(*arguments, **keywords)
+        handshake.push(lambda failure, *_: failure and transport.sock.close())
+        handshake.enter_context(_cancellation.ended_by(transport.sock.close))
         transport.get_security_options().key_types = known_hosts.preferred(transport.preferred_keys)
         return transport
 
@@ -95,8 +100,9 @@ def connect(given: Mapping[str, Any], seconds: float) -> Connection:
     watchdog.daemon = True
     watchdog.start()
     try:
-        ssh.connect(host, port, **options)
-        return Connection(ssh, _start_sftp(ssh.get_transport(), seconds))
+        with handshake:
+            ssh.connect(host, port, **options)
+            return Connection(ssh, _start_sftp(ssh.get_transport(), seconds))
     except BaseException as error:
         timed_out = watchdog.finished.is_set()
         ssh.close()

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfenv import errors
+from tfenv import _cancellation, errors
 from tfenv.errors import OpError
 from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import refuse_if_finalizing, translating
@@ -17,6 +17,8 @@ from tfenv.fs._fsspec.sftp.connection import Connection, classify, connect
 from tfenv.fs._fsspec.sftp.protocol import Client
 from tfenv.fs._log import logged_request
 from tfenv.fs._retrier import TRANSIENT, current_retrier
+
+_SECONDS_BETWEEN_CHECKS = 0.05
 
 
 def _disconnect(ssh: Any, pid: int) -> None:
@@ -38,7 +40,7 @@ class Session:
         """Lend the connection for one short exchange about `url`. A broken one is replaced."""
         refuse_if_finalizing()
         turns, stall_seconds = self._turns, current_retrier().stall_seconds
-        while not self._lock.acquire(timeout=stall_seconds):
+        while not self._take_turn(stall_seconds):
             if turns == self._turns:
                 raise errors.DeadlineExceededError("The server has stopped answering")
             turns = self._turns
@@ -53,6 +55,10 @@ class Session:
             raise
         finally:
             self._lock.release()
+
+    def _take_turn(self, seconds: float) -> bool:
+        steps = _cancellation.in_steps(seconds, _SECONDS_BETWEEN_CHECKS)
+        return any(self._lock.acquire(timeout=step) for step in steps)
 
     def _connected(self, url: str, stall_seconds: float) -> Client:
         if self._fs is None or self._fs.ftp.sock.closed:
@@ -78,6 +84,6 @@ class Session:
     def close_handle(self, owner: Client, handle: bytes, url: str) -> None:
         """Release a handle if its connection is still up. Never raises an `OSError`."""
         if self.holds(owner):
-            with contextlib.suppress(OpError), self.client(url) as client:
+            with contextlib.suppress(OpError), _cancellation.shielded(), self.client(url) as client:
                 if client is owner:
                     client.close(handle)

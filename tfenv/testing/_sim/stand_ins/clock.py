@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tfenv import _cancellation
 from tfenv._timer_thread import TimerThread
 from tfenv.clock import NANOS_PER_SECOND, SystemClock
 from tfenv.errors import FailedPreconditionError
@@ -37,9 +38,21 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
     def sleep_nanos(self, nanos: int) -> None:
         if current_scheduler() is None and active.scheduler is self._scheduler:
             real.time.sleep(nanos / NANOS_PER_SECOND)  # Outside threads keep real time.
-        else:
-            deadline_nanos = self._time.monotonic_nanos + nanos
-            self._scheduler_to("sleep").wait(Wait(Action.SLEEP, None, READS, deadline_nanos))
+            return
+        scheduler, deadline_nanos = self._scheduler_to("sleep"), self._time.monotonic_nanos + nanos
+        if not _cancellation.is_possible():
+            scheduler.wait(Wait(Action.SLEEP, None, READS, deadline_nanos))
+            return
+        is_cancelled = False
+
+        def wake() -> None:
+            nonlocal is_cancelled
+            is_cancelled = True
+            scheduler.wake_one(wake, WRITES)
+
+        with _cancellation.ended_by(wake):
+            if not is_cancelled:
+                scheduler.wait(Wait(Action.SLEEP, wake, READS, deadline_nanos))
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
         scheduler = self._scheduler_to("set a timer")

@@ -1,0 +1,67 @@
+"""`env.aio` beside s3fs and obstore, on a SeaweedFS server that is 20 ms of round trip away."""
+
+import asyncio
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.bench_s3 import ROUND_TRIP_SECONDS, SMALL, TOP, Clients, timed
+from benchmarks.harness import ratio
+from tests.support import servers
+from tfenv import Env
+
+
+def gathered(read, names):
+    async def run():
+        return await asyncio.gather(*map(read, names))
+
+    assert len(asyncio.run(run())) == len(names)
+
+
+def on_s3(clients):
+    keys = [f"small/{number}" for number in range(500)]
+    urls = [TOP + key for key in keys]
+    gathered(lambda key: clients.store.put_async(key, SMALL), keys)
+
+    async def get(key):
+        return await (await clients.store.get_async(key)).bytes_async()
+
+    sides = [
+        lambda: gathered(clients.env.aio.read_file, urls),
+        lambda: clients.fs.cat(urls),
+        lambda: gathered(get, keys),
+    ]
+    return timed("500 gathered `env.aio` reads, against `cat`", 0.7, sides)
+
+
+def on_the_disk():
+    with tempfile.TemporaryDirectory() as folder:
+        path, env = Path(folder, "f"), Env()
+        path.write_bytes(SMALL)
+
+        async def in_turn(read):
+            for _ in range(500):
+                await read(path)
+
+        return ratio(
+            "small local `env.aio` reads, one at a time",
+            lambda: asyncio.run(in_turn(env.aio.read_file)),
+            "asyncio.to_thread",
+            lambda: asyncio.run(in_turn(lambda each: asyncio.to_thread(each.read_bytes))),
+            items=500,
+        )
+
+
+def rows():
+    yield on_the_disk()
+    if not shutil.which("weed"):
+        print("The S3 rows need SeaweedFS (weed) on PATH.", file=sys.stderr)
+        return
+    os.environ.update(servers.OFFLINE_SWITCHES)
+    with (
+        servers.seaweedfs() as endpoint,
+        servers.slow_link(endpoint, round_trip=ROUND_TRIP_SECONDS) as distant,
+    ):
+        yield on_s3(Clients(distant))
