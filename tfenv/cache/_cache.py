@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import threading
 from collections.abc import (
     Awaitable,
@@ -21,6 +20,7 @@ from typing import Any, Generic, TypeVar, final, overload
 from tfenv._checks import whole_number
 from tfenv._fork import call_after_fork
 from tfenv.cache._computation import MISSING, Computation
+from tfenv.cache._hooks import check_hooks, length
 from tfenv.cache._table import CacheStats, EntryTable, Reason, Removal
 from tfenv.clock import Clock, ClockSlot, Duration, default_slot, to_nanos_or_inf
 from tfenv.errors import InvalidArgumentError
@@ -77,12 +77,8 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         self._max_size = whole_number(max_size, "max_size", at_least=0)
         if clock is not None and not isinstance(clock, Clock):
             raise InvalidArgumentError(f"clock must be a Clock, such as env.clock, not {clock!r}")
-        for name, function in ("size_of", size_of), ("on_evict", on_evict):
-            if function is not None and not callable(function):
-                raise InvalidArgumentError(f"{name} must be callable, not {function!r}")
-            if inspect.iscoroutinefunction(function):
-                raise InvalidArgumentError(f"{name} must not be an `async def`: nothing awaits it")
-        self._size_of = _length if size_of is None and max_size else size_of
+        check_hooks(size_of=size_of, on_evict=on_evict)
+        self._size_of = length if size_of is None and max_size else size_of
         self._on_evict = on_evict
         self._slot = default_slot if clock is None else ClockSlot(clock)
         self._table = EntryTable(self._slot.clock, self._max_entries, self._max_size)
@@ -385,9 +381,4 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         computation.value = value
 
 
-def _length(value: Any) -> int:
-    if not hasattr(value, "__len__"):
-        raise InvalidArgumentError(
-            f"max_size needs size_of, since a value of type {type(value).__name__} has no len()"
-        )
-    return len(value)
+_length = length  # Pickles from release 1.0.0 look for it under this name.
