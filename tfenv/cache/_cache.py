@@ -21,6 +21,7 @@ from tfenv._checks import whole_number
 from tfenv._fork import call_after_fork
 from tfenv.cache._computation import MISSING, Computation
 from tfenv.cache._hooks import check_hooks, length
+from tfenv.cache._stale import NO_GRACE, Grace
 from tfenv.cache._table import CacheStats, EntryTable, Reason, Removal
 from tfenv.clock import Clock, ClockSlot, Duration, default_slot, to_nanos_or_inf
 from tfenv.errors import InvalidArgumentError
@@ -81,10 +82,17 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         self._size_of = length if size_of is None and max_size else size_of
         self._on_evict = on_evict
         self._slot = default_slot if clock is None else ClockSlot(clock)
-        self._table = EntryTable(self._slot.clock, self._max_entries, self._max_size)
-        self._tables = [self._table]  # Each clock has a table, and the one used last comes last.
+        self._start(NO_GRACE)
         self._tables_lock = threading.RLock()
         call_after_fork(ExpiringLRUCache._after_fork, self)
+
+    def _start(self, grace: Grace) -> None:
+        """Begin with no entries. Only `@cached` gives a grace, which is also a pickle's state."""
+        self._grace = grace
+        self._table = EntryTable(self._slot.clock, self._max_entries, self._max_size, grace)
+        self._tables = [self._table]  # Each clock has a table, and the one used last comes last.
+
+    __setstate__ = _start
 
     @overload
     def lookup(self, key: K) -> V | None: ...
@@ -216,6 +224,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         """Remove a key and return its live value, or `default`, or raise `KeyError`."""
         with self._live_table() as (table, removed):
             table.computations.pop(key, None)
+            table.stale.drop(key, removed)
             if table.has(key):
                 table.remove(key, "deleted", removed)
                 return removed[-1][1]
@@ -247,7 +256,11 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
             size_of=self._size_of,
             on_evict=self._on_evict,
         )
-        return remake, (self._max_age, self._max_entries)
+        return (
+            remake,
+            (self._max_age, self._max_entries),
+            self._grace if self._grace.nanos else None,
+        )
 
     def _snapshot(self) -> dict[K, V]:
         with self._live_table() as (table, _):
@@ -264,7 +277,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         with self._tables_lock:
             before = self._tables  # `before` delays dropped values' finalizers past the lock.
             table = next((each for each in before if each.clock() is clock), None)
-            table = table or EntryTable(clock, self._max_entries, self._max_size)
+            table = table or EntryTable(clock, self._max_entries, self._max_size, self._grace)
             others = [each for each in before if each is not table and each.clock() is not None]
             self._table, self._tables = table, [*others, table][-_MOST_CLOCKS:]
         return table
@@ -318,6 +331,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
                 else:
                     with computation:
                         self._keep_result(table, key, computation, compute(key), removed)
+                    table.fall_back(key, computation, removed)
             finally:
                 if ended is None:
                     # `table.end` sets this too, but at the recursion limit that call may fail.
@@ -360,6 +374,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         removed: list[Removal] = []
         with computation:
             self._keep_result(table, key, computation, await fn(key), removed)
+        table.fall_back(key, computation, removed)
         self._call_on_evict(removed)
 
     def _keep_result(

@@ -10,8 +10,9 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 from cachetools.keys import hashkey
 
 from tfenv.cache._cache import ExpiringLRUCache, Uncounted
+from tfenv.cache._stale import Grace
 from tfenv.cache._table import CacheStats
-from tfenv.clock import Clock, Duration
+from tfenv.clock import Clock, Duration, to_nanos_or_inf
 from tfenv.errors import InvalidArgumentError
 
 P = ParamSpec("P")
@@ -81,11 +82,19 @@ def cached(
     *,
     clock: Clock | None = None,
     key: Callable[..., Hashable] | None = None,
+    max_size: int = 0,
+    size_of: Callable[[Any], int] | None = None,
+    stale_if_error: Duration = 0,
 ) -> _Decorator:
     """Cache a function's results, with the rules of `ExpiringLRUCache.lookup_or_compute`.
 
     `key` takes the function's arguments and returns the cache key. By default they are the key
-    as they were passed, a method's `self` included, and must be hashable.
+    as they were passed, a method's `self` included, and must be hashable. `max_size` and
+    `size_of` are the cache's.
+
+    For `stale_if_error` past its age, a value is served, and a warning logged, when its
+    recomputation raises an `Exception` that is no cancellation. That does not renew its age.
+    Until then it counts towards the limits, and goes first to make room, or with its key.
 
     An `async def` runs as an asyncio task of its own, whose result is what is cached. A
     cancelled caller does not disturb the others, and the last one cancels the task.
@@ -94,12 +103,19 @@ def cached(
         raise InvalidArgumentError("@cached needs an age, as in @cached(max_age=60)")
     if key is not None and not callable(key):
         raise InvalidArgumentError(f"key must be callable, not {key!r}")
-    # This cache is thrown away. Making it reports bad settings on the line that gives them.
-    ExpiringLRUCache(max_age, max_entries, clock=clock)
+    grace_nanos = to_nanos_or_inf(stale_if_error, "stale_if_error")
+
+    def new_cache() -> ExpiringLRUCache[Any, Any]:
+        return ExpiringLRUCache(
+            max_age, max_entries, clock=clock, max_size=max_size, size_of=size_of
+        )
+
+    new_cache()  # This one is thrown away. It reports bad settings on the line that gives them.
 
     def decorate(fn: Callable[..., Any]) -> Any:
         _check_cacheable(fn)
-        cache: ExpiringLRUCache[Any, Any] = ExpiringLRUCache(max_age, max_entries, clock=clock)
+        cache = new_cache()
+        cache._start(Grace(grace_nanos, getattr(fn, "__qualname__", type(fn).__qualname__)))
         wrapper = functools.wraps(fn)(_wrap(fn, cache, key))
         vars(wrapper).update(cache=cache, cache_clear=cache.clear, cache_info=cache.stats)
         return wrapper

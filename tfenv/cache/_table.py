@@ -15,6 +15,7 @@ from typing import Any, Literal, final
 import cachetools
 
 from tfenv.cache._computation import MISSING, Computation
+from tfenv.cache._stale import CANCELLATIONS, Grace, StaleValue, StaleValues
 from tfenv.clock import Clock
 
 Reason = Literal["expired", "evicted", "replaced", "deleted"]
@@ -53,9 +54,12 @@ class EntryTable:
 
     Callers hold `lock`, except around the methods that take it themselves. A value that leaves is
     added to `removed`, so that the caller can release it outside the lock.
+
+    With a grace, an expired value moves to `stale`, where only `fall_back` sees it. It counts
+    towards the limits there, and is the first to make room.
     """
 
-    def __init__(self, clock: Clock, max_entries: int, max_size: int) -> None:
+    def __init__(self, clock: Clock, max_entries: int, max_size: int, grace: Grace) -> None:
         self.clock = weakref.ref(clock)
         # The lock is reentrant, since a key's `__eq__` or a finalizer may use the cache.
         self.lock = threading.RLock()
@@ -63,6 +67,7 @@ class EntryTable:
         self.hits = self.misses = self.evictions = self.expirations = 0
         self._max_entries = max_entries
         self._max_size = max_size
+        self._grace = grace
         self._serial = 0
         self._start_empty()
 
@@ -75,8 +80,9 @@ class EntryTable:
         self.peek = MethodType(cachetools.Cache.__getitem__, self.entries)
         self._set = self.entries.__setitem__
         self.size = 0
+        self.stale = StaleValues()
         # This heap is not a `Deadlines`, because calling one makes every insert 5% slower.
-        # It holds only numbers, so a stale item in it keeps no key or value alive.
+        # It holds only numbers, so an unused item in it keeps no key or value alive.
         self._deadlines: list[tuple[float, int]] = []
         self._key_of_serial: dict[int, Any] = {}
 
@@ -116,6 +122,19 @@ class EntryTable:
         del self.computations[key]
         return True
 
+    def fall_back(self, key: Any, computation: Computation, removed: list[Removal]) -> None:
+        """Put the key's stale value, if it has one, in the place of a computation's error."""
+        error, clock = computation.error, self.clock()
+        if error is None or clock is None or not self._grace.nanos:
+            return
+        now = clock.monotonic_nanos()
+        with self.lock:
+            self.expire(now, removed)
+            stale = self.stale.by_key.get(key)
+        if stale is not None and not isinstance(error, CANCELLATIONS):
+            computation.value, computation.error = stale.value, None
+            self._grace.log_use(error, now - stale.expired_at)
+
     def end(self, key: Any, computation: Computation, _task: object = None) -> None:
         """Wake a computation's callers, whether or not it has an outcome."""
         with self.lock:
@@ -140,11 +159,13 @@ class EntryTable:
     ) -> None:
         """Replace a key's value. One that cannot be kept only takes the old one away."""
         keys = self._key_of_serial
-        is_kept = age > 0 and not 0 < self._max_size < size
+        grace = self._grace.nanos
+        is_kept = (age > 0 or grace > 0) and not 0 < self._max_size < size
         is_present = self.has(key)  # An unhashable key must fail before anything changes.
         try:
-            if self._deadlines and self._deadlines[0][0] < now:
+            if grace or (self._deadlines and self._deadlines[0][0] < now):
                 self.expire(now, removed)
+                self.stale.drop(key, removed)
                 is_present = self.has(key)
             if is_present:
                 self.remove(key, "replaced", removed)
@@ -152,22 +173,35 @@ class EntryTable:
                     removed.pop()  # The same value stays, so `on_evict` must not close it.
             if not is_kept:
                 return
+            if grace:
+                self._drop_stale_to_fit(size, removed)
             while 0 < self._max_entries <= len(keys) or 0 < self._max_size < self.size + size:
                 self.remove_least_recent("evicted", removed)
                 self.evictions += 1
+            if not age:
+                self.stale.add(StaleValue(key, value, now, size))
+                return
             self._serial = serial = self._serial + 1
             deadline = now + age
             self._set(key, (value, deadline, serial, size))
             keys[serial] = key
             self.size += size
             if len(self._deadlines) > 2 * len(keys) + _SMALL_HEAP:
-                self._drop_stale_deadlines()
+                self._drop_unused_deadlines()
             heapq.heappush(self._deadlines, (deadline, serial))
         except KeyboardInterrupt:  # A half-made write would make every later write fail.
             self._start_empty()
             raise
 
-    def _drop_stale_deadlines(self) -> None:
+    def _drop_stale_to_fit(self, size: int, removed: list[Removal]) -> None:
+        stale = self.stale
+        while stale.by_key and (
+            0 < self._max_entries <= len(self.entries) + len(stale.by_key)
+            or 0 < self._max_size < self.size + stale.size + size
+        ):
+            stale.drop(stale.oldest().key, removed)
+
+    def _drop_unused_deadlines(self) -> None:
         keys = self._key_of_serial
         self._deadlines = [each for each in self._deadlines if each[1] in keys]
         heapq.heapify(self._deadlines)
@@ -189,11 +223,20 @@ class EntryTable:
         while self._deadlines and self._deadlines[0][0] < now:
             serial = heapq.heappop(self._deadlines)[1]
             if serial in self._key_of_serial:
-                self.remove(self._key_of_serial[serial], "expired", removed)
+                key = self._key_of_serial[serial]
+                if self._grace.nanos:
+                    value, deadline, _, size = self.peek(key)
+                    self.remove(key, "expired", [])
+                    self.stale.add(StaleValue(key, value, deadline, size))
+                else:
+                    self.remove(key, "expired", removed)
                 self.expirations += 1
+        while self.stale.by_key and self.stale.oldest().expired_at + self._grace.nanos < now:
+            self.stale.drop(self.stale.oldest().key, removed)
 
     def clear(self, removed: list[Removal]) -> None:
         removed += [(key, value, "deleted") for key, value in self.snapshot().items()]
+        removed += [(each.key, each.value, "expired") for each in self.stale.by_key.values()]
         self._start_empty()
 
     def snapshot(self) -> dict[Any, Any]:
