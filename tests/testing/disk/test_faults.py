@@ -265,3 +265,38 @@ def test_a_tree_that_cannot_be_listed_is_not_deleted(top):
         env.delete_recursively(top)
     assert caught.value.undeleted_dirs == 1
     assert env.read_file(f"{top}/f") == b"data"
+
+
+@pytest.mark.parametrize(("nth", "failed"), [(None, [1, 2]), (3, [3, 4])])
+def test_times_limits_a_fault(fake_env, top, nth, failed):
+    fault = fake_env.faults.add("read", nth=nth, times=2)
+    assert [call for call in range(1, 8) if fails(fake_env.read_file, f"{top}/f")] == failed
+    assert fault.hits == 2
+
+
+def test_times_keeps_the_first_of_the_calls_that_probability_picks():
+    def failed(**limit):
+        env = FakeEnv()
+        env.faults.add("stat", probability=0.3, **limit)
+        return [call for call in range(50) if fails(env.stat, "/tmp")]
+
+    assert len(failed()) > 3 and failed(times=3) == failed()[:3]
+
+
+def test_times_counts_only_real_firings(fake_env):
+    faults = [fake_env.faults.add("stat", times=2) for _ in range(2)]
+    assert [fails(fake_env.stat, "/tmp") for _ in range(5)] == [True] * 4 + [False]
+    assert [fault.hits for fault in faults] == [2, 2]
+
+
+def test_times_holds_for_calls_that_overlap(sim_env):
+    sim_env.faults.add("stat", error=None, delay=1)
+    fault = sim_env.faults.add("stat", when="after", times=2)
+    threads = [sim_env.start_thread(fails, sim_env.stat, "/tmp") for _ in range(6)]
+    assert sum(thread.join() for thread in threads) == fault.hits == 2
+
+
+@pytest.mark.parametrize("times", [0, -1, 1.5, "2"])
+def test_times_must_be_a_positive_integer(fake_env, times):
+    with pytest.raises(errors.InvalidArgumentError, match="times"):
+        fake_env.faults.add("read", times=times)

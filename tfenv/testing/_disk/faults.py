@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import errno
 import fnmatch
+import math
 import random
 import warnings
 from collections.abc import Callable
@@ -37,6 +38,7 @@ class Fault:
     _when: When
     _delay_nanos: int
     _is_due: Callable[[int], bool]
+    _most_hits: float
     _calls: int = 0
     _hits: int = 0
 
@@ -63,7 +65,7 @@ class Fault:
         ):
             return False
         self._calls += 1
-        return self._is_due(self._calls)
+        return self._is_due(self._calls) and self._hits < self._most_hits
 
 
 @final
@@ -87,13 +89,15 @@ class Faults:
         probability: float | None = None,
         when: When = "before",
         delay: Duration = 0,
+        times: int | None = None,
     ) -> Fault:
         """Make operations of kind `op` raise the error that the errno `error` stands for.
 
         `sync` includes `sync_dir`. `path` is an `fnmatch` pattern, whose `*` crosses slashes,
         on the path as the caller spelled it: an atomic write's destination, or either side of a
         rename. The fault fires on every such call, or only on the `nth` from now, counting from
-        1, or with a seeded `probability`.
+        1, or with a seeded `probability`. With `times` it fires at most that often: on the first
+        calls, on those from the `nth` on, or on those that `probability` picks.
 
         It fires `before` the effect, `after` it, or `partway`: when half of a write's bytes are
         written, or an object is copied and not yet deleted; otherwise that is as `before`.
@@ -104,18 +108,21 @@ class Faults:
         if error is not None and (type(error) is not int or error not in errno.errorcode):
             raise InvalidArgumentError(f"error must be an errno, such as errno.EIO, not {error!r}")
         delay_nanos = to_nanos(delay, "delay")
+        most_hits = math.inf if times is None else whole_number(times, "times", at_least=1)
         pattern = to_text(path).removeprefix("file://")
         with self._lock:
-            is_due = self._schedule(f"{op}/{when}/{pattern!a}", nth, probability)
-            fault = Fault(self, op, pattern, error, when, delay_nanos, is_due)
+            is_due = self._schedule(f"{op}/{when}/{pattern!a}", nth, probability, times)
+            fault = Fault(self, op, pattern, error, when, delay_nanos, is_due, most_hits)
             self._active += (fault,)
         return fault
 
     def _schedule(
-        self, key: str, nth: int | None, probability: float | None
+        self, key: str, nth: int | None, probability: float | None, times: int | None
     ) -> Callable[[int], bool]:
         if nth is not None:
             whole_number(nth, "nth", at_least=1)
+        if probability is None and times is not None:
+            return lambda call: call >= (nth or 1)
         if probability is None:
             return lambda call: nth in (None, call)
         if nth is not None:
@@ -158,6 +165,8 @@ class Faults:
     def _fire(self, due: list[Fault], when: When, path: str) -> None:
         for fault in [each for each in due if each._when == when]:
             with self._lock:
+                if fault._hits >= fault._most_hits:  # Another thread has had the last one.
+                    continue
                 fault._hits += 1
             if fault._delay_nanos:
                 self._clock.sleep_nanos(fault._delay_nanos)
