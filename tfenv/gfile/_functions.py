@@ -10,8 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tfenv.env import Env
-from tfenv.errors import AlreadyExistsError, NotFoundError, OpError, UnimplementedError, from_errno
-from tfenv.fs import FileStatistics
+from tfenv.errors import (
+    AlreadyExistsError,
+    NotFoundError,
+    OpError,
+    PermissionDeniedError,
+    UnimplementedError,
+    from_errno,
+)
+from tfenv.fs import DirEntry, FileStatistics
 from tfenv.fs._paths import PathLike, scheme_of, split_scheme, to_text
 
 T = TypeVar("T")
@@ -128,7 +135,12 @@ def _refuse_existing(dst: PathLike, overwrite: bool) -> None:
 
 
 def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
-    """Return the paths that match a pattern, or each of several. `**` means the same as `*`."""
+    """Return the paths that match a pattern, or each of several. `**` means the same as `*`.
+
+    A directory that may not be read is skipped, with a warning in the log.
+    """
+    from tfenv.fs._ops.patterns import matching_paths
+
     if not isinstance(pattern, str | bytes | os.PathLike):
         return [path for each in pattern for path in glob(each)]
     text = to_text(pattern)
@@ -136,7 +148,21 @@ def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
         return [text] if exists(text) else []
     if _WILDCARD.search(text.partition("/")[0]):
         text = "./" + text
-    return Env.default().get_matching_paths(_WHOLE_DOUBLE_STAR.sub("*", text).rstrip("/"))
+    text = _WHOLE_DOUBLE_STAR.sub("*", text).rstrip("/")
+    return matching_paths(*Env.default()._files.resolve(text), text, _log_refusal)
+
+
+def _log_refusal(error: OpError) -> None:
+    from tfenv.fs._log import logger
+
+    logger.warning("gfile skips what it may not read: %s", error.message)
+
+
+def _lister(env: Env, top: str) -> Callable[[str], list[DirEntry]]:
+    """Return what lists the directories of one walk, reading ahead as `Env.walk` does."""
+    fs, _ = env._files.resolve(top)
+    list_dir = fs.try_lister() or fs.list_dir
+    return lambda path: sorted(list_dir(env._files.resolve(path)[1]))
 
 
 def walk(
@@ -144,9 +170,10 @@ def walk(
 ) -> Iterator[_Row]:
     """Yield `(directory, subdirectories, files)` for a tree, following links.
 
-    A directory that is missing is passed to `onerror` and skipped. Other failures are raised.
+    A directory that is missing or may not be read is passed to `onerror` and skipped. Without
+    `onerror`, a refusal is logged. Other failures are raised.
     """
-    env = Env.default()
+    list_dir = _lister(Env.default(), to_text(top))
     pending: list[str | _Row] = [to_text(top)]
     while pending:
         directory = pending.pop()
@@ -154,11 +181,15 @@ def walk(
             yield directory
             continue
         try:
-            _, directories, files = _listing(lambda name: next(env.walk(name)), directory)
-        except NotFoundError as error:
+            entries = _listing(list_dir, directory)
+        except (NotFoundError, PermissionDeniedError) as error:
             if onerror:
                 onerror(error)
+            elif isinstance(error, PermissionDeniedError):
+                _log_refusal(error)
             continue
+        directories = [entry.name for entry in entries if entry.is_directory]
+        files = [entry.name for entry in entries if not entry.is_directory]
         if topdown:
             yield directory, directories, files
         else:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import string
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from tfenv.errors import InvalidArgumentError, OpError
+from tfenv.errors import InvalidArgumentError, OpError, PermissionDeniedError
 from tfenv.fs import _paths
 from tfenv.fs._interface import DirEntry, FileSystem
 from tfenv.fs._ops.listings import paged_tree, raise_unless_absent
@@ -35,6 +35,7 @@ _ANY_DEPTH = object()
 _Segment = str | re.Pattern[str] | object
 # A state is a place in the tree, and how many segments of the pattern lead to it.
 _State = tuple[Hashable, int]
+_OnRefusal = Callable[[OpError], object]
 
 
 def _set_to_regex(negated: str, body: str) -> str:
@@ -76,8 +77,13 @@ def _compile(segment: str) -> _Segment:
 _ANY_NAME = _compile("*")
 
 
-def matching_paths(fs: FileSystem, pattern: str, shown_pattern: str) -> list[str]:
-    """Match `pattern`, spelling the results as `shown_pattern` begins."""
+def matching_paths(
+    fs: FileSystem, pattern: str, shown_pattern: str, on_refusal: _OnRefusal | None = None
+) -> list[str]:
+    """Match `pattern`, spelling the results as `shown_pattern` begins.
+
+    With `on_refusal`, what may not be read is passed to that and skipped.
+    """
     if len(pattern) > _MAX_PATTERN_LENGTH:
         raise InvalidArgumentError(f"A pattern may have at most {_MAX_PATTERN_LENGTH} characters")
     if not pattern:
@@ -95,7 +101,7 @@ def matching_paths(fs: FileSystem, pattern: str, shown_pattern: str) -> list[str
         segments.append(_ANY_NAME)
     directories_only = pattern.endswith("/") and bool(rest)
     shown_prefix = shown_pattern.removesuffix(pattern)
-    found = _Matcher(fs, segments, directories_only).run(root)
+    found = _Matcher(fs, segments, directories_only, on_refusal).run(root)
     return sorted(shown_prefix + (_paths.join(p, "") if directories_only else p) for p in found)
 
 
@@ -112,8 +118,15 @@ def _exact_head(fs: FileSystem, prefix: str, rest: str) -> str:
 class _Matcher:
     """Explores each state once, then spells out only the routes that end in a match."""
 
-    def __init__(self, fs: FileSystem, segments: list[_Segment], directories_only: bool) -> None:
+    def __init__(
+        self,
+        fs: FileSystem,
+        segments: list[_Segment],
+        directories_only: bool,
+        on_refusal: _OnRefusal | None,
+    ) -> None:
         self._fs = fs
+        self._on_refusal = on_refusal
         self._segments = segments
         self._directories_only = directories_only
         self._listings: dict[str, list[DirEntry]] = {}
@@ -202,20 +215,20 @@ class _Matcher:
             if (tree := paged_tree(self._fs, path or ".")) is None:
                 return None
         except OpError as error:
-            raise_unless_absent(error)
+            self._skip_or_raise(error)
             return []
         start = len(_paths.join(path, ""))
         keys = ((info.path[start:], info.is_directory) for info in tree)
         return [*_matching_keys(rest, keys, self._directories_only)]
 
     def _is_alias(self, directory: str, name: str) -> bool:
-        return name == ".." or self._fs.read_link(_paths.join(directory, name)) is not None
+        return name == ".." or self._is_link(_paths.join(directory, name))
 
     def _identity(self, path: str) -> Hashable:
         try:
             return "identity", self._fs.file_identity(path)
         except OpError as error:
-            raise_unless_absent(error)
+            self._skip_or_raise(error)
             return None
 
     def _list(self, path: str) -> list[DirEntry]:
@@ -223,7 +236,7 @@ class _Matcher:
             try:
                 self._listings[path] = sorted(self._list_dir(path or "."))
             except OpError as error:
-                raise_unless_absent(error)
+                self._skip_or_raise(error)
                 self._listings[path] = []
         return self._listings[path]
 
@@ -233,8 +246,21 @@ class _Matcher:
         try:
             return self._fs.stat(path).is_directory or not self._directories_only
         except OpError as error:
+            self._skip_or_raise(error)
+            return not self._directories_only and self._is_link(path)
+
+    def _is_link(self, path: str) -> bool:
+        try:
+            return self._fs.read_link(path) is not None
+        except OpError as error:
+            self._skip_or_raise(error)
+            return False
+
+    def _skip_or_raise(self, error: OpError) -> None:
+        if self._on_refusal and isinstance(error, PermissionDeniedError):
+            self._on_refusal(error)
+        else:
             raise_unless_absent(error)
-            return not self._directories_only and self._fs.read_link(path) is not None
 
 
 def _matching_keys(
