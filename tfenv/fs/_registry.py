@@ -82,6 +82,9 @@ class Registry:
         else:
             self._registered[family] = adapted
 
+    def has_registered(self) -> bool:
+        return bool(self._registered) or self.local is not self._backends.local
+
     def schemes(self) -> list[str]:
         families = {"file", *self._backends.schemes(), *self._registered}
         aliases = [alias for name in families & SCHEMES.keys() for alias in SCHEMES[name].aliases]

@@ -131,6 +131,12 @@ class FakeEnv(Env):
             clock, self._host.rebooted(), self._backends.options, (snapshot, mounts)
         )
 
+    def _calls_at_once(self) -> int:
+        # Nothing here waits for a server, so calls take turns and a test repeats exactly. The
+        # simulator orders its threads itself, and a registered filesystem may be a real one.
+        is_in_step = type(self._clock) is FakeClock and not self._files.has_registered()
+        return 1 if is_in_step else super()._calls_at_once()
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("A FakeEnv cannot be pickled or copied: its disk is in this process alone")
 

@@ -9,6 +9,7 @@ import os
 import stat
 import sys
 
+from tfenv import _cancellation
 from tfenv.errors import from_errno, from_os_error
 from tfenv.fs._interface import Progress
 
@@ -158,6 +159,7 @@ def send_all(reader: LocalReader, writer: LocalWriter, path: str, progress: Prog
     """Copy inside the kernel. Return False, with nothing written, where it cannot."""
     total, done = reader.size(), 0
     while total and sys.platform == "linux":
+        _cancellation.check()
         try:
             sent = os.sendfile(writer.fd, reader.fd, done, _SEND_BYTES)
         except OSError as error:

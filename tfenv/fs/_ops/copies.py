@@ -6,6 +6,7 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
+from tfenv import _cancellation
 from tfenv.errors import (
     AbortedError,
     FailedPreconditionError,
@@ -154,6 +155,7 @@ def pump(reader: Reader, writer: Writer, progress: Progress) -> None:
     """Write all that `reader` holds, which for a file in /proc is more than its size."""
     total, done = reader.size(), 0
     while True:
+        _cancellation.check()
         chunk = reader.read(done, CHUNK_BYTES)
         writer.write(chunk)
         if chunk or not done:

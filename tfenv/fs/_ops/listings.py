@@ -6,6 +6,7 @@ import errno
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from tfenv import _cancellation
 from tfenv.errors import OpError
 from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, DirEntry, FileSystem
@@ -25,6 +26,7 @@ def _walk(
 ) -> Iterator[tuple[str, str, list[str], list[str]]]:
     pending = [(top, shown_top)]
     while pending:
+        _cancellation.check()
         path, shown = pending.pop()
         try:
             entries = sorted(list_dir(path))

@@ -6,19 +6,24 @@ not UTF-8.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import errno
 import os
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from paramiko import Channel, Message
 
-from tfenv import errors
+from tfenv import _cancellation, errors
 from tfenv.fs._log import logged_request
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 _VERSION = 3
+_SECONDS_BETWEEN_CHECKS = 0.5
 _LONGEST_PACKET_BYTES = 1 << 24
 _INIT, _VERSION_REPLY, _STATUS_REPLY = 1, 2, 101
 _OK, _END_OF_FILE = 0, 1
@@ -185,7 +190,7 @@ class Client:
     def _send(self, kind: int, body: bytes) -> None:
         packet = struct.pack(">IB", len(body) + 1, kind) + body
         while packet:
-            if not (count := self.sock.send(packet)):
+            if not (count := self._waiting(self.sock.send, packet)):
                 raise errors.UnavailableError("The server closed the connection")
             packet = packet[count:]
 
@@ -198,11 +203,28 @@ class Client:
     def _receive_bytes(self, count: int) -> bytes:
         pieces = []
         while count:
-            if not (piece := self.sock.recv(count)):
+            if not (piece := self._waiting(self.sock.recv, count)):
                 raise errors.UnavailableError("The server closed the connection")
             pieces.append(piece)
             count -= len(piece)
         return b"".join(pieces)
+
+    def _waiting(self, call: Callable[[T], U], argument: T) -> U:
+        """Make a call on the channel, whose timeout is cut into steps if it may be cancelled.
+
+        A cancellation drops the connection that other files share, so only silence heeds it.
+        """
+        whole = left = self.sock.gettimeout()
+        try:
+            while left and left > _SECONDS_BETWEEN_CHECKS and _cancellation.is_possible():
+                self.sock.settimeout(_SECONDS_BETWEEN_CHECKS)
+                with contextlib.suppress(TimeoutError):
+                    return call(argument)
+                _cancellation.check()
+                self.sock.settimeout(left := left - _SECONDS_BETWEEN_CHECKS)
+            return call(argument)
+        finally:
+            self.sock.settimeout(whole)
 
 
 def _strings(*values: bytes | str) -> bytes:
