@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support import minio, servers
+from tests.support import azurite, minio, places, servers
 
 os.environ.update(servers.OFFLINE_SWITCHES)
 
@@ -79,3 +79,15 @@ def http_server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("http")
     with servers.http(folder, ranges=request.param) as address:
         yield address, folder
+
+
+@pytest.fixture(scope="session")
+def azurite_endpoint():
+    with azurite.azurite() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def place(request):
+    """An Env and a new directory in it, of the kind that `places.on` names."""
+    return places.new_place(request, request.param)

@@ -123,6 +123,8 @@ with use_env(FakeEnv()) as env, env.open("/tmp/f", "w") as file:
     json.dump({}, file)
     file.sync()
     file.abort()
+    assert_type(env.open("/tmp/f").read(), str)
+    assert_type(env.open("/tmp/f", "r+b", atomic=True).read(), bytes)
 """
 
 

@@ -100,7 +100,8 @@ def test_classes_are_final():
     classes = [thing for _, thing in exported() if inspect.isclass(thing)]
     closed = [kind for kind in classes if not issubclass(kind, BaseException | enum.Enum)]
     not_final = {kind.__name__ for kind in closed if not vars(kind).get("__final__")}
-    assert not_final - {"CachedFunction", "Reader", "Writer"} == OPEN_TO_SUBCLASSES  # Protocols.
+    protocols = {"CachedFunction", "Editor", "Reader", "Writer"}
+    assert not_final - protocols == OPEN_TO_SUBCLASSES
 
 
 if __name__ == "__main__":

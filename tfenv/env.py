@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, cast
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack, overload
 
 from tfenv import clock as clocks
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK, Clock, Duration
@@ -25,14 +25,8 @@ if TYPE_CHECKING:
 
     from tfenv._aio import AsyncEnv
     from tfenv.fs import FileInfo, FsInfo
+    from tfenv.fs._files.annotations import BinaryMode, OpenOptions, Stream, TextMode
     from tfenv.threads import Thread, ThreadOptions, ThreadPool, Timer
-
-    class _Stream(IO[Any]):
-        """What `open` returns, for type checkers. Only a writer has `sync` and `abort`."""
-
-        def sync(self) -> None: ...
-        def abort(self) -> None: ...
-        def __enter__(self) -> Self: ...
 
 
 T = TypeVar("T")
@@ -217,34 +211,50 @@ class Env:
         """Return a read-only view of a file: mapped if it is local, and otherwise read whole."""
         return copies.map_file(*self._files.resolve(path))
 
+    @overload
+    def open(
+        self, path: PathLike, mode: TextMode = "r", **options: Unpack[OpenOptions]
+    ) -> Stream[str]: ...
+    @overload
+    def open(
+        self, path: PathLike, mode: BinaryMode, **options: Unpack[OpenOptions]
+    ) -> Stream[bytes]: ...
+    @overload
+    def open(self, path: PathLike, mode: str, **options: Unpack[OpenOptions]) -> Stream[Any]: ...
     def open(
         self,
         path: PathLike,
         mode: str = "r",
         *,
         encoding: str = "utf-8",
+        errors: str | None = None,
         newline: str | None = None,
+        buffering: int = -1,
         atomic: bool = False,
         content_type: str | None = None,
         metadata: Mapping[str, str] | None = None,
-    ) -> _Stream:
-        """Open a standard `io` object, in mode `r`, `w`, `a` or `x`, with `b` or `t`.
+    ) -> Stream[Any]:
+        """Open a standard `io` object, in mode `r`, `w`, `a` or `x`, with `+`, and `b` or `t`.
 
-        A writer publishes as a `WritableFile` does, has its `sync` and `abort`, and cannot seek.
+        A writer publishes as a `WritableFile` does, and has its `sync` and `abort`. It can seek
+        and truncate wherever files are written in place. On a store only the `+` modes can,
+        through a temporary file, and any other writer that is asked to move fails for good.
         An append keeps an object's `content_type` and `metadata`, and lays any given over them.
         """
         fs, name = self._files.resolve(path)
-        stream = open_stream(
+        return open_stream(
             fs,
             name,
             mode,
+            self._files.new_scratch_file,
             encoding=encoding,
+            errors=errors,
             newline=newline,
+            buffering=buffering,
             atomic=atomic,
             content_type=content_type,
             metadata=metadata,
         )
-        return cast("_Stream", stream)
 
     def lock_file(
         self, path: PathLike, *, timeout: Duration | None = None

@@ -224,4 +224,5 @@ def test_against_a_model_and_within_the_limits(fake_env, seed):
         assert sum(value.size for value in alive) <= (most_size or math.inf)
     fake_env.advance(age + grace + 1)
     fetch.cache.expire()
+    gc.collect()
     assert not alive

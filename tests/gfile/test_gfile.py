@@ -77,6 +77,7 @@ def test_plus_modes_match_a_model_with_two_positions(path, mode, seed):
     rng = random.Random(seed)
     Env.default().write_file(path, b"start")
     content, read_at, write_at = bytearray(b"" if "w" in mode else b"start"), 0, 0
+    wrote_last = False
     with GFile(path, mode) as file:
         for _ in range(30):
             step, n = rng.choice(["write", "write", "read", "seek", "flush"]), rng.randrange(6)
@@ -94,7 +95,9 @@ def test_plus_modes_match_a_model_with_two_positions(path, mode, seed):
                 file.seek(position=read_at)
             else:
                 file.flush()
-            assert (file.tell(), file.size()) == (read_at, len(content))
+            wrote_last = step == "write" or (step == "flush" and wrote_last)
+            assert file.tell() == (write_at if wrote_last else read_at)
+            assert file.size() == len(content)
     assert Env.default().read_file(path) == content
 
 

@@ -28,7 +28,10 @@ def look():
         "walked": [row[0] for row in gfile.walk("d", onerror=missed.append)],
         "upwards": [row[0] for row in gfile.walk("d", topdown=False)],
         "missed": [[type(error).__name__, error.filename] for error in missed],
-        "env": [refused(lambda: env.get_matching_paths("d/*/*")), refused(lambda: [*env.walk("d")])],
+        "env": [
+            refused(lambda: env.get_matching_paths("d/*/*")),
+            refused(lambda: [*env.walk("d")]),
+        ],
     }
 
 if os.getuid() == 0:

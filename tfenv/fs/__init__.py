@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from tfenv.fs._files import handles as _handles
 from tfenv.fs._files.handles import RandomAccessFile, WritableFile
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Reader, Writer
+from tfenv.fs._interface import DirEntry, Editor, FileStatistics, FileSystem, Reader, Writer
 from tfenv.fs._write_options import WriteOptions
 
 __all__ = [
     "CachingFileSystem",
     "DirEntry",
+    "Editor",
     "FileInfo",
     "FileStatistics",
     "FileSystem",

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from tfenv.clock import Clock
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tfenv.fs._local import LocalFileSystem
+from tfenv.fs._ops import temporaries
 from tfenv.fs._schemes import SCHEMES, family_of
+from tfenv.host import Host
 
 if TYPE_CHECKING:
-    from tfenv.fs._interface import FileSystem
+    from tfenv.fs._interface import FileSystem, Writer
     from tfenv.fs._types import FsInfo
 
 StorageOptions = Mapping[str, Mapping[str, Any]]
@@ -72,3 +74,10 @@ class RealBackends:
 
     def can_write_in(self, directory: str) -> bool:
         return os.path.isdir(directory) and os.access(directory, os.W_OK | os.X_OK)
+
+    def new_scratch_file(self) -> Writer:
+        path = temporaries.create_temp_file(self.local, Host(), self.can_write_in, "")
+        try:
+            return self.local.try_open_update(path, "r")
+        finally:
+            self.local.delete_file(path)

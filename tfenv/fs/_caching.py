@@ -23,8 +23,8 @@ from tfenv.fs._ops import copies
 T = TypeVar("T")
 
 _CHANGES_TREES = ("rename_file", "try_delete_tree")
-_CHANGES_FILES = ("open_write", "write", "sync", "close", "lock", "delete_file")
-_CHANGES = (*_CHANGES_TREES, *_CHANGES_FILES, "try_open_atomic", "try_copy")
+_CHANGES_FILES = ("open_write", "write", "truncate", "sync", "close", "lock", "delete_file")
+_CHANGES = (*_CHANGES_TREES, *_CHANGES_FILES, "try_open_atomic", "try_open_update", "try_copy")
 
 
 class _Spellings:

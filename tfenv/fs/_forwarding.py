@@ -8,13 +8,22 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
 from tfenv.errors import InvalidArgumentError, PermissionDeniedError
-from tfenv.fs._interface import ABSENT, FileSystem
+from tfenv.fs._interface import ABSENT, FileSystem, editor_of
 from tfenv.fs._ops import atomic, copies
 from tfenv.fs._write_options import options_of
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
-    from tfenv.fs._interface import DirEntry, FileStatistics, Progress, Reader, WriteMode, Writer
+    from tfenv.fs._interface import (
+        DirEntry,
+        Editor,
+        FileStatistics,
+        Progress,
+        Reader,
+        UpdateMode,
+        WriteMode,
+        Writer,
+    )
     from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")
@@ -141,6 +150,12 @@ class ForwardingFileSystem(FileSystem):
         call = functools.partial(atomic.open_atomic, self._inner, path, mode, durable=durable)
         return self._forward("try_open_atomic", lambda: call(permissions=permissions), path)
 
+    def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:
+        if overrides(self, "open_read", "open_write"):
+            return None
+        call = functools.partial(self._inner.try_open_update, path, mode)
+        return self._forward("try_open_update", call, path)
+
     def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
         if overrides(self, "open_read", "try_open_atomic") or _overrides_writing(self):
             return False
@@ -195,6 +210,10 @@ class Interceptor(ForwardingFileSystem):
         writer = super().try_open_atomic(path, mode, durable=durable, permissions=permissions)
         return None if writer is None else self._intercepted(writer, path)
 
+    def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:
+        writer = super().try_open_update(path, mode)
+        return None if writer is None else self._intercepted(writer, path)
+
     def _intercepted(self, writer: Writer, path: str) -> Writer:
         return InterceptedWriter(writer, self, path)
 
@@ -233,3 +252,20 @@ class InterceptedWriter:
 
     def abort(self) -> None:
         self._fs._forward("abort", self._inner.abort, self._path)
+
+    @property
+    def editor(self) -> Editor | None:
+        inner = editor_of(self._inner)
+        return None if inner is None else _InterceptedEditor(inner, self._fs, self._path)
+
+
+class _InterceptedEditor:
+    def __init__(self, inner: Editor, fs: Interceptor, path: str) -> None:
+        self._inner, self._fs, self._path = inner, fs, path
+        self.can_read, self.seek, self.size = inner.can_read, inner.seek, inner.size
+
+    def truncate(self, length: int) -> None:
+        self._fs._forward("truncate", lambda: self._inner.truncate(length), self._path)
+
+    def read(self, offset: int, n: int) -> bytes:
+        return self._fs._forward("read_back", lambda: self._inner.read(offset, n), self._path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple, Protocol, final
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, final
 
 from tfenv.errors import (
     InvalidArgumentError,
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tfenv.fs._types import FsInfo
 
 Progress = Callable[[int, int], object]
+UpdateMode = Literal["r", "w", "a", "x"]
 # A path below a file is as absent as a missing one.
 ABSENT = (NotFoundError, NotADirectoryError)
 
@@ -64,6 +65,7 @@ class Writer(Protocol):
     """What `FileSystem.open_write` returns. It need not buffer, nor be thread-safe.
 
     Its last call is `close` or `abort`. After any error, `close`'s too, only `abort` follows.
+    If its class has a property `editor`, that gives its `Editor`, or None.
     """
 
     @property
@@ -84,6 +86,35 @@ class Writer(Protocol):
 
     def abort(self) -> None:
         """Release the file and publish nothing more. Never raises an `OSError`."""
+
+
+class Editor(Protocol):
+    """Lets a `Writer` change any part of its file. Streams need one to seek and truncate."""
+
+    @property
+    def can_read(self) -> bool:
+        """Whether `read` may be called."""
+
+    def seek(self, offset: int) -> None:
+        """Make the writer's `write` and `tell` go on from `offset`, which may be past the end.
+
+        A writer that appends is only ever moved to the end.
+        """
+
+    def truncate(self, length: int) -> None:
+        """Cut the file to `length`, or extend it with zeros. The writer does not move."""
+
+    def size(self) -> int:
+        """Return the length of the file."""
+
+    def read(self, offset: int, n: int) -> bytes:
+        """Do as `Reader.read` does, seeing all that was written. The writer does not move."""
+
+
+def editor_of(writer: Writer) -> Editor | None:
+    # The class is asked, since a wrapper that changes bytes may pass on every unknown attribute.
+    found: Editor | None = writer.editor if hasattr(type(writer), "editor") else None  # type: ignore[attr-defined]
+    return found
 
 
 class FileSystem(ABC):
@@ -230,6 +261,13 @@ class FileSystem(ABC):
 
         `mode` is `w` or `x`. With `durable`, the file and its name survive power loss after
         `close`. A file that is replaced keeps its bits, and a new one gets any `permissions`.
+        """
+        return None
+
+    def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:
+        """Open a writer that changes the file in place, and has an `Editor` that can read.
+
+        `mode` is as for `open_write`, or `r` for a file that must exist and keeps its content.
         """
         return None
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs import _paths
-from tfenv.fs._interface import FileSystem
+from tfenv.fs._interface import FileSystem, Writer
 from tfenv.fs._ops import trees
 from tfenv.fs._schemes import SCHEMES, family_of
 
@@ -37,6 +37,9 @@ class Backends(Protocol):
 
     def can_write_in(self, directory: str) -> bool:
         """Say whether the machine has this directory, and lets this user create files in it."""
+
+    def new_scratch_file(self) -> Writer:
+        """Open an empty file with no name, whose `editor` can read."""
 
 
 class Registry:
@@ -98,6 +101,9 @@ class Registry:
         return self._backends.can_write_in(directory) and (
             not is_replaced or trees.is_writable_dir(self.local, directory)
         )
+
+    def new_scratch_file(self) -> Writer:
+        return self._backends.new_scratch_file()
 
     @staticmethod
     def _checked_family(scheme: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, final
 from tfenv.clock import Clock, Duration, to_nanos
 from tfenv.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, NotFoundError
 from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, overrides
-from tfenv.fs._interface import FileSystem, WriteMode, Writer
+from tfenv.fs._interface import FileSystem, UpdateMode, WriteMode, Writer
 from tfenv.fs._ops import trees
 from tfenv.fs._retrier import (
     DEFAULT_DEADLINE_SECONDS,
@@ -28,7 +28,10 @@ from tfenv.fs._retrier import (
 T = TypeVar("T")
 
 # After a failed write or sync nobody knows what the file holds, and a file is released only once.
-_NEVER_REPEATED = ("write", "sync", "sync_dir", "close", "abort", "close_reader")
+_NEVER_REPEATED = (
+    *("write", "truncate", "read_back", "sync", "sync_dir"),
+    *("close", "abort", "close_reader"),
+)
 _METHODS = [name for name in vars(FileSystem) if not name.startswith("_")]
 
 
@@ -143,11 +146,17 @@ class _RetriedCalls(Interceptor):
         return current_retrier().call(attempt, ends_stalls=self._ends_stalls)
 
     def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        def unknown() -> Writer:
+        create = functools.partial(self._inner.open_write, path, mode, permissions=permissions)
+        return self._create_once(create, path)
+
+    def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:
+        return self._create_once(lambda: self._inner.try_open_update(path, mode), path)
+
+    def _create_once(self, create: Callable[[], T], path: str) -> T:
+        def unknown() -> T:
             reason = "A reply was lost, so it is unknown who created the file"
             raise AbortedError(reason, filename=path)
 
-        create = functools.partial(self._inner.open_write, path, mode, permissions=permissions)
         return self._change_once(create, AlreadyExistsError, unknown)
 
     def create_dir(self, path: str) -> None:

@@ -30,6 +30,7 @@ class WriteOptions:
         self.metadata: Mapping[str, str] = metadata or {}
         self.if_version = if_version
         self._is_taken = False
+        self._keeps_attributes = False  # With `if_version`, this lays the options over the old.
 
     @staticmethod
     def take(mode: WriteMode) -> WriteOptions:

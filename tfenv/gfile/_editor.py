@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from tfenv.env import Env
+from tfenv.errors import PermissionDeniedError
 from tfenv.fs import WritableFile
 from tfenv.fs._files.finalizers import clean_up
 from tfenv.fs._ops.copies import CHUNK_BYTES
@@ -22,25 +23,31 @@ class Editor:
         opener = env.new_writable_file if action == "w" else env.new_appendable_file
         self._tail: WritableFile | None = opener(path)
         self.length = self._tail.tell()
-        self._position = 0
+        self.position = 0
         self._patch = bytearray()
         self._pid = os.getpid()
 
     def write(self, data: bytes | memoryview) -> None:
-        if self._only_appends or (self._position == self.length and not self._patch):
+        if self._only_appends or (self.position == self.length and not self._patch):
             self._tail = self._tail or self._env.new_appendable_file(self._path)
             self._tail.append(data)
-            self._position = self.length = self.length + len(data)
+            self.position = self.length = self.length + len(data)
             return
         self._patch += data
-        self._position += len(data)
-        self.length = max(self.length, self._position)
+        self.position += len(data)
+        self.length = max(self.length, self.position)
         if len(self._patch) > _LARGEST_PATCH_BYTES:
             self.publish()
 
     def seek(self, position: int) -> None:
         self.publish()
-        self._position = position
+        self.position = position
+
+    def refuse_to_move(self, position: int) -> None:
+        """Fail for good if `position` is not the end, since the caller may swallow the error."""
+        if self._tail and position != self.length:
+            reason = "A file that is only written cannot seek; open it in mode 'w+b'"
+            self._tail._give_up(PermissionDeniedError(reason, filename=self._path))
 
     def flush(self) -> None:
         if self._patch:
@@ -61,9 +68,9 @@ class Editor:
         if os.getpid() == self._pid:  # A forked child would write its parent's buffer again.
             clean_up(self.publish)
 
-    def abort(self) -> None:
+    def abort(self, *exception: object) -> None:
         if self._tail:
-            self._tail.abort()
+            self._tail.__exit__(*exception)
 
     def _rewrite(self) -> None:
         with (
@@ -75,6 +82,6 @@ class Editor:
                 for offset in range(start, end, CHUNK_BYTES):
                     new.append(old.read(offset, min(CHUNK_BYTES, end - offset)))
 
-            keep(0, self._position - len(self._patch))
+            keep(0, self.position - len(self._patch))
             new.append(self._patch)
-            keep(self._position, old.size())
+            keep(self.position, old.size())

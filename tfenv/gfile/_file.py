@@ -25,9 +25,10 @@ class GFile(io.IOBase):
     """A file in mode `r`, `w` or `a`, each with an optional `+` and `b`, opened on first use.
 
     Text is UTF-8, and sizes and offsets count bytes. In `+` modes reading and writing keep
-    separate positions: `seek` moves both, and `tell` reports the reading one. The wrong direction
-    is `PermissionDeniedError`. A writer that is dropped is closed; one whose `with` block raises
-    is aborted, as a `WritableFile` is.
+    separate positions: `seek` moves both, and `tell` reports the reading one, except after a
+    binary write. The wrong direction is `PermissionDeniedError`, and a binary file that is only
+    written fails for good if it is asked to move. A writer that is dropped is closed; one whose
+    `with` block raises is aborted, as a `WritableFile` is.
     """
 
     __slots__ = ("_binary", "_reader")  # Slots are quick to read, and each line reads them.
@@ -121,23 +122,29 @@ class GFile(io.IOBase):
             self._editor.flush()
 
     def tell(self) -> int:
-        """Return the reading position, or for a file that is only written its length."""
+        """Return the reading position, or after a binary write or without `+` the writing one."""
         if not self.readable():
             return (self._editor or self._open_editor()).length
-        return self._read_from if self._editor and not self._reader else self._open_reader().tell()
+        if self._editor and not self._reader:
+            # Archives and sound files note this position to come back to, and text never does.
+            return self._editor.position if self._binary else self._read_from
+        return self._open_reader().tell()
 
     def seek(  # type: ignore[override]
         self, offset: int | None = None, whence: int = 0, position: int | None = None
     ) -> None:
         """Move to `offset`, whose old name is `position`. Past the end is `OutOfRangeError`."""
-        reader = self._open_reader()
         target = position if offset is None else offset
+        if self._binary and self._editor and not self.readable() and target is not None:
+            self._editor.refuse_to_move(target + (0 if whence == os.SEEK_SET else self.tell()))
+        current = self.tell() if self.readable() else 0
+        reader = self._open_reader()
         if target is None or (offset is not None and position is not None):
             raise TypeError("seek() needs one of offset and position")
         if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
             raise InvalidArgumentError(f"whence must be 0, 1 or 2, not {whence!r}")
         length = reader.raw.size()  # type: ignore[attr-defined]  # A seek would drop the buffer.
-        target += (0, reader.tell(), length)[whence]
+        target += (0, current, length)[whence]
         if target < 0:
             raise InvalidArgumentError("Cannot seek before the start", filename=self._name)
         self._write_from = reader.seek(min(target, length))
@@ -164,7 +171,7 @@ class GFile(io.IOBase):
             self.close()
             return
         if self._editor:
-            self._editor.abort()
+            self._editor.abort(kind, *details)
         self._release()
 
     def __del__(self) -> None:

@@ -6,7 +6,8 @@ import errno
 import operator
 import os
 import warnings
-from typing import TYPE_CHECKING, Self, final
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, Self, final
 
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
 from tfenv.fs._files.finalizers import clean_up, report_lost_work
@@ -50,7 +51,7 @@ class WritableFile:
         self._name = name
         self._shown_name = redact(name)  # At exit, a finalizer could not import `re`.
         self._pieces: list[bytes] = []
-        self._room = _BUFFER_BYTES
+        self._room = self._buffer_bytes = _BUFFER_BYTES
         self._error: BaseException | None = None
         self._pid = os.getpid()
 
@@ -80,16 +81,11 @@ class WritableFile:
 
         On an object store this publishes them, unless the write is atomic.
         """
-        writer = self._drain()
-        try:
-            writer.sync()
-        except BaseException as error:
-            self._fail(error)
-            raise
+        self._change(self._drain().sync)
 
     def tell(self) -> int:
         """Return the length of the file, counting buffered bytes."""
-        return self._usable_writer().tell() + _BUFFER_BYTES - self._room
+        return self._usable_writer().tell() + self._buffer_bytes - self._room
 
     def close(self) -> None:
         """Flush, publish and release the file. Only an atomic write is also synced.
@@ -98,12 +94,7 @@ class WritableFile:
         """
         if self._writer is None and self._error is None:
             return
-        writer = self._drain()
-        try:
-            writer.close()
-        except BaseException as error:
-            self._fail(error)
-            raise
+        self._change(self._drain().close)
         self._writer, self._room = None, 0
 
     def abort(self) -> None:
@@ -129,7 +120,7 @@ class WritableFile:
     def _drain(self, more: bytes | memoryview = b"") -> Writer:
         writer = self._usable_writer()
         buffered = b"".join(self._pieces)
-        self._pieces, self._room = [], _BUFFER_BYTES
+        self._pieces, self._room = [], self._buffer_bytes
         try:
             for data in (buffered, more):
                 if data:
@@ -138,6 +129,20 @@ class WritableFile:
             self._fail(error)
             raise
         return writer
+
+    def _change(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _give_up(self, error: Exception) -> NoReturn:
+        """Abort, and raise `error` now and from every later call."""
+        self._usable_writer()
+        self.abort()
+        self._error = error
+        raise error
 
     def _fail(self, error: BaseException) -> None:
         # Nobody knows how much of an interrupted write went through.
@@ -156,8 +161,12 @@ class WritableFile:
     def __exit__(self, kind: object, *details: object) -> None:
         if kind is None:
             self.close()
-        else:
-            self.abort()
+            return
+        self.abort()
+        for raised in details:
+            # A library may have swallowed the file's own error, and then failed in a vaguer way.
+            if isinstance(raised, Exception) and self._error not in (None, raised):
+                raised.add_note(f"The file had failed earlier: {self._error}")
 
     def __del__(self) -> None:
         # A forked child must leave its parent's unfinished write alone.

@@ -8,6 +8,7 @@ import errno
 import os
 import stat
 import sys
+from collections.abc import Callable
 
 from tfenv import _cancellation
 from tfenv.errors import from_errno, from_os_error
@@ -33,30 +34,10 @@ def read_to_end(fd: int) -> bytes:
         return file.readall()
 
 
-class LocalReader:
-    """A `Reader`. A pipe works too, for as long as it is read in order."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self.fd = os.open(path, READ_FLAGS)
-        self._mode = os.fstat(self.fd).st_mode
-        if stat.S_ISDIR(self._mode):
-            os.close(self.fd)
-            raise from_errno(errno.EISDIR)
-        is_stream = stat.S_ISFIFO(self._mode) or os.isatty(self.fd)
-        self._read_some = (
-            os.pread if hasattr(os, "pread") and not is_stream else self._seek_and_read
-        )
-        self._cursor = 0
-        self._cursor_lock = _thread.allocate_lock()
-
-    def _seek_and_read(self, fd: int, n: int, offset: int, /) -> bytes:
-        with self._cursor_lock:
-            if offset != self._cursor:
-                os.lseek(fd, offset, os.SEEK_SET)
-            data = os.read(fd, n)
-            self._cursor = offset + len(data)
-            return data
+class _Descriptor:
+    fd: int
+    _path: str
+    _read_some: Callable[[int, int, int], bytes]
 
     def read(self, offset: int, n: int) -> bytes:
         pieces = []
@@ -81,6 +62,36 @@ class LocalReader:
             return os.fstat(self.fd).st_size
         except OSError as error:
             raise from_os_error(error, self._path) from error
+
+
+class LocalReader(_Descriptor):
+    """A `Reader`. A pipe works too, for as long as it is read in order."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.fd = os.open(path, READ_FLAGS)
+        self._mode = os.fstat(self.fd).st_mode
+        if stat.S_ISDIR(self._mode):
+            os.close(self.fd)
+            raise from_errno(errno.EISDIR)
+        is_stream = stat.S_ISFIFO(self._mode) or os.isatty(self.fd)
+        self._read_some = (
+            os.pread if hasattr(os, "pread") and not is_stream else self._seek_and_read
+        )
+        self._cursor = 0
+        self._cursor_lock = _thread.allocate_lock()
+
+    def _seek_and_read(self, fd: int, n: int, offset: int, /) -> bytes:
+        with self._cursor_lock:
+            if offset != self._cursor:
+                os.lseek(fd, offset, os.SEEK_SET)
+            data = os.read(fd, n)
+            self._cursor = offset + len(data)
+            return data
+
+    def _descriptor(self) -> int:
+        """Lend the descriptor to a stream, which then has a `fileno`."""
+        return self.fd
 
     def permissions(self) -> int:
         return self._mode & 0o777
@@ -110,7 +121,8 @@ class LocalWriter:
         self._path = path
         # Until the exact bits are set, only the owner may open the file.
         self.fd = os.open(path, flags, 0o666 if permissions is None else permissions & 0o600)
-        self._length = os.fstat(self.fd).st_size if flags & os.O_APPEND else 0
+        self._flags = flags
+        self._position = os.fstat(self.fd).st_size if flags & os.O_APPEND else 0
         if isinstance(permissions, OwnedBits):
             with contextlib.suppress(OSError, AttributeError):  # Only root may give a file away.
                 os.fchown(self.fd, -1, permissions.gid)
@@ -126,10 +138,18 @@ class LocalWriter:
                 written += os.write(self.fd, memoryview(data)[written:])
         except OSError as error:
             raise from_os_error(error, self._path) from error
-        self._length += written
+        self._position += written
 
     def tell(self) -> int:
-        return self._length
+        return self._position
+
+    @property
+    def editor(self) -> _LocalEditor | None:
+        try:
+            os.lseek(self.fd, 0, os.SEEK_CUR)
+        except OSError:  # It is a pipe or a terminal.
+            return None
+        return _LocalEditor(self)
 
     def sync(self) -> None:
         try:
@@ -153,6 +173,33 @@ class LocalWriter:
         if self.fd >= 0:
             with contextlib.suppress(OSError):
                 self.close()
+
+
+class _LocalEditor(_Descriptor):
+    def __init__(self, writer: LocalWriter) -> None:
+        self._writer, self.fd, self._path = writer, writer.fd, writer._path
+        self.can_read = bool(writer._flags & os.O_RDWR)
+        self._read_some = getattr(os, "pread", self._read_and_return)
+
+    def _read_and_return(self, fd: int, n: int, offset: int, /) -> bytes:
+        os.lseek(fd, offset, os.SEEK_SET)
+        try:
+            return os.read(fd, n)
+        finally:
+            os.lseek(fd, self._writer.tell(), os.SEEK_SET)
+
+    def seek(self, offset: int) -> None:
+        try:
+            os.lseek(self.fd, offset, os.SEEK_SET)
+        except OSError as error:
+            raise from_os_error(error, self._path) from error
+        self._writer._position = offset
+
+    def truncate(self, length: int) -> None:
+        try:
+            os.ftruncate(self.fd, length)
+        except OSError as error:
+            raise from_os_error(error, self._path) from error
 
 
 def send_all(reader: LocalReader, writer: LocalWriter, path: str, progress: Progress) -> bool:

@@ -16,7 +16,14 @@ from tfenv.errors import (
     OpError,
     from_os_error,
 )
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress, WriteMode
+from tfenv.fs._interface import (
+    DirEntry,
+    FileStatistics,
+    FileSystem,
+    Progress,
+    UpdateMode,
+    WriteMode,
+)
 from tfenv.fs._local.files import (
     READ_FLAGS,
     LocalReader,
@@ -35,8 +42,16 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_WRITE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-_WRITE_FLAGS = {"w": _WRITE | os.O_TRUNC, "a": _WRITE | os.O_APPEND, "x": _WRITE | os.O_EXCL}
+_OPENING = {
+    "r": 0,
+    "w": os.O_CREAT | os.O_TRUNC,
+    "a": os.O_CREAT | os.O_APPEND,
+    "x": os.O_CREAT | os.O_EXCL,
+}
+_BINARY = getattr(os, "O_BINARY", 0)
+_UPDATE_FLAGS = {mode: os.O_RDWR | _BINARY | flags for mode, flags in _OPENING.items()}
+_WRITE_FLAGS = {mode: os.O_WRONLY | _BINARY | _OPENING[mode] for mode in "wa"}
+_WRITE_FLAGS["x"] = _UPDATE_FLAGS["x"]  # The sibling of an atomic `w+` is read too.
 # `os` raises these for a failed call, and for a name that cannot be encoded.
 _FAILURES = (OSError, UnicodeEncodeError)
 
@@ -184,6 +199,9 @@ class LocalFileSystem(FileSystem):
         if path and not os.path.isabs(path):  # The working directory may change before `close`.
             path = os.path.join(_call(path, os.getcwd), path)
         return SiblingWriter(self, path, mode, durable, permissions)
+
+    def try_open_update(self, path: str, mode: UpdateMode) -> LocalWriter:
+        return _call(path, LocalWriter, path, _UPDATE_FLAGS[mode], None)
 
     def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
         progress = progress or copies.ignore_progress

@@ -67,7 +67,8 @@ class ObjectFileSystem(FileSystem):
         options = WriteOptions.take(mode)
         with naming(path):
             name, condition = self._prepare_write(path, mode, options.if_version)
-            base = condition if mode == "a" and isinstance(condition, Object) else None
+            keeps = mode == "a" or options._keeps_attributes
+            base = condition if keeps and isinstance(condition, Object) else None
             attributes = self._attributes(options, (base and base.attributes) or NO_ATTRIBUTES)
         return ObjectWriter(self._store, name, path, condition, attributes, appends=mode == "a")
 

@@ -16,7 +16,7 @@ from tfenv.errors import (
     naming,
 )
 from tfenv.fs import _paths
-from tfenv.fs._interface import ABSENT, FileSystem, Writer
+from tfenv.fs._interface import ABSENT, Editor, FileSystem, Writer, editor_of
 from tfenv.fs._write_options import WriteMode, WriteOptions, mode_with
 
 TEMPORARY_PREFIX = ".tfenv-"
@@ -143,6 +143,10 @@ class SiblingWriter:
 
     def tell(self) -> int:
         return self.sibling.tell()
+
+    @property
+    def editor(self) -> Editor | None:
+        return editor_of(self.sibling)
 
     def sync(self) -> None:
         with naming(self._path):

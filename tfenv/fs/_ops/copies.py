@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tfenv import _cancellation
 from tfenv.errors import (
@@ -14,10 +15,13 @@ from tfenv.errors import (
     UnimplementedError,
     from_errno,
 )
-from tfenv.fs._interface import ABSENT, FileSystem, Progress, Reader, Writer
+from tfenv.fs._interface import ABSENT, Editor, FileSystem, Progress, Reader, Writer
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.atomic import open_atomic
-from tfenv.fs._write_options import WriteMode, mode_with, options_of
+from tfenv.fs._write_options import WriteMode, WriteOptions, mode_with, options_of
+
+if TYPE_CHECKING:
+    from tfenv.fs._file_info import FileInfo
 
 CHUNK_BYTES = 8 << 20
 _REREADS = 15
@@ -151,7 +155,7 @@ def _permissions_to_copy(fs: FileSystem, path: str) -> int | None:
     return None if bits is None else bits & 0o777
 
 
-def pump(reader: Reader, writer: Writer, progress: Progress) -> None:
+def pump(reader: Reader | Editor, writer: Writer, progress: Progress) -> None:
     """Write all that `reader` holds, which for a file in /proc is more than its size."""
     total, done = reader.size(), 0
     while True:
@@ -163,3 +167,24 @@ def pump(reader: Reader, writer: Writer, progress: Progress) -> None:
             progress(done, max(done, total))
         if len(chunk) < CHUNK_BYTES:
             return
+
+
+def open_replacement(
+    fs: FileSystem, path: str, original: FileInfo, given: WriteOptions | None = None
+) -> Writer:
+    """Start an atomic write that replaces only `original`, and lays `given` over its attributes."""
+    given = given or WriteOptions()
+    content_type = given.content_type or original.content_type
+    if original.version is not None:
+        mode = mode_with("w", content_type, given.metadata, original.version)
+        options_of(mode)._keeps_attributes = True
+        with contextlib.suppress(UnimplementedError):
+            writer = open_atomic(fs, path, mode, durable=True)
+            if options_of(mode)._is_taken:
+                return writer
+            writer.abort()
+    # This filesystem cannot write on a condition, so a close race goes unseen.
+    if not trees.exists(fs, path) or fs.file_info(path) != original:
+        raise AbortedError("The file has changed since it was read", filename=path)
+    metadata = {**original.metadata, **given.metadata}
+    return open_atomic(fs, path, mode_with("w", content_type, metadata or None), durable=True)

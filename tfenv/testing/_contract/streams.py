@@ -60,7 +60,10 @@ class StreamRules(Fixtures):
         put("f", b"kept")
         bad: list[dict[str, Any]] = [
             {"mode": "rw"},
-            {"mode": "w+"},
+            {"mode": "w++"},
+            {"mode": "w", "errors": "no-such-handler"},
+            {"mode": "w", "buffering": 0},
+            {"mode": "a+", "atomic": True},
             {"mode": "wbt"},
             {"mode": "w", "encoding": "no-such-encoding"},
             {"mode": "w", "newline": "x"},
@@ -77,15 +80,55 @@ class StreamRules(Fixtures):
             pickle.dump(rows, file)
         with env.open(f"{root}/p", "rb") as file:
             assert pickle.load(file) == rows
-        with env.open(f"{root}/c", "w", newline="") as file:
-            csv.writer(file).writerows(rows)
-        with env.open(f"{root}/c", newline="") as file:
-            assert list(csv.reader(file)) == rows
+        with env.open(f"{root}/c", "w", newline="") as text:
+            csv.writer(text).writerows(rows)
+        with env.open(f"{root}/c", newline="") as text:
+            assert list(csv.reader(text)) == rows
         with env.open(f"{root}/z", "wb", atomic=True) as file, zipfile.ZipFile(file, "w") as zipped:
             zipped.writestr("one", b"1" * 1000)
             zipped.writestr("two", b"2" * 1000, zipfile.ZIP_DEFLATED)
         with env.open(f"{root}/z", "rb") as file, zipfile.ZipFile(file) as zipped:
             assert (zipped.read("two"), zipped.read("one")) == (b"2" * 1000, b"1" * 1000)
+
+    @pytest.mark.parametrize("atomic", [False, True])
+    def test_plus_modes_seek_and_truncate(self, env: Env, root: str, atomic: bool) -> None:
+        with env.open(f"{root}/f", "x+b", atomic=atomic) as file:
+            file.write(b"0123456789")
+            file.seek(12)
+            file.write(b"end")
+            file.seek(-7, io.SEEK_END)
+            assert file.read(5) == b"89\0\0e"
+        with env.open(f"{root}/f", "r+b", atomic=atomic) as file:
+            assert file.read(2) == b"01"
+            file.write(b"ab")
+            file.truncate(6)
+        with env.open(f"{root}/f", "a+") as text:
+            text.seek(0)
+            text.write("!")
+            text.seek(0)
+            assert text.read() == "01ab45!"
+        assert tree(env, root) == {"f": b"01ab45!"}
+        with pytest.raises(errors.NotFoundError):
+            env.open(f"{root}/missing", "r+", atomic=atomic)
+        with pytest.raises(errors.AlreadyExistsError):
+            env.open(f"{root}/f", "x+", atomic=atomic).close()
+        env.open(f"{root}/f", "w+", atomic=atomic).close()
+        assert tree(env, root) == {"f": b""}
+
+    def test_a_plain_writer_seeks_or_fails_for_good(self, env: Env, root: str, put: Put) -> None:
+        put("f", b"old")
+        file = env.open(f"{root}/f", "wb", atomic=True)
+        file.write(b"....body")
+        if file.seekable():
+            file.seek(0)
+            file.write(b"head")
+            file.close()
+            assert tree(env, root) == {"f": b"headbody"}
+            return
+        for call in (lambda: file.seek(0), lambda: file.write(b"head"), file.close):
+            with pytest.raises(errors.UnimplementedError, match=r"w\+b"):
+                call()
+        assert tree(env, root) == {"f": b"old"}
 
     def test_numpy(self, env: Env, root: str) -> None:
         numpy = pytest.importorskip("numpy")

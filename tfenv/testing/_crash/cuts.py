@@ -159,8 +159,8 @@ class PowerCut:
         if not succeeded:
             self._given_up.update(number for number in at_risk if edits[number].data)
             return
-        truncated_at = max((n for n, edit in edits.items() if edit.data is None), default=0)
-        edits = {number: edit for number, edit in edits.items() if number >= truncated_at}
+        emptied_at = max((n for n, edit in edits.items() if not edit.length), default=0)
+        edits = {number: edit for number, edit in edits.items() if number >= emptied_at}
         at_risk = [number for number in edits if number in self._given_up]
         # Edits after a write that is still at risk stay unmerged, so that they go on top of it.
         settled = {n: edits.pop(n) for n in list(edits) if not at_risk or n < at_risk[0]}

@@ -27,6 +27,11 @@ def overlay(buffer: bytearray, offset: int, data: bytes | bytearray | memoryview
     buffer[offset : offset + len(data)] = data
 
 
+def resize(buffer: bytearray, length: int) -> None:
+    del buffer[length:]
+    buffer += bytes(length - len(buffer))
+
+
 @dataclass(eq=False, slots=True)
 class FileInode:
     """A file, whatever its name. Its bytes stay one shared `bytes` until they are added to."""
@@ -42,7 +47,7 @@ class FileInode:
     durable: bytes | bytearray = field(init=False)
     durable_mtime: int = field(init=False)
     _dirty: list[tuple[int, int]] = field(default_factory=list)  # The next sync saves these ranges.
-    _truncated: bool = False
+    _truncations: tuple[int, ...] = ()  # These are the shortest unsynced length, and the last.
 
     def __post_init__(self) -> None:
         self.durable, self.durable_mtime = self.data, self.mtime
@@ -60,19 +65,22 @@ class FileInode:
             offset = self._dirty.pop()[0]
         self._dirty.append((offset, end))
 
-    def truncate(self, now: int) -> None:
-        self.data, self.mtime = b"", now
-        self._dirty, self._truncated = [], True
+    def truncate(self, now: int, length: int = 0) -> None:
+        self.data, self.mtime = self.data[:length].ljust(length, b"\0") if length else b"", now
+        self._dirty = [(start, min(end, length)) for start, end in self._dirty if start < length]
+        self._truncations = min((length, *self._truncations)), length
 
     def sync(self) -> None:
         if self._dirty == [(0, len(self.data))]:
             self.durable = bytes(self.data)
-        elif self._dirty or self._truncated:
-            if self._truncated or not isinstance(self.durable, bytearray):
-                self.durable = bytearray(b"" if self._truncated else self.durable)
+        elif self._dirty or self._truncations:
+            if not isinstance(self.durable, bytearray):
+                self.durable = bytearray(self.durable)
+            for length in self._truncations:
+                resize(self.durable, length)
             for start, end in self._dirty:
                 overlay(self.durable, start, self.data[start:end])
-        self._dirty, self._truncated, self.durable_mtime = [], False, self.mtime
+        self._dirty, self._truncations, self.durable_mtime = [], (), self.mtime
 
     def forget_unsynced(self) -> None:
         """Keep any later sync from saving the writes so far, as Linux does after a failed one."""

@@ -27,7 +27,7 @@ class Settled(NamedTuple):
 
 
 class Edited(NamedTuple):
-    """Bytes were written or, with no `data`, the file was emptied. `length` is the file's after."""
+    """Bytes were written or, with no `data`, the file was resized. `length` is the file's after."""
 
     file: FileInode
     path: str

@@ -61,10 +61,11 @@ class CrashModel:
             text = f"the {len(data)}-byte write at offset {offset} of {path!r}"
             self.journal.add(Edited(file, path, offset, data, len(file.data)), text)
 
-    def truncated(self, file: FileInode, path: str) -> None:
-        if self.journal and file.data:
-            self.journal.add(Edited(file, path, 0, None, 0), f"the truncation of {path!r}")
-        file.truncate(self._now())
+    def truncated(self, file: FileInode, path: str, length: int = 0) -> None:
+        if self.journal and len(file.data) != length:
+            text = f"the truncation of {path!r}" + (f" to {length} bytes" if length else "")
+            self.journal.add(Edited(file, path, 0, None, length), text)
+        file.truncate(self._now(), length)
 
     def synced_file(self, file: FileInode, path: str, *, succeeds: bool = True) -> None:
         if succeeds:

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfenv.testing._crash.inodes import overlay
+from tfenv.testing._crash.inodes import overlay, resize
 from tfenv.testing._crash.journal import Edited
 
 _BLOCK_BYTES = 4096
@@ -92,7 +92,7 @@ def _tears(offset: int, size: int) -> tuple[Damage, ...]:
 
 def _apply(buffer: bytearray, edit: Edited, damage: Damage | None) -> None:
     if edit.data is None:
-        buffer.clear()
+        resize(buffer, edit.length)
     elif damage is None:
         overlay(buffer, edit.offset, edit.data)
     else:

@@ -20,7 +20,9 @@ from tfenv.fs._write_options import WriteOptions
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.faulty import FaultyFileSystem
+from tfenv.testing._disk.nodes import FakeDevice, File, Mount
 from tfenv.testing._disk.posix import FakeSftpFileSystem, PosixFileSystem
+from tfenv.testing._disk.posix_files import PosixWriter
 from tfenv.testing._disk.store import FakeStore
 
 T = TypeVar("T")
@@ -93,6 +95,11 @@ class FakeBackends:
 
     def schemes(self) -> list[str]:
         return list(SCHEMES)
+
+    def new_scratch_file(self) -> PosixWriter:
+        # It is on a disk of its own, so that it meets no fault and shows in no crash state.
+        file = File(FakeDevice(Mount("tmpfs")), b"", 0, 0o600)
+        return PosixWriter(Disk(self._clock), file, "", appends=False)
 
     def can_write_in(self, directory: str) -> bool:
         return trees.is_writable_dir(self.posix, directory)

@@ -97,9 +97,14 @@ class Disk:
         if len(data) < wanted:
             raise from_errno(errno.ENOSPC, path)
 
-    def truncate(self, file: File, path: str) -> None:
-        file.device.used -= len(file.data)
-        self.model.truncated(file, path)
+    def truncate(self, file: File, path: str, length: int = 0) -> None:
+        mount, growth = file.device.mount, length - len(file.data)
+        if mount.read_only:
+            raise from_errno(errno.EROFS, path)
+        if growth > 0 and mount.capacity is not None and file.device.used + growth > mount.capacity:
+            raise from_errno(errno.ENOSPC, path)
+        self.model.truncated(file, path, length)
+        file.device.used += growth
 
     def mount(self, point: Directory, mount: Mount) -> None:
         """Give a directory, with what it holds, these settings, and make its path durable."""

@@ -10,7 +10,7 @@ from tfenv.errors import OpError
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import InterceptedReader, InterceptedWriter, Interceptor
-from tfenv.fs._interface import FileSystem, Progress, Reader, WriteMode, Writer
+from tfenv.fs._interface import FileSystem, Progress, Reader, UpdateMode, WriteMode, Writer
 from tfenv.fs._objects import ObjectFileSystem, deletions
 from tfenv.fs._ops import copies, trees
 from tfenv.fs._ops.atomic import SiblingWriter
@@ -24,12 +24,13 @@ _RELEASES: dict[str, Callable[[Any], object]] = {
     "open_read": lambda reader: reader.close(),
     "open_write": lambda writer: writer.abort(),
     "try_open_atomic": lambda writer: writer.abort(),
+    "try_open_update": lambda writer: writer.abort(),
     "lock": lambda unlock: unlock and unlock(),
 }
 _METHODS_OF_OP: dict[Op, tuple[str, ...]] = {
     "open": (*_RELEASES, "open"),
-    "read": ("read",),
-    "write": ("write",),
+    "read": ("read", "read_back"),
+    "write": ("write", "truncate"),
     "sync": ("sync", "sync_dir"),
     "close": ("close",),
     "rename": ("rename_file",),
@@ -106,6 +107,9 @@ class FaultyFileSystem(Interceptor):
             return SiblingWriter(steps, path, mode, durable, permissions, self._new_token())
 
         return self._forward("try_open_atomic", start, path)
+
+    def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:
+        return None if self._objects else super().try_open_update(path, mode)
 
     def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
         if not self._objects:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tfenv.errors import InvalidArgumentError, OpError, about, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, WriteMode
+from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, UpdateMode, WriteMode
 from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, Directory, File, Mount, Node, Slot
 from tfenv.testing._disk.posix_files import PosixReader, PosixWriter
@@ -197,6 +197,14 @@ class PosixFileSystem(FileSystem):
     def try_read(self, path: str) -> bytes:
         with self._disk.lock.for_use(None, writes=False):
             return bytes(self._file(path).data)
+
+    def try_open_update(self, path: str, mode: UpdateMode) -> PosixWriter:
+        with self._disk.lock:
+            if mode != "r":
+                return self.open_write(path, mode)
+            file = self._file(path)
+            self._locate(path).check_writable()
+            return PosixWriter(self._disk, file, path, appends=False)
 
     def file_identity(self, path: str) -> Hashable:
         with self._disk.lock:

@@ -35,10 +35,11 @@ class PosixReader(_Handle):
             return len(self._file.data)
 
 
-class PosixWriter(_Handle):
-    """A `Writer` that changes the file in place."""
+class PosixWriter(PosixReader):
+    """A `Writer` that changes the file in place, and is its own `Editor`."""
 
     staged = False
+    can_read = True
 
     def __init__(self, disk: Disk, file: File, path: str, *, appends: bool) -> None:
         super().__init__(disk, file)
@@ -54,6 +55,17 @@ class PosixWriter(_Handle):
 
     def tell(self) -> int:
         return self._position
+
+    @property
+    def editor(self) -> PosixWriter:
+        return self
+
+    def seek(self, offset: int) -> None:
+        self._position = offset
+
+    def truncate(self, length: int) -> None:
+        with self._disk.lock:
+            self._disk.truncate(self._file, self._path, length)
 
     def sync(self) -> None:
         with self._disk.lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import TypeVar
 
 from tfenv.errors import AbortedError, UnavailableError, UnimplementedError, naming
 from tfenv.fs._fsspec.client import PerProcess
@@ -12,6 +13,24 @@ from tfenv.fs._fsspec.sftp.session import Session
 
 _BLOCK_BYTES = 1 << 15  # Every server must accept this much in one request.
 _TURN_BYTES = 1 << 20  # After this much, other threads get the connection.
+
+T = TypeVar("T")
+_Spans = list[tuple[int, int]]
+
+
+def _read_range(read_blocks: Callable[[_Spans], list[bytes]], offset: int, end: int) -> bytes:
+    pieces: list[bytes] = []
+    while offset < end:
+        stop = min(end, offset + _TURN_BYTES)
+        spans = [(at, min(_BLOCK_BYTES, stop - at)) for at in range(offset, stop, _BLOCK_BYTES)]
+        for (at, _), block in zip(spans, read_blocks(spans), strict=True):
+            if at != offset:  # The last block was short, so the rest is asked for again.
+                break
+            if not block:
+                return b"".join(pieces)
+            pieces.append(block)
+            offset += len(block)
+    return b"".join(pieces)
 
 
 class SftpReader:
@@ -38,20 +57,11 @@ class SftpReader:
 
     def read(self, offset: int, n: int) -> bytes:
         end = offset + n if offset + n <= self.attributes.size else min(offset + n, self.size())
-        pieces: list[bytes] = []
-        while offset < end:
-            stop = min(end, offset + _TURN_BYTES)
-            spans = [(at, min(_BLOCK_BYTES, stop - at)) for at in range(offset, stop, _BLOCK_BYTES)]
-            with naming(self._path), self._sessions.get().client(self._path) as client:
-                blocks = client.read(self._handle_on(client), spans)
-            for (at, _), block in zip(spans, blocks, strict=True):
-                if at != offset:  # The last block was short, so the rest is asked for again.
-                    break
-                if not block:
-                    return b"".join(pieces)
-                pieces.append(block)
-                offset += len(block)
-        return b"".join(pieces)
+        return _read_range(self._read_blocks, offset, end)
+
+    def _read_blocks(self, spans: _Spans) -> list[bytes]:
+        with naming(self._path), self._sessions.get().client(self._path) as client:
+            return client.read(self._handle_on(client), spans)
 
     def size(self) -> int:
         with naming(self._path), self._sessions.get().client(self._path) as client:
@@ -63,7 +73,7 @@ class SftpReader:
 
 
 class SftpWriter:
-    """A `Writer` that changes the file in place, and does not outlive its connection."""
+    """A `Writer` and `Editor` that changes the file in place, and ends with its connection."""
 
     staged = False
 
@@ -72,33 +82,50 @@ class SftpWriter:
     ) -> None:
         self._session = session
         self._path = path
-        self._length = 0
+        self._position = 0
+        self.can_read = Access.READ in access
         with session.client(path) as client:
             self._client, self._handle = client, client.open(remote, access, permissions)
             if Access.APPEND in access:
-                self._length = client.fstat(self._handle).size
+                self._position = client.fstat(self._handle).size
             if permissions is not None:  # The server's umask may have cleared some bits.
                 with contextlib.suppress(UnimplementedError, PermissionError):
                     client.chmod(remote, permissions)
 
-    def _send(self, request: Callable[..., None], *arguments: object) -> None:
+    def _send(self, request: Callable[..., T], *arguments: object) -> T:
         with naming(self._path):
             if self._session.holds(self._client):
                 with self._session.client(self._path) as client:
                     if client is self._client:
-                        request(client, self._handle, *arguments)
-                        return
+                        return request(client, self._handle, *arguments)
             raise UnavailableError("The connection was lost during the write")
 
     def write(self, data: bytes | memoryview) -> None:
         for turn in range(0, len(data), _TURN_BYTES):
             starts = range(turn, min(turn + _TURN_BYTES, len(data)), _BLOCK_BYTES)
-            blocks = [(self._length + at, bytes(data[at : at + _BLOCK_BYTES])) for at in starts]
+            blocks = [(self._position + at, bytes(data[at : at + _BLOCK_BYTES])) for at in starts]
             self._send(Client.write, blocks)
-        self._length += len(data)
+        self._position += len(data)
 
     def tell(self) -> int:
-        return self._length
+        return self._position
+
+    @property
+    def editor(self) -> SftpWriter:
+        return self
+
+    def seek(self, offset: int) -> None:
+        self._position = offset
+
+    def truncate(self, length: int) -> None:
+        self._send(Client.truncate, length)
+
+    def size(self) -> int:
+        return self._send(Client.fstat).size
+
+    def read(self, offset: int, n: int) -> bytes:
+        end = min(offset + n, self.size())
+        return _read_range(lambda spans: self._send(Client.read, spans), offset, end)
 
     def sync(self) -> None:
         with contextlib.suppress(UnimplementedError):  # Not every server has this extension.

@@ -28,7 +28,7 @@ from tfenv.fs._fsspec.client import PerProcess, translating, warn_of_idle_option
 from tfenv.fs._fsspec.sftp.files import SftpReader, SftpWriter
 from tfenv.fs._fsspec.sftp.protocol import Access, Attributes, Client
 from tfenv.fs._fsspec.sftp.session import Session
-from tfenv.fs._interface import ABSENT, DirEntry, FileStatistics, FileSystem, WriteMode
+from tfenv.fs._interface import ABSENT, DirEntry, FileStatistics, FileSystem, UpdateMode, WriteMode
 from tfenv.fs._ops import atomic, trees
 from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._retrying import changing_nothing, with_retried_calls
@@ -37,6 +37,7 @@ from tfenv.fs._types import FsInfo
 T = TypeVar("T")
 
 _ACCESS = {
+    "r": Access.WRITE,
     "w": Access.WRITE | Access.CREATE | Access.TRUNCATE,
     "a": Access.WRITE | Access.CREATE | Access.APPEND,
     "x": Access.WRITE | Access.CREATE | Access.EXCLUSIVE,
@@ -70,13 +71,21 @@ class SftpFileSystem(FileSystem):
     def open_write(
         self, path: str, mode: WriteMode, *, permissions: int | None = None
     ) -> SftpWriter:
+        return self._open_writer(path, mode, _ACCESS[mode], permissions)
+
+    def try_open_update(self, path: str, mode: UpdateMode) -> SftpWriter:
+        return self._open_writer(path, mode, _ACCESS[mode] | Access.READ, None)
+
+    def _open_writer(
+        self, path: str, mode: UpdateMode, access: Access, permissions: int | None
+    ) -> SftpWriter:
         taken = errno.EEXIST if mode == "x" else 0
         with self._explaining(path, if_directory=taken or errno.EISDIR, if_file=taken):
             if path.endswith("/"):
                 raise from_errno(errno.EISDIR)
             sessions, remote = self._locate(path)
             with self._creating_file(path) if mode == "x" else contextlib.nullcontext():
-                return SftpWriter(sessions.get(), remote, path, _ACCESS[mode], permissions)
+                return SftpWriter(sessions.get(), remote, path, access, permissions)
 
     def stat(self, path: str) -> FileStatistics:
         with self._explaining(path):

@@ -49,6 +49,7 @@ class _Command(enum.IntEnum):
     LSTAT = 7
     FSTAT = 8
     SETSTAT = 9
+    FSETSTAT = 10
     OPENDIR = 11
     READDIR = 12
     REMOVE = 13
@@ -152,6 +153,9 @@ class Client:
         ]
         with logged_request("WRITE", self.url, sum(len(data) for _, data in blocks)):
             self._exchange(_Command.WRITE, requests)
+
+    def truncate(self, handle: bytes, length: int) -> None:
+        self._tell(_Command.FSETSTAT, _strings(handle) + struct.pack(">IQ", _HAS_SIZE, length))
 
     def fsync(self, handle: bytes) -> None:
         self._extension("fsync", handle)

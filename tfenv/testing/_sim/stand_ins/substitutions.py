@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 
 from tfenv.clock import SystemClock
-from tfenv.fs._files import streams as file_streams
+from tfenv.fs._files import read_streams
 from tfenv.testing._disk.disk import DiskLock
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.stand_ins import (
@@ -80,7 +80,7 @@ def table() -> dict[object, dict[str, object]]:
         real.EventLoop.cls: {"_write_to_self": event_loop.write_to_self},
         DiskLock: {"for_use": locks.declare_use},
         SystemClock: {"call_at": clock.system_call_at},
-        file_streams: {"BufferedReader": streams.BufferedReader},
+        read_streams: {"BufferedReader": streams.BufferedReader},
         # The remaining stand-ins exist only to make a schedule repeat.
         real.ImportLock.cls: {"__enter__": callers.begin_import, "__exit__": callers.end_import},
         real.ThreadPoolExecutor.cls: {
