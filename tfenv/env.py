@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tfenv._aio import AsyncEnv
     from tfenv.fs import FileInfo, FsInfo
     from tfenv.fs._files.annotations import BinaryMode, OpenOptions, Stream, TextMode
+    from tfenv.fs._ops.batches import Batch
     from tfenv.threads import Thread, ThreadOptions, ThreadPool, Timer
 
 
@@ -88,6 +89,11 @@ class Env:
 
     def _calls_at_once(self) -> int:
         return _CALLS_AT_ONCE
+
+    def _new_batch(self, most_threads: int = _CALLS_AT_ONCE) -> Batch:
+        from tfenv.fs._ops.batches import Batch
+
+        return Batch(min(most_threads, self._calls_at_once()), self.thread_options)
 
     # Time
 
@@ -385,6 +391,26 @@ class Env:
     def recursively_create_dir(self, path: PathLike) -> None:
         """Make a directory and its missing parents. It may exist already."""
         trees.create_dirs(*self._files.resolve(path))
+
+    def copy_tree(
+        self,
+        src: PathLike,
+        dst: PathLike,
+        *,
+        update: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Copy what is below `src` to below `dst`, several files at once, each as by `copy_file`.
+
+        `update` skips a file that is there with the same size, and is not older. `progress(done,
+        total)` counts bytes, on the calling thread. It deletes nothing, follows no link to a
+        directory, and writes nothing outside `dst`. It goes on after failures, then raises the
+        first.
+        """
+        from tfenv.fs._tree_copy import copy_tree
+
+        resolve, batch = self._files.resolve, self._new_batch
+        copy_tree(*resolve(src), *resolve(dst), batch, update=update, progress=progress)
 
     def sync_dir(self, path: PathLike) -> None:
         """Make a directory's entries, but not their bytes, survive power loss."""

@@ -179,6 +179,13 @@ class ForwardingFileSystem(FileSystem):
         return lambda path: self._forward("list_dir", lambda: lister(path), path)
 
 
+def backend_of(fs: FileSystem) -> FileSystem:
+    """Return what is inside all the forwarding wrappers of `fs`."""
+    while isinstance(fs, ForwardingFileSystem):
+        fs = fs._inner
+    return fs
+
+
 def overrides(fs: ForwardingFileSystem, *methods: str) -> bool:
     """Say whether a user's subclass, or a mock on the instance, replaces one of these methods."""
     return not isinstance(fs, Interceptor) and any(

@@ -37,6 +37,11 @@ def scheme_of(path: str) -> str:
     return split_scheme(path)[0][:-3].lower()
 
 
+def is_web_address(path: str) -> bool:
+    """Say whether `path` may have a query and percent escapes, which no other kind has."""
+    return scheme_of(path) in ("http", "https")
+
+
 def join(directory: str, name: str) -> str:
     return directory + name if directory.endswith("/") or not directory else f"{directory}/{name}"
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, final
 
 from tfenv.clock import Clock, Duration, to_nanos
 from tfenv.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, NotFoundError
-from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, overrides
+from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, backend_of, overrides
 from tfenv.fs._interface import FileSystem, UpdateMode, WriteMode, Writer
 from tfenv.fs._ops import trees
 from tfenv.fs._retrier import (
@@ -67,10 +67,7 @@ class RetryingFileSystem(Interceptor):
         vars(self).update(state)
 
     def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
-        backend = self._inner
-        while isinstance(backend, ForwardingFileSystem):
-            backend = backend._inner
-        return call_with(self._retrier, backend, call)
+        return call_with(self._retrier, backend_of(self._inner), call)
 
 
 def retried_backend(

@@ -138,6 +138,10 @@ class GenericStore(Store):
             raise from_errno(errno.ENOENT)
         return _describe(name, info)
 
+    @property
+    def may_have_links(self) -> bool:
+        return not self.has_buckets
+
     def is_link(self, name: str) -> bool:
         return bool((self._info(name) or {}).get("islink"))
 

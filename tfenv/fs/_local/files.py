@@ -10,14 +10,11 @@ import stat
 import sys
 from collections.abc import Callable
 
-from tfenv import _cancellation
 from tfenv.errors import from_errno, from_os_error
-from tfenv.fs._interface import Progress
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _FIRST_READ_BYTES = 1 << 14
 _LARGE_READ_BYTES = 1 << 20
-_SEND_BYTES = 32 << 20
 _LAST_OFFSET = 1 << 62
 
 
@@ -200,21 +197,3 @@ class _LocalEditor(_Descriptor):
             os.ftruncate(self.fd, length)
         except OSError as error:
             raise from_os_error(error, self._path) from error
-
-
-def send_all(reader: LocalReader, writer: LocalWriter, path: str, progress: Progress) -> bool:
-    """Copy inside the kernel. Return False, with nothing written, where it cannot."""
-    total, done = reader.size(), 0
-    while total and sys.platform == "linux":
-        _cancellation.check()
-        try:
-            sent = os.sendfile(writer.fd, reader.fd, done, _SEND_BYTES)
-        except OSError as error:
-            if done or error.errno not in (errno.EINVAL, errno.ENOSYS):
-                raise from_os_error(error, path) from error
-            break
-        if not sent:
-            break
-        done += sent
-        progress(done, max(done, total))
-    return done > 0

@@ -24,13 +24,13 @@ from tfenv.fs._interface import (
     UpdateMode,
     WriteMode,
 )
+from tfenv.fs._local.copying import send_all
 from tfenv.fs._local.files import (
     READ_FLAGS,
     LocalReader,
     LocalWriter,
     OwnedBits,
     read_to_end,
-    send_all,
 )
 from tfenv.fs._ops import copies
 from tfenv.fs._ops.atomic import SiblingWriter
@@ -210,7 +210,8 @@ class LocalFileSystem(FileSystem):
                 dst, "w" if overwrite else "x", durable=False, permissions=reader.permissions()
             )
             with copies.completing(writer):
-                if not send_all(reader, cast(LocalWriter, writer.sibling), dst, progress):
+                target = cast(LocalWriter, writer.sibling).fd
+                if not send_all(reader.fd, target, reader.size(), dst, progress):
                     copies.pump(reader, writer, progress)
         return True
 

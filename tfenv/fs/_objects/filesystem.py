@@ -19,7 +19,7 @@ from tfenv.errors import (
 )
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress
 from tfenv.fs._objects import deletions, listings, names, renames
-from tfenv.fs._objects.checks import ConflictChecks
+from tfenv.fs._objects.checks import ConflictChecks, checked_path
 from tfenv.fs._objects.files import ObjectReader, ObjectWriter
 from tfenv.fs._objects.lister import Lister, note_change
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Store
@@ -199,6 +199,9 @@ class ObjectFileSystem(FileSystem):
         if path.endswith("/"):
             raise from_errno(errno.EISDIR)
         note_change(name)
+        if if_version is None and mode == "w" and checked_path.get() == path:
+            self._checks.forget(name)
+            return name, Expect.ANYTHING
         if if_version is None:
             return name, self._checks.prepare_write(name, mode)
         if not store.describe().exclusive_create:

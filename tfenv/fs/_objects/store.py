@@ -183,6 +183,10 @@ class Store(ABC):
         """Return the one spelling of the bucket that a URL's first part names."""
         return text
 
+    @property
+    def may_have_links(self) -> bool:
+        return False
+
     def is_link(self, name: str) -> bool:
         """Say whether `name` is a link, which deleting must not follow."""
         return False

@@ -80,6 +80,10 @@ def list_files(fs: FileSystem, top: str, shown_top: str) -> Iterator[FileInfo]:
                     yield info
 
 
+def is_absence(error: OpError) -> bool:
+    return isinstance(error, ABSENT) or error.errno == errno.ELOOP
+
+
 def raise_unless_absent(error: OpError) -> None:
-    if not isinstance(error, ABSENT) and error.errno != errno.ELOOP:
+    if not is_absence(error):
         raise error
