@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from tfenv.errors import InvalidArgumentError, from_errno
+from tfenv.fs._path_objects import UPath, text_of
 
-PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes] | UPath
 
 _SCHEME_CHARACTERS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789+-._")
 _MAX_LINKS = 40
 
 
-def to_text(path: PathLike) -> str:
+def to_text(path: PathLike, registered_schemes: Container[str] = ()) -> str:
     """Return a caller's path as a `str`, refusing what no filesystem can name."""
     if type(path) is not str:
-        path = os.fsdecode(path)
+        path = text_of(path, registered_schemes)
     if "\0" in path:
         raise InvalidArgumentError("A path cannot hold a NUL character", filename=path)
     return path

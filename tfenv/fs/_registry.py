@@ -54,7 +54,7 @@ class Registry:
     def resolve(self, path: _paths.PathLike) -> tuple[FileSystem, str]:
         """Return the filesystem for a caller's path, and the path to give it."""
         if type(path) is not str or "\0" in path:
-            path = _paths.to_text(path)
+            path = _paths.to_text(path, self._registered)
         if "://" not in path or not (scheme := _paths.scheme_of(path)):
             return self.local, path
         if scheme != "file":

@@ -12,7 +12,7 @@ from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError, OutOfRangeError, PermissionDeniedError, redact
 from tfenv.fs._files.handles import ClosedFileError
 from tfenv.fs._ops.copies import as_bytes
-from tfenv.fs._paths import PathLike
+from tfenv.fs._paths import PathLike, to_text
 from tfenv.gfile._editor import Editor
 from tfenv.gfile._functions import clean
 
@@ -38,7 +38,7 @@ class GFile(io.IOBase):
         if plain not in ("r", "w", "a", "r+", "w+", "a+"):
             raise InvalidArgumentError(f"Mode {mode!r} is not r, w or a, with an optional + and b")
         self._env = Env.default()
-        self._name = os.fsdecode(name)
+        self._name = to_text(name) if type(name) is not str else name
         self._mode = mode
         self._action = plain[0]
         self._binary = "b" in mode

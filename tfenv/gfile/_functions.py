@@ -141,7 +141,7 @@ def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
     """
     from tfenv.fs._ops.patterns import matching_paths
 
-    if not isinstance(pattern, str | bytes | os.PathLike):
+    if isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes | os.PathLike):
         return [path for each in pattern for path in glob(each)]
     text = to_text(pattern)
     if not _WILDCARD.search(text):
@@ -199,7 +199,7 @@ def walk(
 
 def join(path: PathLike, *paths: PathLike) -> str:
     """Join the parts of a path or URL, starting again at an absolute one."""
-    first, *rest = map(os.fsdecode, (path, *paths))
+    first, *rest = (each if type(each) is str else to_text(each) for each in (path, *paths))
     return posixpath.join(first, *rest) if scheme_of(first) else os.path.join(first, *rest)
 
 
