@@ -45,7 +45,8 @@ class Env:
     and `check_conflicts`, which if False lets a store's file and directory share a name.
 
     Durations are seconds or `timedelta`. Paths are `str`, `bytes` or `os.PathLike`, local or
-    URLs, and literal. Failures are `tfenv.errors`.
+    URLs, and literal. A `UPath`, `CloudPath` or `epath.Path` means its URL. Failures are
+    `tfenv.errors`.
     """
 
     def __init__(
@@ -262,6 +263,17 @@ class Env:
             metadata=metadata,
         )
 
+    def local_path(self, path: PathLike, mode: str = "r") -> contextlib.AbstractContextManager[str]:
+        """Give a `with` block a path on the real disk, with the same suffix, that stands for this.
+
+        In mode `r` it has the content, in `w` what the block leaves there is published atomically,
+        and `r+` does both. An exception publishes nothing, and nothing is left behind. A final
+        slash means a directory, moved as by `copy_tree`. Reading a local file copies nothing.
+        """
+        from tfenv.fs._local_path import local_path
+
+        return local_path(*self._files.resolve(path), mode, self._new_batch)
+
     def lock_file(
         self, path: PathLike, *, timeout: Duration | None = None
     ) -> contextlib.AbstractContextManager[None]:
@@ -347,7 +359,10 @@ class Env:
         return listings.file_info(*self._files.resolve(path), to_text(path))
 
     def temp_file_name(self, suffix: str = "") -> str:
-        """Create an empty file that only this user may open, and return its name."""
+        """Create an empty file that only this user may open, and return its name.
+
+        On the fake it is on the fake disk, so other libraries need `local_path` instead.
+        """
         files = self._files
         return temporaries.create_temp_file(files.local, self._host, files.can_write_in, suffix)
 

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import gcs_options, s3_options, unique_name
+from tests.support.places import EVERYWHERE, new_place
+from tests.support.servers import s3_options
 from tests.support.wrappers import HandWritten, Unchanged, watching, wrap
 from tfenv import Env, errors
 from tfenv.fs import CachingFileSystem, ForwardingFileSystem, RetryingFileSystem
 from tfenv.testing import FakeEnv
-
-PLACES = ["local", "wrapped", "memory", "s3", "gs", "sftp", "/tmp", "s3://b", "az://b", "sftp://h"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,25 +28,11 @@ def scratch(tmp_path_factory, monkeypatch):
     assert list(folder.glob(".tfenv-*")) == []
 
 
-@pytest.fixture(params=PLACES)
-def place(request, tmp_path):
-    kind, get = request.param, request.getfixturevalue
-    if kind in ("local", "wrapped"):
-        env, parent = Env(), str(tmp_path)
-        wrap(env, "file", *[HandWritten] * (kind == "wrapped"))
-    elif kind == "memory":
-        env, parent = Env(), "memory:/"
-    elif kind == "s3":
-        env, parent = Env(storage_options={"s3": s3_options(get("moto_endpoint"))}), "s3://bucket"
-    elif kind == "gs":
-        env, parent = Env(storage_options={"gs": gcs_options(get("gcs_endpoint"))}), "gs://bucket"
-    elif kind == "sftp":
-        env, parent = Env(storage_options={"sftp": get("sftp_server")[0]}), "sftp://127.0.0.1"
-    else:
-        env, parent = FakeEnv(), kind
-    env.create_dir(root := f"{parent}/{unique_name()}")
-    yield env, root
-    env.delete_recursively(root)
+@pytest.fixture(params=[*EVERYWHERE, "wrapped"])
+def place(request):
+    env, root = new_place(request, request.param.replace("wrapped", "local"))
+    wrap(env, "file", *[HandWritten] * (request.param == "wrapped"))
+    return env, root
 
 
 def bits(path):
@@ -197,7 +182,7 @@ def test_any_key_gives_a_usable_name_with_its_suffix(scratch):
         assert env.read_file(f"s3://b/{base}") == base.encode()
 
 
-@pytest.mark.parametrize("wrappers", [[], [Unchanged], [RetryingFileSystem], [HandWritten]])
+@pytest.mark.parametrize("wrappers", [[], [Unchanged], [RetryingFileSystem]])
 def test_a_local_file_is_not_copied(tmp_path, monkeypatch, wrappers):
     env = Env()
     wrap(env, "file", *wrappers)

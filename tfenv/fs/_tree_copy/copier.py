@@ -7,7 +7,7 @@ import errno
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from tfenv import _cancellation
 from tfenv.errors import (
@@ -47,11 +47,12 @@ def copy_tree(
     dst: str,
     new_batch: NewBatch,
     *,
-    update: bool,
-    progress: Progress | None,
+    update: bool = False,
+    progress: Progress | None = None,
+    left_out: Container[str] = (),
     on_failure: Callable[[OpError], object] = lambda error: None,
 ) -> None:
-    """Do what `Env.copy_tree` describes, and tell `on_failure` of each file that fails."""
+    """Do what `Env.copy_tree` describes, less the paths `left_out`. Report every failure."""
     source, failures = Source(src_fs, src), _Failures(on_failure)
     total = sum(entry.length for entry in source.entries(None)) if progress else 0
     entries = source.entries(failures.add)
@@ -74,7 +75,8 @@ def copy_tree(
             for entry in itertools.chain(first, entries):
                 if failures.timeouts_in_a_row >= _MOST_TIMEOUTS_IN_A_ROW:
                     break
-                copier.start(entry)
+                if entry.path not in left_out:
+                    copier.start(entry)
     except _ProgressFailed as carrier:
         raise carrier.args[0] from None
     failures.raise_first()
