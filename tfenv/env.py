@@ -21,6 +21,7 @@ from tfenv.fs._write_options import mode_with
 from tfenv.host import Host
 
 if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
     from typing_extensions import Buffer
 
     from tfenv._aio import AsyncEnv
@@ -462,6 +463,16 @@ class Env:
         """Return what serves a scheme, to wrap and register again. `file` is the local one."""
         return self._files.get(scheme)
 
+    def as_fsspec(self, scheme: str = "file") -> AbstractFileSystem:
+        """Return one scheme as an fsspec filesystem, for the libraries that take one.
+
+        Its paths are fsspec's usual ones, such as `bucket/key`, or URLs. Every call goes through
+        this Env, and a failed write publishes nothing on a store. It pickles if this Env does.
+        """
+        from tfenv._view import view_of
+
+        return view_of(self, scheme)
+
     def registered_schemes(self) -> list[str]:
         """Return the sorted schemes that can be used now."""
         return self._files.schemes()
@@ -497,13 +508,23 @@ _defaults: list[tuple[Env, object]] = [(Env(), None)]
 
 
 @contextlib.contextmanager
-def use_env(env: AnyEnv) -> Iterator[AnyEnv]:
-    """Make `env` what `Env.default()` returns, on all threads, for a `with` block."""
+def use_env(env: AnyEnv, *, fsspec: bool = False) -> Iterator[AnyEnv]:
+    """Make `env` what `Env.default()` returns, on all threads, for a `with` block.
+
+    With `fsspec`, the URLs that other libraries open through fsspec reach `env` too, by way of
+    `as_fsspec`. Their local paths stay on the real disk.
+    """
     entry = _checked("env", env, Env), object()
     _defaults.append(entry)
     clocks.default_slot.clock = env.clock
     try:
-        yield env
+        if fsspec:
+            from tfenv._view import in_fsspec_registry
+
+            with in_fsspec_registry(env):
+                yield env
+        else:
+            yield env
     finally:
         _defaults.remove(entry)
         clocks.default_slot.clock = Env.default().clock

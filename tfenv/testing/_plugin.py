@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -29,6 +29,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--tfenv-replay",
         metavar="TOKEN",
         help="run the one schedule that a failed exploration printed",
+    )
+    parser.addini(
+        "tfenv_fsspec",
+        "let other libraries reach fake_env and sim_env through fsspec's URLs",
+        type="bool",
+        default=False,
     )
 
 
@@ -60,7 +66,7 @@ def fake_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv]:
     from tfenv.testing import FakeEnv
 
     env = FakeEnv()
-    with use_env(env):
+    with use_env(env, fsspec=request.config.getini("tfenv_fsspec")):
         yield env
     env.faults._warn_unfired()
 
@@ -74,8 +80,9 @@ def sim_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv | None]:
     from tfenv.testing._sim.core.scheduler import active
     from tfenv.testing._sim.simulation import simulate
 
+    reaching = _reaching_through_fsspec(request.config)
     try:
-        with simulate() as env:
+        with simulate() as env, reaching(env):
             request.node.stash[_RUN] = active.run
             yield env
     finally:
@@ -145,8 +152,11 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
 
+    reaching = _reaching_through_fsspec(pyfuncitem.config)
+
     def body(env: FakeEnv) -> object:
-        return pyfuncitem.obj(**arguments | {"sim_env": env})
+        with reaching(env):
+            return pyfuncitem.obj(**arguments | {"sim_env": env})
 
     if RunningTest.current:
         RunningTest.current.marked_body = body
@@ -171,6 +181,17 @@ def _simulating(item: pytest.Item, *, finish: bool = False) -> Iterator[None]:
             if finish or run.scheduler.ending:
                 run.finish(error)
             run.pause()
+
+
+def _reaching_through_fsspec(
+    config: pytest.Config,
+) -> Callable[[FakeEnv], contextlib.AbstractContextManager[object]]:
+    """Return what puts an Env in fsspec's registry, imported before any simulation begins."""
+    if not config.getini("tfenv_fsspec"):
+        return contextlib.nullcontext
+    from tfenv._view import in_fsspec_registry
+
+    return in_fsspec_registry
 
 
 def _address(item: pytest.Item) -> str:

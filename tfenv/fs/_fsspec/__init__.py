@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import fsspec
+from fsspec.implementations.memory import MemoryFileSystem
 
 from tfenv.clock import Clock
 from tfenv.errors import InvalidArgumentError
@@ -29,7 +30,8 @@ _OWN_OPTIONS = {"deadline", "check_conflicts"}
 def open_scheme(scheme: str, options: Mapping[str, Any], clock: Clock) -> FileSystem:
     """Build one of the built-in backends. Nothing connects until it is used."""
     if scheme == "memory":
-        return object_file_system(MemoryStore(fsspec.filesystem("memory"), scheme), options)
+        # The class is named, since fsspec's registry may lead back to this very Env.
+        return object_file_system(MemoryStore(MemoryFileSystem(), scheme), options)
     return _network_backend(SCHEMES[scheme], scheme, options, clock)
 
 
@@ -39,6 +41,9 @@ def adapt(scheme: str, fs: Any, options: Mapping[str, Any], clock: Clock) -> Fil
         raise InvalidArgumentError(
             f"Expected a tfenv.fs.FileSystem or an fsspec filesystem, not {type(fs).__name__}"
         )
+    # An Env's own view may come back here, and would then call itself for ever.
+    if hasattr(type(fs), "_backend_for") and (shown := fs._backend_for(scheme)):
+        return cast(FileSystem, shown)
     row = row_of(fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0])
     # A subclass may have changed anything, so only a client's own class gets the built-in backend.
     if row is None or type(fs).__module__.partition(".")[0] not in ("fsspec", row.package):

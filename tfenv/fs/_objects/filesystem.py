@@ -24,6 +24,7 @@ from tfenv.fs._objects.files import ObjectReader, ObjectWriter
 from tfenv.fs._objects.lister import Lister, note_change
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Store
 from tfenv.fs._ops.copies import ignore_progress
+from tfenv.fs._ops.listings import DescribedEntries
 from tfenv.fs._write_options import WriteMode, WriteOptions
 
 if TYPE_CHECKING:
@@ -85,7 +86,11 @@ class ObjectFileSystem(FileSystem):
         with naming(path):
             name = names.name_of(self._store, path)
             listing = listings.children(self._store, name)
-            return listings.entries(self._store, path, names.prefix_of(name), listing)
+            prefix = names.prefix_of(name)
+            entries = DescribedEntries(listings.entries(self._store, path, prefix, listing))
+        entries.backend = self
+        entries.describe = functools.partial(listings.infos, self._store, path, prefix, listing)
+        return entries
 
     def create_dir(self, path: str) -> None:
         with naming(path):

@@ -14,10 +14,17 @@ from tfenv.fs._objects.store import Object, Page, Store, marker
 _PAGES_AHEAD = 16
 
 _in_use: weakref.WeakValueDictionary[int, Lister] = weakref.WeakValueDictionary()
+_last_change = [object()]
+
+
+def last_change() -> object:
+    """Return an object that stays the same until this process next changes any store."""
+    return _last_change[0]
 
 
 def note_change(name: str) -> None:
     """Tell every walk under way that this process is changing `name`, or the tree there."""
+    _last_change[0] = object()
     # `valuerefs` copies the values in one step, so it is safe while other threads add some.
     for reference in _in_use.valuerefs():
         if lister := reference():

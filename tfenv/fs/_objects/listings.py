@@ -34,6 +34,15 @@ def entries(store: Store, path: str, prefix: str, listing: list[Object]) -> list
     return list(found)
 
 
+def infos(store: Store, path: str, prefix: str, listing: list[Object]) -> dict[DirEntry, FileInfo]:
+    """Describe the files among the `entries` of the same listing."""
+    files = {each.name[len(prefix) :]: each for each in listing if not each.is_directory}
+    return {
+        DirEntry(name, False): info_of(store, found, _paths.join(path, name))
+        for name, found in files.items()
+    }
+
+
 def _warn_of_hidden_key(store: Store, path: str, hidden: Object) -> None:
     keys = []
     with contextlib.suppress(OpError):
@@ -79,7 +88,7 @@ def tree_page(store: Store, top: str, after: object) -> tuple[list[FileInfo], ob
     shown = top if name.endswith("/") else scheme + names.prefix_of(rest.rstrip("/"))
     # Below a top that had to be tidied, an untidy key would be taken for another.
     is_exact = shown[len(scheme) :].partition("/")[2] == prefix.partition("/")[2]
-    infos = []
+    described = []
     for found in page.objects:
         if found.is_directory and found.length:
             logger.warning(
@@ -90,5 +99,5 @@ def tree_page(store: Store, top: str, after: object) -> tuple[list[FileInfo], ob
         if below := found.name[len(prefix) :]:
             keeps_top = is_exact or not any(p in names.NOT_NAMES for p in below.split("/"))
             path = shown + below if keeps_top else scheme + found.name
-            infos.append(info_of(store, found, path.removesuffix("/")))
-    return infos, None if page.token is None else _Place(name, page.token)
+            described.append(info_of(store, found, path.removesuffix("/")))
+    return described, None if page.token is None else _Place(name, page.token)

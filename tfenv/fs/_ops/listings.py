@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
 
 
+class DescribedEntries(list[DirEntry]):
+    """A result of `list_dir` that can also `describe` its entries, as `backend` sees them."""
+
+    backend: FileSystem
+    describe: Callable[[], dict[DirEntry, FileInfo]]
+
+
 def walk(fs: FileSystem, top: str, shown_top: str) -> Iterator[tuple[str, list[str], list[str]]]:
     """Walk from `top`, spelling each directory from `shown_top`, as the caller did."""
     for _, shown, directories, files in _walk(fs.try_lister() or fs.list_dir, top, shown_top):

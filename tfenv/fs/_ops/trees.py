@@ -104,14 +104,19 @@ def delete_recursively(fs: FileSystem, path: str) -> None:
         raise InvalidArgumentError("Refusing to delete a path that ends in . or ..", filename=path)
     # With a slash at its end, a link would name its target.
     top = prefix + (rest.rstrip("/") or rest)
-    with leaving_the_top():
-        is_root = fs.is_root(top)
-    if is_root:
-        raise InvalidArgumentError("Refusing to delete a filesystem root or bucket", filename=path)
+    refuse_root(fs, top, path)
     with leaving_the_top():
         top = path if top != path and _needs_its_slash(fs, top) else top
     if not fs.try_delete_tree(top):
         _delete_entry_by_entry(fs, top)
+
+
+def refuse_root(fs: FileSystem, path: str, shown_path: str = "") -> None:
+    with leaving_the_top():
+        is_root = fs.is_root(path)
+    if is_root:
+        reason = "Refusing to delete a filesystem root or bucket"
+        raise InvalidArgumentError(reason, filename=shown_path or path)
 
 
 def _needs_its_slash(fs: FileSystem, top: str) -> bool:

@@ -30,6 +30,7 @@ from tfenv.fs._fsspec.sftp.protocol import Access, Attributes, Client
 from tfenv.fs._fsspec.sftp.session import Session
 from tfenv.fs._interface import ABSENT, DirEntry, FileStatistics, FileSystem, UpdateMode, WriteMode
 from tfenv.fs._ops import atomic, trees
+from tfenv.fs._ops.listings import DescribedEntries
 from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._retrying import changing_nothing, with_retried_calls
 from tfenv.fs._types import FsInfo
@@ -42,6 +43,11 @@ _ACCESS = {
     "a": Access.WRITE | Access.CREATE | Access.APPEND,
     "x": Access.WRITE | Access.CREATE | Access.EXCLUSIVE,
 }
+
+
+def _info(path: str, found: Attributes) -> FileInfo:
+    mtime_nsec = found.mtime * NANOS_PER_SECOND or None
+    return FileInfo(path, found.size, mtime_nsec, stat.S_ISDIR(found.mode))
 
 
 class SftpFileSystem(FileSystem):
@@ -96,7 +102,13 @@ class SftpFileSystem(FileSystem):
         return FileStatistics(found.size, found.mtime * NANOS_PER_SECOND, is_directory)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return [entry for entry, _ in self._listing(path)]
+        listing = list(self._listing(path))
+        entries = DescribedEntries(entry for entry, _ in listing)
+        entries.backend = self
+        entries.describe = lambda: {
+            entry: _info(_paths.join(path, entry.name), found) for entry, found in listing if found
+        }
+        return entries
 
     def create_dir(self, path: str) -> None:
         with self._explaining(path, if_directory=errno.EEXIST, if_file=errno.EEXIST):
@@ -184,9 +196,7 @@ class SftpFileSystem(FileSystem):
             if entry.is_directory:
                 rest = rest if entry.is_link else (path, rest)
             elif found is not None:
-                page.append(
-                    FileInfo(path, found.size, found.mtime * NANOS_PER_SECOND or None, False)
-                )
+                page.append(_info(path, found))
         return page[::-1], rest
 
     def _listing(self, path: str) -> Iterator[tuple[DirEntry, Attributes | None]]:

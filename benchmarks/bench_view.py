@@ -1,0 +1,60 @@
+"""A Parquet dataset through the fsspec view, s3fs and obstore, across 20 ms of round trip."""
+
+import os
+import shutil
+import sys
+
+import numpy
+import obstore.fsspec
+import pyarrow
+import pyarrow.dataset
+import s3fs
+
+from benchmarks.bench_s3 import ROUND_TRIP_SECONDS, timed
+from tests.support import servers
+from tfenv import Env
+
+
+def filesystems(endpoint):
+    options = servers.s3_options(endpoint)
+    store = obstore.fsspec.FsspecStore(
+        "s3",
+        endpoint=endpoint,
+        region="us-east-1",
+        access_key_id=servers.KEY,
+        secret_access_key=servers.SECRET,
+        client_options={"allow_http": True},
+    )
+    view = Env(storage_options={"s3": options}).as_fsspec("s3")
+    return view, s3fs.S3FileSystem(**options, skip_instance_cache=True), store
+
+
+def dataset_row(near, distant, files, rows_in_each):
+    chance, top, rows = numpy.random.default_rng(0), f"bucket/set{files}", files * rows_in_each
+    columns = {f"c{number}": chance.random(rows) for number in range(10)}
+    table = pyarrow.table({**columns, "part": numpy.arange(rows) // rows_in_each})
+    layout = {"format": "parquet", "partitioning": ["part"], "partitioning_flavor": "hive"}
+    pyarrow.dataset.write_dataset(table, top, filesystem=near, min_rows_per_group=rows, **layout)
+    megabytes = near.du(top) / files / 1e6
+
+    def read(fs):
+        fs.invalidate_cache()  # s3fs keeps its cache of listings, but begins each round without.
+        dataset = pyarrow.dataset.dataset(top, filesystem=fs, partitioning="hive")
+        assert dataset.to_table().num_rows == rows
+
+    name = f"a Parquet dataset of {files} files of {megabytes:.2g} MB, through the view"
+    return timed(name, 1.0, [lambda fs=fs: read(fs) for fs in distant])
+
+
+def rows():
+    if not shutil.which("weed"):
+        print("These rows need SeaweedFS (weed) on PATH.", file=sys.stderr)
+        return
+    os.environ.update(servers.OFFLINE_SWITCHES)
+    with (
+        servers.seaweedfs() as endpoint,
+        servers.slow_link(endpoint, round_trip=ROUND_TRIP_SECONDS) as distant,
+    ):
+        near, sides = filesystems(endpoint)[0], filesystems(distant)
+        for files, rows_in_each in [(100, 300), (50, 10_000), (8, 200_000)]:
+            yield dataset_row(near, sides, files, rows_in_each)
