@@ -30,11 +30,13 @@ def filesystems(endpoint):
 
 
 def dataset_row(near, distant, files, rows_in_each):
-    chance, top, rows = numpy.random.default_rng(0), f"bucket/set{files}", files * rows_in_each
+    chance, top, rows = numpy.random.default_rng(0), f"bucket/set{rows_in_each}", files * rows_in_each
     columns = {f"c{number}": chance.random(rows) for number in range(10)}
     table = pyarrow.table({**columns, "part": numpy.arange(rows) // rows_in_each})
     layout = {"format": "parquet", "partitioning": ["part"], "partitioning_flavor": "hive"}
-    pyarrow.dataset.write_dataset(table, top, filesystem=near, min_rows_per_group=rows, **layout)
+    # obstore would take the markers of directories for files.
+    layout |= {"create_dir": False, "min_rows_per_group": rows_in_each}
+    pyarrow.dataset.write_dataset(table, top, filesystem=near, **layout)
     megabytes = near.du(top) / files / 1e6
 
     def read(fs):
@@ -56,5 +58,5 @@ def rows():
         servers.slow_link(endpoint, round_trip=ROUND_TRIP_SECONDS) as distant,
     ):
         near, sides = filesystems(endpoint)[0], filesystems(distant)
-        for files, rows_in_each in [(100, 300), (50, 10_000), (8, 200_000)]:
+        for files, rows_in_each in [(40, 300), (40, 10_000), (8, 200_000)]:
             yield dataset_row(near, sides, files, rows_in_each)

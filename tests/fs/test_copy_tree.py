@@ -87,7 +87,7 @@ def test_it_merges_goes_on_after_failures_and_raises_the_first(place, wrapper):
     fill(env, f"{root}/src")
     before = {"a/kept": b"k", "d": b"a file", "d-e": b"old", "other": b"o"}
     fill(env, f"{root}/dst", before)
-    with pytest.raises(IsADirectoryError, match="2 more could not be copied") as caught:
+    with pytest.raises(IsADirectoryError, match="In all, 3 could not be copied") as caught:
         env.copy_tree(f"{root}/src", f"{root}/dst")
     assert caught.value.filename == f"{root}/dst/a"
     assert tree(env, f"{root}/dst") == before | {"d-e": b"3", "empty": b""}
@@ -111,7 +111,7 @@ def test_no_key_leads_outside_or_takes_anothers_place(fake_env, dst):
     keys = ["../../x", "d/../../../y", "..", "/abs", "a//b", "a/./b", "c", "./c", "f", "f/g"]
     for key in keys:
         fake_env.put_object(f"s3://b/t/{key}", key.encode())
-    with pytest.raises(errors.InvalidArgumentError, match="5 more"):
+    with pytest.raises(errors.InvalidArgumentError, match="In all, 6"):
         fake_env.copy_tree("s3://b/t", dst)
     expected = {"abs": b"/abs", "a/b": b"a/./b", "c": b"c", "f": b"f"}
     assert tree(fake_env, dst.removesuffix("/out/dst")) == {

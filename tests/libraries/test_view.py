@@ -193,11 +193,12 @@ def test_requests(moto_endpoint):
             call(*arguments, **options)
             return len(proxy.requests)
 
+        fs.pipe(f"{top}/0/0", bytes(100_000))
         assert count(fs.ls, f"{top}/0") == count(fs.du, top) == count(fs.find, top) == 1
         assert count(fs.isfile, f"{top}/0/0") == count(fs.makedirs, f"{top}/x", exist_ok=True) == 0
         assert count(lambda: fs.open(f"{top}/0/0").read()) == 1
         proxy.delay = 0.05
-        assert count(fs.cat, fs.find(top)) == 40 and proxy.most_at_once > 8
+        assert len(fs.cat(fs.find(top))) == 40 and proxy.most_at_once > 8
 
 
 def test_isfile_trusts_a_listing_briefly_and_not_past_a_change_of_ours(moto_endpoint):
@@ -213,6 +214,20 @@ def test_isfile_trusts_a_listing_briefly_and_not_past_a_change_of_ours(moto_endp
         s3_client(moto_endpoint).delete_object(Bucket="bucket", Key=f"{top}/{name}")
         forget()
         assert not fs.isfile(f"bucket/{top}/{name}")
+
+
+def test_a_listed_file_is_opened_with_no_request_and_never_read_stale(moto_endpoint):
+    fs, top = Env(storage_options={"s3": s3_options(moto_endpoint)}).as_fsspec("s3"), unique_name()
+    fs.pipe({f"bucket/{top}/{name}": b"old" for name in ("same", "longer")})
+    fs.pipe(f"bucket/{top}/large", large := bytes(range(256)) * 40_000)
+    fs.find(f"bucket/{top}")
+    for name, data in [("same", b"new"), ("longer", b"newer")]:
+        s3_client(moto_endpoint).put_object(Bucket="bucket", Key=f"{top}/{name}", Body=data)
+    assert fs.open(f"bucket/{top}/same").read() == b"new"
+    with fs.open(f"bucket/{top}/large") as file:
+        assert file.read(5) + file.read() == large
+    with fs.open(f"bucket/{top}/longer") as file, pytest.raises(errors.AbortedError):
+        file.read()
 
 
 class Doubling(ForwardingFileSystem):

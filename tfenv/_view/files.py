@@ -7,33 +7,74 @@ import io
 import sys
 import threading
 from types import FrameType
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from fsspec.caching import BaseCache
 from fsspec.compression import compr
 from fsspec.spec import AbstractBufferedFile
 
-from tfenv.errors import redact
+from tfenv.errors import AbortedError, redact
 from tfenv.fs._files.finalizers import report_lost_work
+from tfenv.fs._files.read_streams import binary_reader
+from tfenv.fs._interface import FileSystem, Reader
+from tfenv.fs._ops import copies
 
 if TYPE_CHECKING:
     from tfenv.fs._files.write_streams import BinaryWriter
 
 _LEAVING_WITH_AN_EXCEPTION = dis.opmap["WITH_EXCEPT_START"]
+# Reading this much takes about as long as one more request would.
+_LARGEST_FILE_READ_WHOLE = 2 << 20
+# A read of this size is worth a request of its own, and would only be copied by a buffer.
+_LEAST_UNBUFFERED_BYTES = 8 << 20
+
+
+class ListedReader:
+    """A `Reader` of a file whose size a listing gave. It sends nothing until it is read."""
+
+    def __init__(self, fs: FileSystem, path: str, size: int) -> None:
+        self._fs, self._path, self._size = fs, path, size
+        self._content: bytes | None = None
+        self._reader: Reader | None = None
+
+    def read(self, offset: int, n: int) -> bytes:
+        if self._size <= _LARGEST_FILE_READ_WHOLE:
+            if self._content is None:
+                self._content = copies.read_file(self._fs, self._path)
+            self._check_size(len(self._content))
+            return self._content[offset : offset + n]
+        self._reader = self._reader or self._fs.open_read(self._path)
+        self._check_size(self._reader.size())
+        return self._reader.read(offset, n)
+
+    def _check_size(self, size: int) -> None:
+        if size != self._size:
+            raise AbortedError("The file has changed since it was listed", filename=self._path)
+
+    def size(self) -> int:
+        return self._size
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
 
 
 class ViewReader(AbstractBufferedFile):  # type: ignore[misc]
     """fsspec's kind of file, which pickles and takes its caches. By default `stream` buffers."""
 
-    def __init__(self, fs: Any, path: str, stream: IO[bytes], size: int, **options: Any) -> None:
-        self._stream = stream
+    def __init__(self, fs: Any, path: str, reader: Reader, url: str, **options: Any) -> None:
+        self._reader = reader
+        self._stream = binary_reader(reader, url, None, for_text=False)
         self._lock = threading.Lock()
-        super().__init__(fs, path, "rb", size=size, **options)
+        super().__init__(fs, path, "rb", size=reader.size(), **options)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
+        count = min(end, self.size) - start
         with self._lock:
+            if count >= _LEAST_UNBUFFERED_BYTES:
+                return self._reader.read(start, count)
             self._stream.seek(start)
-            return self._stream.read(min(end, self.size) - start)
+            return self._stream.read(count)
 
     def readline(self, size: int | None = -1) -> bytes:
         if type(self.cache) is not BaseCache:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 import fsspec
 from fsspec.core import has_magic
 
 from tfenv._view.base import ViewBase, is_one_path
+from tfenv._view.last_find import LastFind
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import InvalidArgumentError, NotFoundError, OpError
 from tfenv.fs import _paths
@@ -18,23 +19,13 @@ from tfenv.fs._descriptions import describe_children, quick_info
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT
-from tfenv.fs._objects import ObjectFileSystem, lister
-from tfenv.fs._objects.names import ancestors
+from tfenv.fs._objects import ObjectFileSystem
+from tfenv.fs._objects.names import ancestors, tidied_name
+from tfenv.fs._ops import trees
 from tfenv.fs._ops.listings import paged_tree
 from tfenv.fs._schemes import row_of
 
 Info = dict[str, Any]
-
-_TRUSTED_NANOS = 10 * NANOS_PER_SECOND
-_MOST_FILES_REMEMBERED = 100_000
-
-
-class _Found(NamedTuple):
-    """The sizes of the files that the last `find` on a server gave, and when it began."""
-
-    sizes: dict[str, int]
-    nanos: int = 0
-    last_change: object = None
 
 
 def _as_dict(name: str, info: FileInfo, *, is_link: bool = False) -> Info:
@@ -60,7 +51,7 @@ def _check_depth(maxdepth: int | None) -> None:
 
 
 class Listing(ViewBase):
-    _found = _Found({})
+    _last_find: LastFind | None = None
 
     @property
     def _has_buckets(self) -> bool:
@@ -77,15 +68,17 @@ class Listing(ViewBase):
         return self._type_of(path) is not None
 
     def isdir(self, path: Any) -> bool:
+        fs, url = self._resolve(path)
+        if fs.stages_writes() and self._name(path):  # With a slash, a store needs one request.
+            return trees.is_directory(fs, _paths.join(url, ""))
         return self._type_of(path) == "directory"
 
     def isfile(self, path: Any) -> bool:
-        # pyarrow asks this before it opens each file of a dataset that it has just listed.
-        sizes, nanos, last_change = self._found
-        is_recent = sizes and self._env.clock.monotonic_nanos() - nanos < _TRUSTED_NANOS
-        if is_recent and last_change is lister.last_change() and self._name(path) in sizes:
-            return True
-        return self._type_of(path) == "file"
+        return self._listed_size(path) is not None or self._type_of(path) == "file"
+
+    def _listed_size(self, path: Any, *, is_opening: bool = False) -> int | None:
+        found = self._last_find
+        return None if found is None else found.size_of(self._name(path), is_opening=is_opening)
 
     def _type_of(self, path: Any) -> str | None:
         try:
@@ -94,7 +87,7 @@ class Listing(ViewBase):
             return None
 
     def invalidate_cache(self, path: Any = None) -> None:
-        self._found = _Found({})
+        self._last_find = None
 
     def modified(self, path: Any) -> datetime:
         return datetime.fromtimestamp(self.info(path).get("mtime", 0), UTC)
@@ -168,7 +161,9 @@ class Listing(ViewBase):
     ) -> Any:
         _check_depth(maxdepth)
         top = self._name(path)
-        began = _Found({}, self._env.clock.monotonic_nanos(), lister.last_change())
+        (fs, url), memory = self._resolve(top), None
+        if isinstance(backend := backend_of(fs), ObjectFileSystem) and backend.store.is_remote:
+            memory = LastFind(tidied_name(backend.store, url), self._env.clock)
         try:
             paged = self._find_by_pages(top) if maxdepth is None else None
             found = self._find_by_level(top, maxdepth) if paged is None else paged
@@ -180,10 +175,9 @@ class Listing(ViewBase):
         # A store may have a file and a directory of one name, and then the file is shown.
         found.sort(key=lambda info: (info["name"], info["type"] == "file"))
         wanted = {info["name"]: info for info in found if withdirs or info["type"] == "file"}
-        backend = backend_of(self._resolve(top)[0])
-        if isinstance(backend, ObjectFileSystem) and backend.store.is_remote:
-            files = (info for info in found[:_MOST_FILES_REMEMBERED] if info["type"] == "file")
-            self._found = began._replace(sizes={info["name"]: info["size"] for info in files})
+        if memory:
+            memory.sizes = {info["name"]: info["size"] for info in found if info["type"] == "file"}
+            self._last_find = memory
         return wanted if detail else list(wanted)
 
     def _find_by_pages(self, top: str) -> list[Info] | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import io
 import os
 from collections.abc import Callable
 from typing import IO, Any, TypeVar, cast
@@ -13,11 +12,10 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.core import get_compression
 from fsspec.utils import isfilelike
 
-from tfenv._view.files import CompressingWriter, ViewReader, ViewWriter
+from tfenv._view.files import CompressingWriter, ListedReader, ViewReader, ViewWriter
 from tfenv._view.listing import Listing
 from tfenv.errors import AlreadyExistsError, NotFoundError, from_errno
 from tfenv.fs import _paths
-from tfenv.fs._files.read_streams import binary_reader
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops import copies, trees
@@ -25,8 +23,6 @@ from tfenv.fs._write_options import mode_with
 
 T = TypeVar("T")
 
-# Reading this much takes about as long as one more request would.
-_LARGEST_FILE_READ_AT_OPENING = 2 << 20
 # fsspec's `get` and `put` have their other end here, whatever the Env's own disk is.
 _DISK = LocalFileSystem()
 
@@ -81,14 +77,11 @@ class SingleFiles(Listing):
     ) -> IO[bytes]:
         name, (fs, url) = self._name(path), self._resolve(path)
         if "r" in mode and "+" not in mode:
-            if self._found.sizes.get(name, float("inf")) <= _LARGEST_FILE_READ_AT_OPENING:
-                content = copies.read_file(fs, url)
-                stream, size = cast("IO[bytes]", io.BytesIO(content)), len(content)
-            else:
-                reader = fs.open_read(url)
-                stream, size = binary_reader(reader, url, None, for_text=False), reader.size()
+            size = self._listed_size(name, is_opening=True)
+            # An empty file would never be read, and so a change to it would never be noticed.
+            reader = fs.open_read(url) if not size else ListedReader(fs, url, size)
             caching = {"cache_type": cache_type or "none", "cache_options": cache_options}
-            file = ViewReader(self, name, stream, size, block_size=block_size, **caching)
+            file = ViewReader(self, name, reader, url, block_size=block_size, **caching)
             return cast("IO[bytes]", file)
         # An append to an object is held back until it is closed in any case.
         is_held = not autocommit and not fs.stages_writes()

@@ -1,12 +1,15 @@
 """The commands' names, options and help."""
 
 import argparse
+import importlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tfenv.cli._commands import run_fstype, run_info, run_magic, run_mounts
+from tfenv.cli._configuration import with_fsspec_configuration
 from tfenv.cli._output import PROGRAM, for_terminal
+from tfenv.env import Env
 from tfenv.errors import redact
 
 
@@ -19,7 +22,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     """Return the arguments, whose `run` is the command's function, or raise `SystemExit`."""
     parser = _Parser(
         prog=PROGRAM,
-        description="Show filesystem types, mounts and this process's limits.",
+        description="Work with files on any path or URL, and show filesystem types and limits.",
         epilog="Exit status: 0; 1 for a failed path or check; 2 for wrong usage.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -29,6 +32,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         added.set_defaults(run=run)
         return added
 
+    _add_file_commands(command)
     fstype = command("fstype", run_fstype, "print the filesystem type of each path")
     fstype.add_argument("paths", nargs="+", metavar="PATH", help="a local path or a URL")
     fstype.add_argument(
@@ -46,6 +50,44 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if len(words) == 2 and words[0] == "magic" and re.fullmatch(r"-[0-9a-fA-Fx]+", words[1]):
         words = ["magic", "--", words[1]]  # argparse would take a negative number for an option.
     return parser.parse_args(words)
+
+
+def _on_files(module: str, name: str) -> Callable[[Env, argparse.Namespace], int]:
+    """Return a file command. It is imported when it runs, so that the others start quickly."""
+
+    def run(env: Env, arguments: argparse.Namespace) -> int:
+        command = getattr(importlib.import_module(f"tfenv.cli.{module}"), name)
+        return int(command(with_fsspec_configuration(env, vars(arguments).values()), arguments))
+
+    return run
+
+
+def _add_file_commands(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> None:
+    ls = command("ls", _on_files("_files", "run_ls"), "list directories")
+    ls.add_argument("paths", nargs="*", default=["."], metavar="PATH", help="a local path or a URL")
+    ls.add_argument("-l", dest="long", action="store_true", help="add sizes, and times in UTC")
+    ls.add_argument("-R", dest="recursive", action="store_true", help="list every file below")
+    cat = command("cat", _on_files("_files", "run_cat"), "write files to standard output")
+    stat = command("stat", _on_files("_files", "run_stat"), "describe files and directories")
+    cp = command("cp", _on_files("_transfers", "run_cp"), "copy files and trees")
+    cp.epilog = (
+        "With -r, DST becomes the copy of SRC, whether or not it exists. To copy a directory into"
+        " another, end DST with a slash and SRC without one. - is standard input or output."
+    )
+    cp.add_argument(
+        "--update", action="store_true", help="skip a file that has the same size and is not older"
+    )
+    mv = command("mv", _on_files("_transfers", "run_mv"), "move files and trees")
+    rm = command("rm", _on_files("_files", "run_rm"), "delete files and trees")
+    for each in cat, stat, rm:
+        each.add_argument("paths", nargs="+", metavar="PATH", help="a local path or a URL")
+    for each in cp, mv:
+        each.add_argument("sources", nargs="+", metavar="SRC", help="a local path or a URL")
+        each.add_argument("destination", metavar="DST", help="the new name, or a directory")
+    for each in cp, rm:
+        each.add_argument("-r", "-R", dest="recursive", action="store_true", help="take trees too")
+    for each in ls, stat:
+        each.add_argument("--json", action="store_true", help="print everything known, as JSON")
 
 
 def _hex_number(text: str) -> int:

@@ -1,9 +1,12 @@
 """What the command line gives back: lines, tables, JSON, errors and the exit status."""
 
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
 
 from tfenv._text import printable
+from tfenv.errors import OpError
 
 PROGRAM = "pytfenv"
 OK, FAILED, USAGE, INTERRUPTED = 0, 1, 2, 130
@@ -38,3 +41,25 @@ def print_table(rows: list[list[str]]) -> None:
 def print_error(message: str) -> None:
     if sys.stderr:  # With stderr closed, `print` would mix the message into the results.
         print(f"{PROGRAM}: {for_terminal(message)}", file=sys.stderr)
+
+
+class Failures:
+    """Prints each error once, so that a command can go on to its next path."""
+
+    def __init__(self) -> None:
+        self.status = OK
+
+    def add(self, error: OpError) -> None:
+        self.status = FAILED
+        if not vars(error).get("_is_printed"):
+            vars(error)["_is_printed"] = True
+            print_error(error.message)
+        for note in getattr(error, "__notes__", ()):
+            print_error(note)
+
+    @contextlib.contextmanager
+    def reported(self) -> Iterator[None]:
+        try:
+            yield
+        except OpError as error:
+            self.add(error)

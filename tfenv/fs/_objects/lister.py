@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from typing import Protocol
 
 from tfenv.errors import PermissionDeniedError, naming
 from tfenv.fs._interface import DirEntry
@@ -13,18 +14,21 @@ from tfenv.fs._objects.store import Object, Page, Store, marker
 
 _PAGES_AHEAD = 16
 
-_in_use: weakref.WeakValueDictionary[int, Lister] = weakref.WeakValueDictionary()
-_last_change = [object()]
+
+class Watcher(Protocol):
+    def outdate(self, name: str) -> None: ...
 
 
-def last_change() -> object:
-    """Return an object that stays the same until this process next changes any store."""
-    return _last_change[0]
+_in_use: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
+
+
+def watch_changes(watcher: Watcher) -> None:
+    """Tell `watcher`, for as long as it lives, of what `note_change` hears."""
+    _in_use[id(watcher)] = watcher
 
 
 def note_change(name: str) -> None:
     """Tell every walk under way that this process is changing `name`, or the tree there."""
-    _last_change[0] = object()
     # `valuerefs` copies the values in one step, so it is safe while other threads add some.
     for reference in _in_use.valuerefs():
         if lister := reference():
@@ -47,7 +51,7 @@ class Lister:
         self._upcoming: dict[str, Pending[Page] | None] = {}
         self._changed: set[str] = set()
         self._above_changes: set[str] = set()
-        _in_use[id(self)] = self
+        watch_changes(self)
 
     def __call__(self, path: str) -> list[DirEntry]:
         with naming(path):

@@ -131,7 +131,7 @@ class _Failures:
         if self._first:
             error = self._first[1]
             if self._count > 1:
-                error.add_note(f"{self._count - 1} more could not be copied.")
+                error.add_note(f"In all, {self._count} could not be copied.")
             if self.timeouts_in_a_row >= _MOST_TIMEOUTS_IN_A_ROW:
                 error.add_note("The rest was not tried, since the server seems to be lost.")
             raise error
@@ -242,14 +242,14 @@ class _Copier:
             return
         if not is_checked:
             target.refuse_link(path)
-        if self._updates and _is_current(entry, target.existing(name)):
+        if self._updates and is_current(entry, target.existing(name)):
             return
         src_fs.permissions(entry.path)  # This refuses a pipe, which would never end.
         with already_checked(path if is_checked else None):
             copies.copy_to_another(src_fs, entry.path, target.fs, path, True, progress)
 
 
-def _is_current(entry: Entry, existing: tuple[int, int | None] | None) -> bool:
+def is_current(entry: Entry, existing: tuple[int, int | None] | None) -> bool:
     length, mtime_nsec = existing or (None, None)
     if length != entry.length or mtime_nsec is None or entry.mtime_nsec is None:
         return False
