@@ -30,7 +30,11 @@ def filesystems(endpoint):
 
 
 def dataset_row(near, distant, files, rows_in_each):
-    chance, top, rows = numpy.random.default_rng(0), f"bucket/set{rows_in_each}", files * rows_in_each
+    chance, top, rows = (
+        numpy.random.default_rng(0),
+        f"bucket/set{rows_in_each}",
+        files * rows_in_each,
+    )
     columns = {f"c{number}": chance.random(rows) for number in range(10)}
     table = pyarrow.table({**columns, "part": numpy.arange(rows) // rows_in_each})
     layout = {"format": "parquet", "partitioning": ["part"], "partitioning_flavor": "hive"}

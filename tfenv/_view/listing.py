@@ -20,6 +20,7 @@ from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT
 from tfenv.fs._objects import ObjectFileSystem
+from tfenv.fs._objects.hints import expecting_directory
 from tfenv.fs._objects.names import ancestors, tidied_name
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.listings import paged_tree
@@ -62,7 +63,10 @@ class Listing(ViewBase):
         name = self._name(path)
         if not name and self._has_buckets:
             return _directory(name)
-        return _as_dict(name, quick_info(*self._resolve(name)))
+        fs, url = self._resolve(name)
+        # Libraries begin with their top directory, and a name with no suffix is most likely that.
+        with expecting_directory(url if "." not in _paths.split(url)[1] else None):
+            return _as_dict(name, quick_info(fs, url))
 
     def exists(self, path: Any, **options: Any) -> bool:
         return self._type_of(path) is not None

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import errno
-from collections.abc import Iterator
 
 from tfenv.cache import ExpiringLRUCache
 from tfenv.clock import SYSTEM_CLOCK
@@ -17,18 +15,6 @@ from tfenv.fs._objects.store import Condition, Expect, Object, Store
 _HEADS_AT_ONCE = 16
 _REMEMBERED_SECONDS = 60
 _REMEMBERED_NAMES = 4096
-
-checked_path = contextvars.ContextVar[str | None]("checked_path", default=None)
-
-
-@contextlib.contextmanager
-def already_checked(path: str | None) -> Iterator[None]:
-    """Vouch, for the writes in this block, that `path` is no directory and lies below no file."""
-    token = checked_path.set(path)
-    try:
-        yield
-    finally:
-        checked_path.reset(token)
 
 
 class ConflictChecks:

@@ -141,6 +141,20 @@ def find(store: Store, name: str, *, as_directory: bool) -> Object:
     return found
 
 
+def find_either(store: Store, name: str) -> Object:
+    """Do as `find` does, but ask for the directory while the object is still being asked for."""
+    below = store.start_listing(prefix_of(name), recursive=False, limit=1)
+    try:
+        with contextlib.suppress(PermissionDeniedError):
+            if found := object_at(store, name):
+                return found
+        if below.result() or is_root(store, name):
+            return marker(name + "/")
+    finally:
+        below.cancel()
+    raise from_errno(errno.ENOENT)
+
+
 def instead_of_directory(store: Store, name: str) -> Object:
     """For a prefix with nothing below it, return its own kind of marker or raise what fits."""
     with contextlib.suppress(PermissionDeniedError):

@@ -21,7 +21,7 @@ from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, FileSystem, Progress
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._local.copying import copy_to_free_name
-from tfenv.fs._objects.checks import already_checked
+from tfenv.fs._objects.hints import already_checked
 from tfenv.fs._ops import copies, trees
 from tfenv.fs._ops.batches import Batch, NewBatch
 from tfenv.fs._retrier import TRANSIENT
