@@ -201,6 +201,18 @@ def test_requests(moto_endpoint):
         assert len(fs.cat(fs.find(top))) == 40 and proxy.most_at_once > 8
 
 
+@on("s3", "seaweed", "gcs", "azure")
+def test_a_large_listed_file_is_read_in_its_listed_version(place):
+    fs, top = view(place)
+    fs.pipe(f"{top}/f", large := bytes(range(256)) * 10_000)
+    fs.find(top)
+    with fs.open(f"{top}/f") as file:
+        file.seek(-300, io.SEEK_END)
+        assert file.read() == large[-300:]
+    fs.pipe(f"{top}/f", b"new")
+    assert fs.open(f"{top}/f").read() == b"new"
+
+
 def test_isfile_trusts_a_listing_briefly_and_not_past_a_change_of_ours(moto_endpoint):
     clock = FakeEnv().clock
     env = Env(clock=clock, storage_options={"s3": s3_options(moto_endpoint)})

@@ -13,50 +13,17 @@ from fsspec.caching import BaseCache
 from fsspec.compression import compr
 from fsspec.spec import AbstractBufferedFile
 
-from tfenv.errors import AbortedError, redact
+from tfenv.errors import redact
 from tfenv.fs._files.finalizers import report_lost_work
 from tfenv.fs._files.read_streams import binary_reader
-from tfenv.fs._interface import FileSystem, Reader
-from tfenv.fs._ops import copies
+from tfenv.fs._interface import Reader
 
 if TYPE_CHECKING:
     from tfenv.fs._files.write_streams import BinaryWriter
 
 _LEAVING_WITH_AN_EXCEPTION = dis.opmap["WITH_EXCEPT_START"]
-# Reading this much takes about as long as one more request would.
-_LARGEST_FILE_READ_WHOLE = 2 << 20
 # A read of this size is worth a request of its own, and would only be copied by a buffer.
 _LEAST_UNBUFFERED_BYTES = 8 << 20
-
-
-class ListedReader:
-    """A `Reader` of a file whose size a listing gave. It sends nothing until it is read."""
-
-    def __init__(self, fs: FileSystem, path: str, size: int) -> None:
-        self._fs, self._path, self._size = fs, path, size
-        self._content: bytes | None = None
-        self._reader: Reader | None = None
-
-    def read(self, offset: int, n: int) -> bytes:
-        if self._size <= _LARGEST_FILE_READ_WHOLE:
-            if self._content is None:
-                self._content = copies.read_file(self._fs, self._path)
-            self._check_size(len(self._content))
-            return self._content[offset : offset + n]
-        self._reader = self._reader or self._fs.open_read(self._path)
-        self._check_size(self._reader.size())
-        return self._reader.read(offset, n)
-
-    def _check_size(self, size: int) -> None:
-        if size != self._size:
-            raise AbortedError("The file has changed since it was listed", filename=self._path)
-
-    def size(self) -> int:
-        return self._size
-
-    def close(self) -> None:
-        if self._reader:
-            self._reader.close()
 
 
 class ViewReader(AbstractBufferedFile):  # type: ignore[misc]

@@ -7,16 +7,23 @@ them side by side. So a request for each check or opening would make a scan seve
 from __future__ import annotations
 
 from tfenv.clock import NANOS_PER_SECOND, Clock
+from tfenv.errors import AbortedError
+from tfenv.fs._interface import FileSystem, Reader
+from tfenv.fs._objects.hints import ListedObjects, listed_objects
 from tfenv.fs._objects.lister import watch_changes
+from tfenv.fs._ops import copies
 
 _TRUSTED_NANOS = 10 * NANOS_PER_SECOND
+# Reading this much takes about as long as one more request would.
+_LARGEST_FILE_READ_WHOLE = 2 << 20
 
 
 class LastFind:
-    """The sizes of the files below `top`, a store's name, until they are old or it is changed."""
+    """The files below `top`, a store's name, until they are old or it is changed."""
 
     def __init__(self, top: str, clock: Clock) -> None:
         self.sizes: dict[str, int] = {}
+        self.objects: ListedObjects = {}
         self._top = top + "/"
         self._clock = clock
         self._trusted_until = clock.monotonic_nanos() + _TRUSTED_NANOS
@@ -36,3 +43,35 @@ class LastFind:
             self._opened.add(name)
             self._trusted_until = now + _TRUSTED_NANOS
         return size
+
+
+def open_reader(fs: FileSystem, path: str, name: str, found: LastFind | None) -> Reader:
+    """Open a file, which the view calls `name`, with no request if it has just been listed."""
+    size = found.size_of(name, is_opening=True) if found else None
+    if not (found and size):  # An empty file is never read, so a change to it would go unnoticed.
+        return fs.open_read(path)
+    if size <= _LARGEST_FILE_READ_WHOLE:
+        return _SmallFile(fs, path, size)
+    with listed_objects(found.objects):
+        return fs.open_read(path)
+
+
+class _SmallFile:
+    """A `Reader` that fetches all of its file at the first read."""
+
+    def __init__(self, fs: FileSystem, path: str, size: int) -> None:
+        self._fs, self._path, self._size = fs, path, size
+        self._content: bytes | None = None
+
+    def read(self, offset: int, n: int) -> bytes:
+        if self._content is None:
+            self._content = copies.read_file(self._fs, self._path)
+        if len(self._content) != self._size:
+            raise AbortedError("The file has changed since it was listed", filename=self._path)
+        return self._content[offset : offset + n]
+
+    def size(self) -> int:
+        return self._size
+
+    def close(self) -> None:
+        self._content = None

@@ -20,7 +20,7 @@ from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT
 from tfenv.fs._objects import ObjectFileSystem
-from tfenv.fs._objects.hints import expecting_directory
+from tfenv.fs._objects.hints import expecting_directory, listed_objects
 from tfenv.fs._objects.names import ancestors, tidied_name
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.listings import paged_tree
@@ -78,11 +78,9 @@ class Listing(ViewBase):
         return self._type_of(path) == "directory"
 
     def isfile(self, path: Any) -> bool:
-        return self._listed_size(path) is not None or self._type_of(path) == "file"
-
-    def _listed_size(self, path: Any, *, is_opening: bool = False) -> int | None:
         found = self._last_find
-        return None if found is None else found.size_of(self._name(path), is_opening=is_opening)
+        is_listed = found is not None and found.size_of(self._name(path)) is not None
+        return is_listed or self._type_of(path) == "file"
 
     def _type_of(self, path: Any) -> str | None:
         try:
@@ -169,7 +167,8 @@ class Listing(ViewBase):
         if isinstance(backend := backend_of(fs), ObjectFileSystem) and backend.store.is_remote:
             memory = LastFind(tidied_name(backend.store, url), self._env.clock)
         try:
-            paged = self._find_by_pages(top) if maxdepth is None else None
+            with listed_objects(memory.objects if memory else None):
+                paged = self._find_by_pages(top) if maxdepth is None else None
             found = self._find_by_level(top, maxdepth) if paged is None else paged
             found.append(_directory(top))
         except NotFoundError:

@@ -12,7 +12,8 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.core import get_compression
 from fsspec.utils import isfilelike
 
-from tfenv._view.files import CompressingWriter, ListedReader, ViewReader, ViewWriter
+from tfenv._view.files import CompressingWriter, ViewReader, ViewWriter
+from tfenv._view.last_find import open_reader
 from tfenv._view.listing import Listing
 from tfenv.errors import AlreadyExistsError, NotFoundError, from_errno
 from tfenv.fs import _paths
@@ -77,9 +78,7 @@ class SingleFiles(Listing):
     ) -> IO[bytes]:
         name, (fs, url) = self._name(path), self._resolve(path)
         if "r" in mode and "+" not in mode:
-            size = self._listed_size(name, is_opening=True)
-            # An empty file would never be read, and so a change to it would never be noticed.
-            reader = fs.open_read(url) if not size else ListedReader(fs, url, size)
+            reader = open_reader(fs, url, name, self._last_find)
             caching = {"cache_type": cache_type or "none", "cache_options": cache_options}
             file = ViewReader(self, name, reader, url, block_size=block_size, **caching)
             return cast("IO[bytes]", file)

@@ -21,7 +21,7 @@ from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress
 from tfenv.fs._objects import deletions, listings, names, renames
 from tfenv.fs._objects.checks import ConflictChecks
 from tfenv.fs._objects.files import ObjectReader, ObjectWriter
-from tfenv.fs._objects.hints import already_checked, expecting_directory
+from tfenv.fs._objects.hints import already_checked, expecting_directory, listed_objects
 from tfenv.fs._objects.lister import Lister, note_change
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Store
 from tfenv.fs._ops.copies import ignore_progress
@@ -54,6 +54,8 @@ class ObjectFileSystem(FileSystem):
         store, as_directory = self._store, path.endswith("/")
         with naming(path):
             name = names.name_of(store, path)
+            if listed := (listed_objects.get() or {}).get((store, name)):
+                return ObjectReader(store, listed, path, b"")
             if not as_directory and not names.is_root(store, name):
                 with contextlib.suppress(NotFoundError):
                     found, first = store.open(name)
@@ -190,7 +192,7 @@ class ObjectFileSystem(FileSystem):
 
     def _find(self, path: str) -> Object:
         name = names.name_of(self._store, path)
-        if expecting_directory.holds_for(path) and not path.endswith("/"):
+        if expecting_directory.get() == path and not path.endswith("/"):
             return names.find_either(self._store, name)
         return names.find(self._store, name, as_directory=path.endswith("/"))
 
@@ -207,7 +209,7 @@ class ObjectFileSystem(FileSystem):
         if path.endswith("/"):
             raise from_errno(errno.EISDIR)
         note_change(name)
-        if if_version is None and mode == "w" and already_checked.holds_for(path):
+        if if_version is None and mode == "w" and already_checked.get() == path:
             self._checks.forget(name)
             return name, Expect.ANYTHING
         if if_version is None:

@@ -11,6 +11,7 @@ from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import DirEntry
 from tfenv.fs._log import logger
 from tfenv.fs._objects import names
+from tfenv.fs._objects.hints import listed_objects
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Object, Store
 
 
@@ -84,6 +85,8 @@ def tree_page(store: Store, top: str, after: object) -> tuple[list[FileInfo], ob
         raise
     if after is None and page.token is None and not page.objects:
         children(store, name, limit=1)
+    if (listed := listed_objects.get()) is not None:
+        listed.update({(store, found.name): found for found in page.objects})
     scheme, rest = _paths.split_scheme(top)
     shown = top if name.endswith("/") else scheme + names.prefix_of(rest.rstrip("/"))
     # Below a top that had to be tidied, an untidy key would be taken for another.
