@@ -2,6 +2,7 @@
 
 import errno
 
+import dask
 import duckdb
 import numpy
 import pandas
@@ -173,6 +174,15 @@ def test_a_refusal_by_s3_reaches_the_library(library, moto_endpoint):
         proxy.on("^PUT", 403, times=1000)
         with use_env(env, fsspec=True), failing(library, "403|Forbidden|denied"):
             library.save(env, f"s3://bucket/{unique_name()}")
+
+
+@on("fake-s3", "s3")
+def test_dask(place):
+    frames, (env, root) = pytest.importorskip("dask.dataframe"), place
+    with use_env(env, fsspec=True), dask.config.set(scheduler="threads"):
+        FRAME.to_csv(f"{root}/rain.csv", index=False)
+        frames.read_csv(f"{root}/*.csv").to_parquet(f"{root}/set", filesystem=view(*place))
+        assert frames.read_parquet(f"{root}/set", filesystem=view(*place)).mm.sum().compute() == 2.5
 
 
 class Unprintable:

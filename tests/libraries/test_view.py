@@ -1,9 +1,12 @@
 """`Env.as_fsspec`: what it promises beyond fsspec's conformance suite."""
 
 import errno
+import gc
 import gzip
 import io
 import pickle
+import subprocess
+import sys
 import zipfile
 
 import fsspec
@@ -34,7 +37,7 @@ def test_the_usual_calls(place):
         file.write(b"end")
     assert gzip.decompress(env.read_file(f"{root}/c.gz")) == b"zipped"
     assert fs.ls(top, detail=False) == [f"{top}/c.gz", f"{top}/d"]
-    assert [(each["name"], each["type"], each["size"]) for each in fs.ls(f"{root}/d/")] == [
+    assert [(each["name"], each["type"], each["size"]) for each in fs.listdir(f"{root}/d/")] == [
         (f"{top}/d/b é#?.txt", "file", 2),
         (f"{top}/d/e", "directory", 0),
     ]
@@ -194,7 +197,7 @@ def test_requests(moto_endpoint):
             return len(proxy.requests)
 
         fs.pipe(f"{top}/0/0", bytes(100_000))
-        assert count(fs.ls, f"{top}/0") == count(fs.du, top) == count(fs.find, top) == 1
+        assert count(fs.listdir, f"{top}/0") == count(fs.du, top) == count(fs.find, top) == 1
         assert count(fs.isfile, f"{top}/0/0") == count(fs.makedirs, f"{top}/x", exist_ok=True) == 0
         assert count(lambda: fs.open(f"{top}/0/0").read()) == 1
         proxy.delay = 0.05
@@ -252,7 +255,7 @@ def test_a_listing_shows_the_sizes_that_a_wrapper_does(fake_env, wrappers):
     fake_env.write_file("s3://b/f", b"123")
     wrap(fake_env, "s3", *wrappers)
     fs = fake_env.as_fsspec("s3")
-    assert fs.ls("b")[0]["size"] == fs.du("b") == fs.size("b/f") == 6
+    assert fs.listdir("b")[0]["size"] == fs.du("b") == fs.size("b/f") == 6
 
 
 def test_it_pickles_with_its_open_files_if_the_env_does(moto_endpoint):
@@ -263,8 +266,46 @@ def test_it_pickles_with_its_open_files_if_the_env_does(moto_endpoint):
     assert copy == fs and copy.info(path)["content_type"] == "text/csv"
     assert reopened.read() == b"ata"
     assert fs != Env().as_fsspec("s3")
-    with pytest.raises(TypeError, match="FakeEnv"):
-        pickle.dumps(FakeEnv().as_fsspec())
+
+
+def test_a_fakes_view_is_unpickled_only_in_its_own_process(fake_env):
+    pickled = pickle.dumps(fake_env.as_fsspec())
+    pickle.loads(pickled).pipe("/tmp/f", b"data")
+    assert fake_env.read_file("/tmp/f") == b"data"
+    command = [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)"]
+    assert (
+        b"only in the process" in subprocess.run(command, input=pickled, capture_output=True).stderr
+    )
+
+
+@on("fake-s3", "s3")
+def test_habits_from_s3fs(place, caplog):
+    fs, top = view(place)
+    fs.pipe({f"{top}/v1": b"one", f"{top}/v2": b"two", f"{top}/d/x": b"", f"{top}/w": b""})
+    assert fs.ls(top) == [f"{top}/{name}" for name in ("d", "v1", "v2", "w")]
+    assert fs.find(top, prefix="v") == [f"{top}/v1", f"{top}/v2"]
+    info = fs.info(f"{top}/v1")
+    assert (info["Size"], info["ETag"], info["LastModified"]) == (
+        3,
+        f'"{info["version"]}"',
+        fs.modified(f"{top}/v1"),
+    )
+    fs.mv([f"{top}/v2", f"{top}/v1"], [f"{top}/v3", f"{top}/v2"])
+    assert tree(*place) == {"v2": b"one", "v3": b"two", "d/x": b"", "w": b""}
+    fs.rm(f"{top}/missing")
+    fs.rm(f"{top}/*")
+    assert tree(*place) == {"d/x": b""}
+    with pytest.raises(errors.UnimplementedError):
+        fs.open(f"{top}/d/x", version_id="1")
+    fs.pipe(f"{top}/w", b"", **{(option := unique_name()): "value"})
+    assert option in caplog.text
+
+
+def test_a_dropped_text_writer_publishes_nothing(fake_env):
+    with pytest.warns(ResourceWarning, match="discarded"):
+        fake_env.as_fsspec("s3").open("b/f", "w").write("half")
+        gc.collect()
+    assert not fake_env.file_exists("s3://b/f")
 
 
 def test_a_url_keeps_its_server_and_must_have_the_views_scheme(fake_env):

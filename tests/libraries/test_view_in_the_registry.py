@@ -1,9 +1,11 @@
 """`use_env(fsspec=True)` and the ini option `tfenv_fsspec`."""
 
+import asyncio
 import subprocess
 import sys
 
 import fsspec
+import fsspec.generic
 import pytest
 
 from tests.support.places import tree
@@ -68,11 +70,28 @@ def test_a_view_parses_a_url_as_the_class_that_it_stands_in_for(url):
 
 @pytest.mark.parametrize("chain", ["simplecache", "filecache", "blockcache"])
 def test_chained_urls(chain, tmp_path):
-    with use_env(FakeEnv(), fsspec=True) as env:
-        env.write_file("s3://b/k", b"data")
-        options = {chain: {"cache_storage": str(tmp_path)}, "skip_instance_cache": True}
-        with fsspec.open(f"{chain}::s3://b/k", **options) as file:
-            assert file.read() == b"data"
+    for name in ("first", "second"):  # fsspec would keep the first wrapper, with its Env.
+        with use_env(FakeEnv(), fsspec=True) as env:
+            env.write_file(f"s3://b/{name}", b"data")
+            options = {chain: {"cache_storage": str(tmp_path)}}
+            with fsspec.open(f"{chain}::s3://b/{name}", **options) as file:
+                assert file.read() == b"data"
+
+
+def test_a_transaction_holds_back_what_is_opened_by_url():
+    with use_env(FakeEnv(), fsspec=True) as env, fsspec.filesystem("s3").transaction:
+        write("s3://b/k")
+        assert not env.file_exists("s3://b/k")
+    assert env.read_file("s3://b/k") == b"data"
+
+
+def test_awaitable_forms_and_a_clear_error_on_fsspecs_own_loop():
+    with use_env(FakeEnv(), fsspec=True):
+        write("s3://b/d/k")
+        fs = fsspec.filesystem("s3", asynchronous=True)
+        assert asyncio.run(fs._cat_file("b/d/k", start=1)) == b"ata"
+        with pytest.raises(OSError, match="copy_tree"):
+            fsspec.generic.rsync("s3://b/d", "s3://b/e")
 
 
 def test_a_real_env_keeps_its_own_options_and_says_so(moto_endpoint, caplog):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import threading
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import fsspec
+import fsspec.asyn
 
 from tfenv._view.spellings import Spelling
 from tfenv.env import Env
-from tfenv.errors import InvalidArgumentError
+from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._local import LocalFileSystem
+from tfenv.fs._log import logger
 from tfenv.fs._ops.batches import map_side_by_side
 from tfenv.fs._paths import scheme_of, to_text
 
@@ -59,7 +63,7 @@ class ViewBase(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return hash(self._fs_token)
 
     def __repr__(self) -> str:
-        return f"<fsspec view of {self.protocol[0]}:// in a {type(self._env).__name__}>"
+        return f"<fsspec view of {self.protocol[0]}:// in {type(self._env).__name__}>"
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -82,6 +86,12 @@ class ViewBase(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return self._spelling.name(text)
 
     def _url(self, path: Any) -> str:
+        # This thread sends the Env's requests, so it cannot wait for one. The fake refuses too.
+        if threading.current_thread() is fsspec.asyn.iothread[0]:
+            raise FailedPreconditionError(
+                "An Env cannot be called on fsspec's event loop, as fsspec.generic does;"
+                " for rsync, use copy_tree(update=True)"
+            )
         return self._spelling.url(self._name(path))
 
     def _resolve(self, path: Any) -> tuple[FileSystem, str]:
@@ -91,8 +101,22 @@ class ViewBase(fsspec.AbstractFileSystem):  # type: ignore[misc]
         url = self._url(name)
         return url if scheme_of(url) else f"file://{url}"
 
+    def _warn_of_ignored(self, options: Iterable[str]) -> None:
+        if names := ", ".join(sorted(options)):
+            _warn_once(self.protocol[0], names)
+
     def _side_by_side(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return map_side_by_side(work, items, self._env._new_batch)
+
+
+@functools.cache
+def _warn_once(scheme: str, names: str) -> None:
+    logger.warning(
+        "%s:// goes through an Env, which ignores the options %s that were given to fsspec;"
+        " set what you need in the Env's storage_options",
+        scheme,
+        names,
+    )
 
 
 def is_one_path(path: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import posixpath
 from collections.abc import Callable
@@ -150,9 +151,15 @@ class BulkCalls(SingleFiles):
             transfer(*pairs[0], callback=DEFAULT_CALLBACK)
         pairs = [(src, dst) for src, dst in pairs if dst not in implied]
         callback.set_size(len(pairs))
-        with self._env._new_batch(min(len(pairs), _TRANSFERS_AT_ONCE)) as batch:
+        with self._env._new_batch(self._threads_for(pairs)) as batch:
             for pair in pairs:
                 batch.start(functools.partial(run, *pair), lambda _: callback.relative_update(1))
+
+    def _threads_for(self, pairs: _Pairs) -> int:
+        """Keep the given order if a name is used twice, as when files are rotated."""
+        spelled = (_paths.to_text(path) for pair in pairs for path in pair)
+        names = {self._spelling.bare(path) for path in spelled}
+        return min(len(pairs), _TRANSFERS_AT_ONCE) if len(names) == 2 * len(pairs) else 1
 
     def mv(
         self,
@@ -175,7 +182,10 @@ class BulkCalls(SingleFiles):
             raise FailedPreconditionError("Moving a directory into another needs recursive=True")
         is_tree = self._side_by_side(self._is_real_directory, [src for src, _ in pairs])
         directories = [pair for pair, flag in zip(pairs, is_tree, strict=True) if flag]
-        self._side_by_side(self._rename, sorted(set(pairs) - set(directories)))
+        files = [pair for pair, flag in zip(pairs, is_tree, strict=True) if not flag]
+        with self._env._new_batch(self._threads_for(files)) as batch:
+            for pair in files:
+                batch.start(functools.partial(self._rename, pair), lambda _: None)
         for src, dst in sorted(directories, reverse=True):
             self._env.recursively_create_dir(self._url(dst))
             self._remove_if_empty(src)
@@ -189,7 +199,7 @@ class BulkCalls(SingleFiles):
         with_parents(fs, dst, lambda: self._env.rename_file(src, dst), needs=(fs, src))
 
     def _remove_if_empty(self, path: str) -> None:
-        with contextlib.suppress(NotFoundError, FailedPreconditionError):
+        with contextlib.suppress(NotFoundError, FailedPreconditionError, InvalidArgumentError):
             self.rmdir(path)
 
     def rm(
@@ -209,16 +219,23 @@ class BulkCalls(SingleFiles):
             for name in names:
                 self._env.delete_recursively(self._url(name), missing_ok=missing_ok)
             return
-        directories = []
         if recursive:
             for fs, url in map(self._resolve, names):
                 trees.refuse_root(fs, url)
             links = {name for name in names if not self._is_real_directory(name)}
             below = self.expand_path(given, True, maxdepth)
-            below = [name for name in below if links.isdisjoint(ancestors(name))]
-            directories = [name for name in below if self._is_real_directory(name)]
-            names = sorted(set(below) - set(directories))
-        delete = functools.partial(self._env.delete_file, missing_ok=missing_ok)
-        self._side_by_side(delete, [self._url(name) for name in names])
-        for name in reversed(directories):
+            names, missing_ok = [name for name in below if links.isdisjoint(ancestors(name))], True
+
+        def is_left(name: str) -> bool:
+            try:
+                self._env.delete_file(
+                    self._url(name), missing_ok=missing_ok or self._ignores_missing
+                )
+            except IsADirectoryError:
+                if not missing_ok:
+                    raise
+                return True
+            return False
+
+        for name in reversed([*itertools.compress(names, self._side_by_side(is_left, names))]):
             self._remove_if_empty(name)

@@ -140,3 +140,8 @@ class CompressingWriter(io.BufferedIOBase):
 
     def __del__(self) -> None:
         """`io` would close here, and so publish a file that was never finished."""
+
+
+class ViewTextWriter(io.TextIOWrapper):
+    def __del__(self) -> None:
+        """`io` would close here, and so publish a file that was never finished."""

@@ -39,6 +39,11 @@ def _as_dict(name: str, info: FileInfo, *, is_link: bool = False) -> Info:
     if info.mtime_nsec is not None:
         found["mtime"] = info.mtime_nsec / NANOS_PER_SECOND
     known = {"version": info.version, "content_type": info.content_type, "metadata": info.metadata}
+    if _paths.scheme_of(info.path) in ("s3", "s3a") and not info.is_directory:
+        # Code that was written for s3fs looks these up by S3's own names.
+        modified = datetime.fromtimestamp(found.get("mtime", 0), UTC)
+        found |= {"Key": name, "Size": info.length, "LastModified": modified}
+        found |= {"ETag": f'"{info.version}"', "ContentType": info.content_type}
     return found | {key: value for key, value in known.items() if value}
 
 
@@ -104,8 +109,8 @@ class Listing(ViewBase):
     def sizes(self, paths: list[Any]) -> list[int]:
         return self._side_by_side(self.size, paths)
 
-    def ls(self, path: Any, detail: bool = True, **options: Any) -> list[Any]:
-        name = self._name(path)
+    def ls(self, path: Any, detail: bool | None = None, **options: Any) -> list[Any]:
+        name, detail = self._name(path), self._spelling.lists_details if detail is None else detail
         try:
             if not detail:
                 return [_paths.join(name, each) for each in self._env.get_children(self._url(name))]
@@ -133,7 +138,7 @@ class Listing(ViewBase):
         _check_depth(maxdepth)
         name = self._name(path)
         try:
-            listing = self.ls(name)
+            listing = self.ls(name, detail=True)
         except OpError as error:
             if callable(on_error):
                 on_error(error)
@@ -159,6 +164,7 @@ class Listing(ViewBase):
         maxdepth: int | None = None,
         withdirs: bool = False,
         detail: bool = False,
+        prefix: str = "",
         **options: Any,
     ) -> Any:
         _check_depth(maxdepth)
@@ -177,6 +183,8 @@ class Listing(ViewBase):
             found = [self.info(top)] if self.exists(top) else []
         # A store may have a file and a directory of one name, and then the file is shown.
         found.sort(key=lambda info: (info["name"], info["type"] == "file"))
+        if prefix:
+            found = [info for info in found if info["name"].startswith(_paths.join(top, prefix))]
         wanted = {info["name"]: info for info in found if withdirs or info["type"] == "file"}
         if memory:
             memory.sizes = {info["name"]: info["size"] for info in found if info["type"] == "file"}

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import importlib
+import os
 import threading
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
+
+import fsspec
 
 from tfenv._view.bulk import BulkCalls
 from tfenv._view.spellings import SPELLINGS, Spelling
 from tfenv.env import Env
+from tfenv.errors import FailedPreconditionError, UnimplementedError
 from tfenv.fs._backends import RealBackends
 from tfenv.fs._interface import FileSystem
-from tfenv.fs._log import logger
 from tfenv.fs._schemes import family_of, row_of
 
 # These options say how a caller will use a filesystem, and not where or as whom it connects.
 _HARMLESS_OPTIONS = frozenset(
     {"asynchronous", "loop", "auto_mkdir", "use_listings_cache", "listings_expiry_time"}
 )
+_AWAITABLE = (
+    *("info", "exists", "isdir", "isfile", "size", "sizes", "du", "ls", "find", "glob"),
+    *("cat", "cat_file", "cat_ranges", "pipe", "pipe_file", "get", "get_file", "put", "put_file"),
+    *("copy", "cp_file", "rm", "rm_file", "mkdir", "makedirs", "expand_path"),
+)
+_pickled_fakes = weakref.WeakValueDictionary[str, Env]()
 
 
 class EnvFileSystem(BulkCalls):
@@ -28,12 +39,15 @@ class EnvFileSystem(BulkCalls):
 
     def __init__(self, *, tfenv_env: Env | None = None, **options: Any) -> None:
         super().__init__(tfenv_env=tfenv_env, **options)
+        if options.get("asynchronous"):  # zarr, for one, asks for the awaitable forms.
+            self.async_impl = self.asynchronous = True
+            for name in _AWAITABLE:
+                setattr(self, f"_{name}", functools.partial(asyncio.to_thread, getattr(self, name)))
         backends = self._env._files._backends
         if isinstance(backends, RealBackends):
             own = backends._options.get(family_of(self.protocol[0]), {})
             ignored = options.keys() - _HARMLESS_OPTIONS - self._address.keys()
-            if names := tuple(sorted(name for name in ignored if own.get(name) != options[name])):
-                _warn_of_ignored(self.protocol[0], names)
+            self._warn_of_ignored(name for name in ignored if own.get(name) != options[name])
 
     def _backend_for(self, scheme: str) -> FileSystem | None:
         """Return what this view shows, if registering it for `scheme` means just that."""
@@ -41,17 +55,15 @@ class EnvFileSystem(BulkCalls):
         return self._env.get_file_system(self.protocol[0]) if is_same else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self._env, self.protocol[0], self._address, self._token)
+        rest = self.protocol[0], self._address, self._token
+        if isinstance(self._env._files._backends, RealBackends):
+            return _restored, (self._env, *rest)
+        # dask pickles its arguments to name its tasks, even if they never leave the process.
+        _pickled_fakes[self._token] = self._env
+        return _restored_fake, (os.getpid(), *rest)
 
-
-@functools.cache
-def _warn_of_ignored(scheme: str, names: tuple[str, ...]) -> None:
-    logger.warning(
-        "%s:// goes through an Env, which ignores the options %s that a library was given;"
-        " put them in the Env's storage_options",
-        scheme,
-        ", ".join(names),
-    )
+    def to_dict(self, **options: Any) -> NoReturn:
+        raise UnimplementedError("An Env cannot be written as JSON; pickle its view instead")
 
 
 @functools.cache
@@ -78,6 +90,12 @@ def _restored(env: Env, scheme: str, address: dict[str, Any], token: str) -> Env
     return view
 
 
+def _restored_fake(pid: int, scheme: str, address: dict[str, Any], token: str) -> EnvFileSystem:
+    if pid != os.getpid() or (env := _pickled_fakes.get(token)) is None:
+        raise FailedPreconditionError("The view of a FakeEnv works only in the process that has it")
+    return _restored(env, scheme, address, token)
+
+
 # fsspec can add to its registry but not remove, and its package hides the module of that name.
 _classes: dict[str, type] = importlib.import_module("fsspec.registry")._registry
 _lock = threading.Lock()
@@ -88,7 +106,7 @@ _stacks: dict[str, list[type | None]] = {}
 @contextlib.contextmanager
 def in_fsspec_registry(env: Env) -> Iterator[None]:
     views = {
-        scheme: type(EnvFileSystem.__name__, (_class_for(scheme),), {"_env": env})
+        scheme: type(EnvFileSystem.__name__, (_class_for(scheme),), {"_env": env, "cachable": True})
         for scheme in env.registered_schemes()
         if scheme != "file"
     }
@@ -96,6 +114,7 @@ def in_fsspec_registry(env: Env) -> Iterator[None]:
         for scheme, view in views.items():
             _stacks.setdefault(scheme, [_classes.get(scheme)]).append(view)
             _classes[scheme] = view
+        _forget_chained_filesystems()
     try:
         yield
     finally:
@@ -108,3 +127,14 @@ def in_fsspec_registry(env: Env) -> Iterator[None]:
                     _classes[scheme] = stack[-1]
                 if len(stack) == 1:
                     del _stacks[scheme]
+            _forget_chained_filesystems()
+
+
+def _forget_chained_filesystems() -> None:
+    """Drop fsspec's cached wrappers, such as `simplecache::s3`, which hold what a scheme was."""
+    kinds = [fsspec.AbstractFileSystem]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        for token, fs in list(kind._cache.items()):
+            if not {"target_protocol", "remote_protocol", "fo"}.isdisjoint(fs.storage_options):
+                kind._cache.pop(token, None)

@@ -12,10 +12,10 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.core import get_compression
 from fsspec.utils import isfilelike
 
-from tfenv._view.files import CompressingWriter, ViewReader, ViewWriter
+from tfenv._view.files import CompressingWriter, ViewReader, ViewTextWriter, ViewWriter
 from tfenv._view.last_find import open_reader
 from tfenv._view.listing import Listing
-from tfenv.errors import AlreadyExistsError, NotFoundError, from_errno
+from tfenv.errors import AlreadyExistsError, NotFoundError, UnimplementedError, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._local import LocalFileSystem
@@ -26,6 +26,12 @@ T = TypeVar("T")
 
 # fsspec's `get` and `put` have their other end here, whatever the Env's own disk is.
 _DISK = LocalFileSystem()
+_TEXT_OPTIONS = ("encoding", "errors", "newline")
+# Each of these is either heeded, or only tunes how another filesystem would move the same bytes.
+_KNOWN_OPTIONS = frozenset(
+    {"content_type", "ContentType", "metadata", "Metadata", "autocommit", "cache_type"}
+    | {"size", "block_size", "chunksize", "batch_size", "max_concurrency", "fill_cache"}
+)
 
 
 def with_parents(
@@ -62,9 +68,20 @@ class SingleFiles(Listing):
         **options: Any,
     ) -> Any:
         compression = get_compression(self._name(path), compression)
-        if compression is None or "r" in mode or "b" not in mode:
-            return super().open(path, mode, block_size, cache_options, compression, **options)
-        return CompressingWriter(super().open(path, mode, block_size, **options), compression)
+        if options.get("version_id"):
+            raise UnimplementedError("Only an object's current version can be opened")
+        text = {name: options.pop(name) for name in _TEXT_OPTIONS if name in options}
+        self._warn_of_unknown(options)
+        if "r" in mode and "+" not in mode:
+            return super().open(
+                path, mode, block_size, cache_options, compression, **options, **text
+            )
+        file: Any = super().open(path, mode.replace("t", "").replace("b", "") + "b", **options)
+        file = CompressingWriter(file, compression) if compression else file
+        return file if "b" in mode else ViewTextWriter(file, **text, write_through=True)
+
+    def _warn_of_unknown(self, options: dict[str, Any]) -> None:
+        self._warn_of_ignored(name for name in options.keys() - _KNOWN_OPTIONS if options[name])
 
     def _open(
         self,
@@ -94,6 +111,8 @@ class SingleFiles(Listing):
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **options: Any
     ) -> bytes:
+        if options.get("version_id"):
+            raise UnimplementedError("Only an object's current version can be read")
         if not start and end is None:
             return self._env.read_file(self._url(path))
         with self._env.new_random_access_file(self._url(path)) as file:
@@ -105,12 +124,13 @@ class SingleFiles(Listing):
             with self.open(path, "xb" if mode == "create" else "wb", **options) as file:
                 file.write(value)
             return
+        self._warn_of_unknown(options)
         fs, url = self._resolve(path)
         write_mode = mode_with("x" if mode == "create" else "w", **_attributes(options))
         with_parents(fs, url, lambda: copies.write_file(fs, url, value, write_mode, atomic=False))
 
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
-        self._copy(self._resolve(path1), self._resolve(path2), DEFAULT_CALLBACK)
+        self._copy_one(self._resolve(path1), self._resolve(path2), DEFAULT_CALLBACK)
 
     def get_file(
         self,
@@ -123,7 +143,7 @@ class SingleFiles(Listing):
         if outfile is not None or isfilelike(lpath):
             super().get_file(rpath, lpath, callback=callback, outfile=outfile)
         else:
-            self._copy(self._resolve(rpath), (_DISK, os.fsdecode(lpath)), callback)
+            self._copy_one(self._resolve(rpath), (_DISK, os.fsdecode(lpath)), callback)
 
     def put_file(
         self,
@@ -133,9 +153,10 @@ class SingleFiles(Listing):
         mode: str = "overwrite",
         **options: Any,
     ) -> None:
+        self._warn_of_unknown(options)
         lpath, (fs, url) = os.fsdecode(lpath), self._resolve(rpath)
         if os.path.isdir(lpath) or not (self._intrans or any(_attributes(options).values())):
-            self._copy((_DISK, lpath), (fs, url), callback, overwrite=mode != "create")
+            self._copy_one((_DISK, lpath), (fs, url), callback, overwrite=mode != "create")
             return
         with (
             contextlib.closing(_DISK.open_read(lpath)) as reader,
@@ -144,7 +165,7 @@ class SingleFiles(Listing):
             callback.set_size(reader.size())
             copies.pump(reader, file, lambda done, total: callback.absolute_update(done))
 
-    def _copy(
+    def _copy_one(
         self,
         src: tuple[FileSystem, str],
         dst: tuple[FileSystem, str],
@@ -167,7 +188,12 @@ class SingleFiles(Listing):
             trees.create_dirs(*dst)
 
     def rm_file(self, path: Any) -> None:
-        self._env.delete_file(self._url(path))
+        self._env.delete_file(self._url(path), missing_ok=self._ignores_missing)
+
+    @property
+    def _ignores_missing(self) -> bool:
+        """Whether deleting a missing file is no error, which code for s3fs counts on."""
+        return "s3" in self.protocol
 
     def rmdir(self, path: Any) -> None:
         self._env.delete_dir(self._url(path))

@@ -21,6 +21,7 @@ class Spelling:
 
     root_marker = ""
     address_options: tuple[str, ...] = ()
+    lists_details = False  # This is the default of `ls`, on which fsspec's classes differ.
 
     def __init__(self, protocols: tuple[str, ...], options: Mapping[str, Any]) -> None:
         self._protocols = protocols
@@ -56,6 +57,7 @@ class Spelling:
 
 
 class _Memory(Spelling):
+    lists_details = True
     root_marker = "/"
 
     def bare(self, path: str) -> str:
@@ -82,6 +84,8 @@ class _Local(Spelling):
 
 
 class _Web(Spelling):
+    lists_details = True
+
     def bare(self, path: str) -> str:
         return path
 
