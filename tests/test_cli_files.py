@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import functools
+import itertools
 import json
 import os
 import pty
@@ -77,6 +79,7 @@ def test_each_failure_is_one_line_and_the_rest_goes_on(fake_env, run):
     assert "onto itself" in run(fake_env, "cp", "/d/b", "/d", status=1)
     run(fake_env, "mv", "/no", "/new/", status=1)
     run(fake_env, "cp", "/d", status=2)
+    run(fake_env, "rm", "-rf", "/no")
     assert fake_env.get_children("/") == ["d", "tmp"]
     fake_env.faults.add("open", "s3://b/*", error=errno.EACCES)
     lines = run(fake_env, "cp", "-r", "/d", "s3://b/d", status=1).splitlines()
@@ -126,12 +129,53 @@ def test_a_move_across_filesystems_deletes_only_what_is_safely_copied(fake_env, 
     assert tree(fake_env, "gs://b/d") == {"late": b"new"}
 
 
-def test_a_link_that_a_move_cannot_copy_stays(tmp_path, run):
+def test_a_link_that_cannot_be_copied_is_a_failure_and_stops_a_move(tmp_path, run):
     (tmp_path / "d").mkdir()
+    (tmp_path / "d/f").touch()
     (tmp_path / "d/link").symlink_to("..")
-    with use_env(Env()):
-        assert main(["mv", f"{tmp_path}/d", f"memory://{unique_name()}"]) == 1
-    assert (tmp_path / "d/link").is_symlink()
+    for words in (["cp", "-r"], ["mv"]):
+        printed = run(Env(), *words, tmp_path / "d", f"memory://{unique_name()}", status=1)
+        assert "link to a directory" in printed
+    assert "cp -r --update" in printed and len(os.listdir(tmp_path / "d")) == 2
+
+
+def test_a_move_onto_the_same_file_by_another_scheme_is_refused(sftp_server, run):
+    env, name = Env(storage_options={"sftp": sftp_server[0]}), unique_name()
+    (folder := sftp_server[1] / name).mkdir()
+    (folder / "f").write_bytes(b"precious")
+    for ends in itertools.permutations([f"sftp:///{name}/f", folder / "f"]):
+        assert "onto itself" in run(env, "mv", *ends, status=1)
+    assert tree(env, str(folder)) == {"f": b"precious"}
+
+
+@pytest.mark.parametrize("src", ["s3://b/d", "s3://b/d/e/f"])
+def test_no_power_cut_loses_a_file_that_is_being_moved(fake_env, run, src):
+    fake_env.write_file("s3://b/d/e/f", b"data")
+    with fake_env.record() as recording:
+        run(fake_env, "mv", src, "/tmp/new/")
+    for state in recording.crash_states():
+        assert b"data" in [*tree(state.env, "s3://b").values(), *tree(state.env, "/tmp").values()]
+
+
+def test_a_copy_to_a_descriptors_name_does_not_replace_its_file(tmp_path):
+    (tmp_path / "f").write_bytes(b"new\n")
+    with (tmp_path / "log").open("ab") as log:
+        log.write(b"earlier\n")
+        log.flush()
+        subprocess.run([*PYTFENV, "cp", "f", "/dev/stdout"], cwd=tmp_path, stdout=log, check=True)
+    assert (tmp_path / "log").read_bytes() == b"earlier\nnew\n"
+
+
+def test_sigterm_leaves_no_sibling(tmp_path):
+    with subprocess.Popen(
+        [*PYTFENV, "cp", "-", "f"], cwd=tmp_path, stdin=subprocess.PIPE
+    ) as process:
+        process.stdin.write(bytes(9 << 20))
+        wait_until(lambda: any(each.stat().st_size for each in tmp_path.iterdir()))
+        process.terminate()
+        process.stdin.close()
+        assert process.wait() == 143
+    assert os.listdir(tmp_path) == []
 
 
 def test_names_with_control_characters_stay_text(fake_env, run):
@@ -190,7 +234,9 @@ def test_ctrl_c_and_a_refusal_print_no_traceback(moto_endpoint, tmp_path, words)
         command = [*PYTFENV, *words, f"s3://bucket/{unique_name()}"]
         options = {"cwd": tmp_path, "env": aws_variables(proxy.endpoint), "stderr": subprocess.PIPE}
         proxy.on("^PUT", "stay silent", times=5)
-        with subprocess.Popen(command, **options) as process:
+        # A suite that runs in the background would otherwise pass on its ignoring of SIGINT.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(command, **options, preexec_fn=heed) as process:
             wait_until(lambda: proxy.fired)
             process.send_signal(signal.SIGINT)
             assert (process.stderr.read(), process.wait()) == (b"", 130)

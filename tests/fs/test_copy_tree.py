@@ -106,6 +106,15 @@ def test_update_skips_the_same_size_if_it_is_not_older(fake_env, src, dst):
     assert {name for name, data in tree(fake_env, dst).items() if data != b"s"} == {"same", "newer"}
 
 
+def test_update_copies_again_within_the_second_that_a_server_rounds_down(fake_env):
+    fill(fake_env, "s3://b/src", {"f": b"new"})
+    for step, expected in [(0.5, b"new"), (1, b"old")]:
+        fake_env.advance(step)
+        fill(fake_env, "/tmp/dst", {"f": b"old"})
+        fake_env.copy_tree("s3://b/src", "/tmp/dst", update=True)
+        assert fake_env.read_file("/tmp/dst/f") == expected
+
+
 @pytest.mark.parametrize("dst", ["/tmp/out/dst", "gs://b/out/dst"])
 def test_no_key_leads_outside_or_takes_anothers_place(fake_env, dst):
     keys = ["../../x", "d/../../../y", "..", "/abs", "a//b", "a/./b", "c", "./c", "f", "f/g"]

@@ -154,13 +154,19 @@ def test_more_bad_destinations_fail_early(moto_endpoint, tmp_path):
             pytest.fail("The block ran")
 
 
-def test_side_files_are_named_in_the_log(caplog):
+def test_data_beside_the_file_is_an_error_and_an_open_file_a_warning(caplog):
     env = FakeEnv()
-    with env.local_path("s3://b/db", "w") as name:
-        Path(name).touch()
-        Path(name + "-wal").touch()
-    assert env.get_children("s3://b") == ["db"]
-    assert "are not published: ['db-wal']" in caplog.text
+    with pytest.raises(OSError, match=r"a\.db-wal"), env.local_path("s3://b/a.db", "w") as name:
+        Path(name).write_bytes(b"data")
+        Path(f"{name}-wal").write_bytes(b"rows")
+    assert not env.file_exists("s3://b/a.db")
+    with env.local_path("s3://b/a.db", "w") as name:
+        Path(name).write_bytes(b"data")
+        Path(f"{name}.lock").touch()
+    assert not caplog.records
+    with contextlib.ExitStack() as later, env.local_path("s3://b/a.db", "r+") as name:
+        later.enter_context(open(name, "r+b"))
+    assert "still open for writing" in caplog.text
 
 
 def test_a_web_address_gives_its_name_without_the_query(http_server):

@@ -69,7 +69,7 @@ def _add_file_commands(command: Callable[[str, Any, str], argparse.ArgumentParse
     ls.add_argument("-R", dest="recursive", action="store_true", help="list every file below")
     cat = command("cat", _on_files("_files", "run_cat"), "write files to standard output")
     stat = command("stat", _on_files("_files", "run_stat"), "describe files and directories")
-    cp = command("cp", _on_files("_transfers", "run_cp"), "copy files and trees")
+    cp = command("cp", _on_files("_copying", "run_cp"), "copy files and trees")
     cp.epilog = (
         "With -r, DST becomes the copy of SRC, whether or not it exists. To copy a directory into"
         " another, end DST with a slash and SRC without one. - is standard input or output."
@@ -77,8 +77,9 @@ def _add_file_commands(command: Callable[[str, Any, str], argparse.ArgumentParse
     cp.add_argument(
         "--update", action="store_true", help="skip a file that has the same size and is not older"
     )
-    mv = command("mv", _on_files("_transfers", "run_mv"), "move files and trees")
+    mv = command("mv", _on_files("_moving", "run_mv"), "move files and trees")
     rm = command("rm", _on_files("_files", "run_rm"), "delete files and trees")
+    rm.add_argument("-f", dest="missing_ok", action="store_true", help="ignore what is missing")
     for each in cat, stat, rm:
         each.add_argument("paths", nargs="+", metavar="PATH", help="a local path or a URL")
     for each in cp, mv:

@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
+from typing import IO, Any
 
 from tfenv.cli._output import Failures, print_json, print_line, print_table
 from tfenv.clock import NANOS_PER_SECOND
@@ -107,16 +107,17 @@ def run_cat(env: Env, arguments: Namespace) -> int:
     return failures.status
 
 
-def send_to_output(env: Env, path: str) -> None:
-    if sys.stdout is None:
+def send_to_output(env: Env, path: str, output: IO[bytes] | None = None) -> None:
+    if output is None and sys.stdout is None:
         raise from_errno(errno.EBADF, message="Standard output is closed")
+    output = output or sys.stdout.buffer
     is_input = path == STANDARD
     opened: Any = contextlib.nullcontext(standard_input()) if is_input else env.open(path, "rb")
     with opened as file:
         # `read1` gives what has come so far, so a pipe is passed on without delay.
         while data := file.read1(CHUNK_BYTES):
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+            output.write(data)
+            output.flush()
 
 
 def standard_input() -> Any:
@@ -130,7 +131,8 @@ def run_rm(env: Env, arguments: Namespace) -> int:
     for path in arguments.paths:
         with failures.reported():
             try:
-                (env.delete_recursively if arguments.recursive else env.delete_file)(path)
+                delete = env.delete_recursively if arguments.recursive else env.delete_file
+                delete(path, missing_ok=arguments.missing_ok)
             except IsADirectoryError:
                 raise from_errno(errno.EISDIR, path, "Is a directory; use -r") from None
     return failures.status

@@ -9,7 +9,7 @@ from tfenv._text import printable
 from tfenv.errors import OpError
 
 PROGRAM = "pytfenv"
-OK, FAILED, USAGE, INTERRUPTED = 0, 1, 2, 130
+OK, FAILED, USAGE, INTERRUPTED, TERMINATED = 0, 1, 2, 130, 143
 _WIDEST_ALIGNED_CELL = 48
 
 

@@ -103,8 +103,25 @@ def _check_left_file(name: str, path: str) -> None:
         hint = f" (it left {others[:5]} beside it)" if others else ""
         reason = f"Nothing is published, as the block left no file at the name it was given{hint}"
         raise FailedPreconditionError(reason, filename=path)
-    if others:  # They may hold data, as the log of a database that is still open does.
-        logger.warning("Files beside %r are not published: %r", redact(path), others[:5])
+    sizes = {other: os.lstat(os.path.join(folder, other)).st_size for other in others}
+    if with_data := [other for other in others if sizes[other]]:
+        raise FailedPreconditionError(
+            f"Nothing is published, as the file may need {with_data[:5]} beside it;"
+            " close it inside the block, or end the path with a slash to publish a directory",
+            filename=path,
+        )
+    if _is_open_for_writing(name):
+        logger.warning("%r is published while it is still open for writing", redact(path))
+
+
+def _is_open_for_writing(name: str) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        real = os.path.realpath(name)
+        files = psutil.Process().open_files()
+        return any(each.path == real and getattr(each, "mode", "r") != "r" for each in files)
+    return False
 
 
 def _publish(name: str, fs: FileSystem, path: str, original: FileInfo | None) -> None:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Container, Iterator
 
 from tfenv import _cancellation
+from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -50,10 +51,11 @@ def copy_tree(
     update: bool = False,
     progress: Progress | None = None,
     left_out: Container[str] = (),
+    fails_on_links: bool = False,
     on_failure: Callable[[OpError], object] = lambda error: None,
 ) -> None:
     """Do what `Env.copy_tree` describes, less the paths `left_out`. Report every failure."""
-    source, failures = Source(src_fs, src), _Failures(on_failure)
+    source, failures = Source(src_fs, src, fails_on_links=fails_on_links), _Failures(on_failure)
     total = sum(entry.length for entry in source.entries(None)) if progress else 0
     entries = source.entries(failures.add)
     first = list(itertools.islice(entries, _MOST_PAGES_LISTED * _FILES_WORTH_A_PAGE))
@@ -253,4 +255,6 @@ def is_current(entry: Entry, existing: tuple[int, int | None] | None) -> bool:
     length, mtime_nsec = existing or (None, None)
     if length != entry.length or mtime_nsec is None or entry.mtime_nsec is None:
         return False
-    return mtime_nsec >= entry.mtime_nsec
+    # A server that keeps whole seconds may have changed its file at any point in that second.
+    is_rounded = mtime_nsec % NANOS_PER_SECOND and not entry.mtime_nsec % NANOS_PER_SECOND
+    return mtime_nsec >= entry.mtime_nsec + (NANOS_PER_SECOND if is_rounded else 0)

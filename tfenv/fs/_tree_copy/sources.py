@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from tfenv import _cancellation
-from tfenv.errors import InvalidArgumentError, OpError, redact
+from tfenv.errors import FailedPreconditionError, InvalidArgumentError, OpError, redact
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import ABSENT, FileSystem
@@ -40,7 +40,8 @@ def into_itself(path: str) -> OpError:
 class Source:
     """A directory to copy. A directory in it with the identity `avoided` is the destination."""
 
-    def __init__(self, fs: FileSystem, top: str) -> None:
+    def __init__(self, fs: FileSystem, top: str, *, fails_on_links: bool = False) -> None:
+        self._fails_on_links = fails_on_links
         self.fs = fs
         self.top = top
         self.avoided: Hashable = None
@@ -100,5 +101,11 @@ class Source:
                         yield Entry(path, above + name, length, mtime_nsec)
                         continue
                 if is_link and on_failure:
-                    logger.warning("%r is not copied, as it is a link to no file", redact(path))
+                    reason = (
+                        f"A link to {'a directory' if is_directory else 'nothing'} is not copied"
+                    )
+                    if self._fails_on_links:
+                        on_failure(FailedPreconditionError(reason, filename=path))
+                    else:
+                        logger.warning("%s: %r", reason, redact(path))
             pending += reversed(below)

@@ -61,7 +61,7 @@ class DirectoryRules(Fixtures):
             with pytest.raises(errors.FailedPreconditionError):
                 call(f"{root}/{name}", missing_ok=True)
         env.delete_recursively(f"{root}/d", missing_ok=True)
-        assert env.get_children(root) == []
+        assert tree(env, root) == {}
 
     def test_deleting_the_wrong_kind(self, env: Env, root: str, put: Put) -> None:
         put("d/f", b"kept")
