@@ -31,7 +31,7 @@ from tfenv.fs._tree_copy.targets import Target, target_at
 
 # The files under way hold about this much. A larger one goes alone, in parts side by side.
 _BYTES_AT_ONCE = 32 << 20
-# On a disk of this machine, handing a smaller file to a thread takes longer than copying it.
+# Between local disks, handing a smaller file to a thread takes longer than copying it.
 _LEAST_BYTES_FOR_A_THREAD = 1 << 18
 _THREADS_ON_A_DISK = 4
 # The destination's listing is held in memory, and saves a request for each file that is copied.
