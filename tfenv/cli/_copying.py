@@ -4,7 +4,6 @@ import contextlib
 import errno
 import re
 import sys
-import urllib.parse
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -47,9 +46,7 @@ def progress_bar(path: str) -> Iterator[Progress | None]:
 
 def inside(env: Env, directory: str, src: str) -> str:
     """Return the path that `src` gets in a directory, which is made if need be."""
-    name = _paths.split(src)[1]
-    if _paths.is_web_address(src):
-        name = urllib.parse.unquote(_paths.split(urllib.parse.urlsplit(src).path)[1])
+    name = _paths.last_name(src)
     if src == STANDARD or name in ("", ".", "..") or "/" in name:
         raise InvalidArgumentError("The source has no name, so the copy needs one", filename=src)
     fs, path = env._files.resolve(directory)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tfenv.errors import OpError
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._forwarding import ForwardingFileSystem, overrides
+from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import DirEntry, FileSystem
 from tfenv.fs._ops.listings import DescribedEntries, raise_unless_absent
 
@@ -17,9 +17,7 @@ def quick_info(fs: FileSystem, path: str) -> FileInfo:
 
 def describe_children(fs: FileSystem, path: str) -> list[tuple[DirEntry, FileInfo]]:
     """List a directory in order. A link to nothing is described as an empty file with no time."""
-    listing, inner = fs.list_dir(path), fs
-    while isinstance(inner, ForwardingFileSystem) and not overrides(inner, "stat", "file_info"):
-        inner = inner._inner
+    listing, inner = fs.list_dir(path), backend_of(fs, "stat", "file_info")
     known = {}
     if isinstance(listing, DescribedEntries) and listing.backend is inner:
         known = listing.describe()

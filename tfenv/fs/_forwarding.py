@@ -179,9 +179,9 @@ class ForwardingFileSystem(FileSystem):
         return lambda path: self._forward("list_dir", lambda: lister(path), path)
 
 
-def backend_of(fs: FileSystem) -> FileSystem:
-    """Return what is inside all the forwarding wrappers of `fs`."""
-    while isinstance(fs, ForwardingFileSystem):
+def backend_of(fs: FileSystem, *methods: str) -> FileSystem:
+    """Return what is inside the forwarding wrappers, or the first that overrides one of these."""
+    while isinstance(fs, ForwardingFileSystem) and not (methods and overrides(fs, *methods)):
         fs = fs._inner
     return fs
 

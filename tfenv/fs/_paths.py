@@ -55,6 +55,15 @@ def split(path: str) -> tuple[str, str]:
     return prefix + directory or ".", name
 
 
+def last_name(path: str) -> str:
+    """Return the name that a copy would get: for a web address, decoded and without its query."""
+    if not is_web_address(path):
+        return split(path)[1]
+    from urllib.parse import unquote, urlsplit
+
+    return unquote(split(urlsplit(path).path)[1])
+
+
 def parent(path: str) -> str:
     return split(path)[0]
 

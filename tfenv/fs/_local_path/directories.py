@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 
 from tfenv.errors import NotFoundError, PermissionDeniedError, from_errno
-from tfenv.fs._forwarding import ForwardingFileSystem, overrides
+from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name
@@ -20,7 +20,7 @@ from tfenv.fs._tree_copy import copy_tree
 @contextlib.contextmanager
 def local_directory(fs: FileSystem, path: str, mode: str, new_batch: NewBatch) -> Iterator[str]:
     path = anchored(fs, path)
-    if mode == "r" and _shows_the_disk_as_it_is(fs):
+    if mode == "r" and type(backend_of(fs, "open_read", "list_dir")) is LocalFileSystem:
         fs.stat(path)  # With its final slash, this refuses a file too.
         yield path.rstrip("/") or "/"
         return
@@ -38,12 +38,6 @@ def local_directory(fs: FileSystem, path: str, mode: str, new_batch: NewBatch) -
             # Writing back a file that the block left alone could undo someone else's change.
             unchanged = {each for each, _ in before & _versions(name)} if before else set()
             copy_tree(DISK, name, fs, path, new_batch, left_out=unchanged)
-
-
-def _shows_the_disk_as_it_is(fs: FileSystem) -> bool:
-    while isinstance(fs, ForwardingFileSystem) and not overrides(fs, "open_read", "list_dir"):
-        fs = fs._inner
-    return type(fs) is LocalFileSystem
 
 
 def _refuse_hopeless_write(fs: FileSystem, path: str) -> None:

@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 import tempfile
-import urllib.parse
 from collections.abc import Iterator
 
 from tfenv.errors import (
@@ -70,9 +69,7 @@ def anchored(fs: FileSystem, path: str) -> str:
 
 def base_name(path: str) -> str:
     """Return the last name in `path`, or as much of its end as a name on a disk can hold."""
-    name = _paths.split(path)[1]
-    if _paths.is_web_address(path):
-        name = urllib.parse.unquote(_paths.split(urllib.parse.urlsplit(path).path)[1])
+    name = _paths.last_name(path)
     encoding = sys.getfilesystemencoding()
     encoded = os.path.basename(name).replace("\0", "_").encode(encoding, "replace")
     name = encoded[-_MAX_NAME_BYTES:].decode(encoding, "ignore")
