@@ -1,15 +1,11 @@
 """`env.aio` beside s3fs and obstore, on a SeaweedFS server that is 20 ms of round trip away."""
 
 import asyncio
-import os
-import shutil
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.bench_s3 import ROUND_TRIP_SECONDS, SMALL, TOP, Clients, timed
+from benchmarks.bench_s3 import SMALL, TOP, Clients, distant_server, timed
 from benchmarks.harness import ratio
-from tests.support import servers
 from tfenv import Env
 
 
@@ -56,12 +52,5 @@ def on_the_disk():
 
 def rows():
     yield on_the_disk()
-    if not shutil.which("weed"):
-        print("The S3 rows need SeaweedFS (weed) on PATH.", file=sys.stderr)
-        return
-    os.environ.update(servers.OFFLINE_SWITCHES)
-    with (
-        servers.seaweedfs() as endpoint,
-        servers.slow_link(endpoint, round_trip=ROUND_TRIP_SECONDS) as distant,
-    ):
+    for _, distant in distant_server():
         yield on_s3(Clients(distant))

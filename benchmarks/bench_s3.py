@@ -223,7 +223,8 @@ def processor_time(clients):
     return Row("S3: CPU time of a small PUT", median_ratio(*taken[:2]), "x s3fs", detail)
 
 
-def rows():
+def distant_server():
+    """Yield a server's near and distant endpoints once, or nothing if it is not installed."""
     if not shutil.which("weed"):
         print("The S3 rows need SeaweedFS (weed) on PATH.", file=sys.stderr)
         return
@@ -232,6 +233,11 @@ def rows():
         servers.seaweedfs() as endpoint,
         servers.slow_link(endpoint, round_trip=ROUND_TRIP_SECONDS) as distant,
     ):
+        yield endpoint, distant
+
+
+def rows():
+    for endpoint, distant in distant_server():
         clients = Clients(distant)
         for work in (large_objects, streams, small_objects, partial(listings, endpoint=endpoint)):
             yield from itertools.starmap(timed, work(clients))

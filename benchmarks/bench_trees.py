@@ -4,13 +4,11 @@ import asyncio
 import itertools
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.bench_s3 import ROUND_TRIP_SECONDS, SMALL, TOP, Clients, timed
+from benchmarks.bench_s3 import SMALL, TOP, Clients, distant_server, timed
 from benchmarks.harness import ratio
-from tests.support import servers
 from tfenv import Env
 
 NAMES = [f"{folder}/{number}" for folder in range(20) for number in range(50)]
@@ -76,12 +74,5 @@ def rows():
         folder = Path(name)
         yield on_the_disk(folder, "1,000 small files", NAMES, SMALL)
         yield on_the_disk(folder, "50 files of 4 MiB", NAMES[:50], os.urandom(4 << 20))
-        if not shutil.which("weed"):
-            print("The S3 rows need SeaweedFS (weed) on PATH.", file=sys.stderr)
-            return
-        os.environ.update(servers.OFFLINE_SWITCHES)
-        with (
-            servers.seaweedfs() as endpoint,
-            servers.slow_link(endpoint, round_trip=ROUND_TRIP_SECONDS) as distant,
-        ):
+        for _, distant in distant_server():
             yield from on_s3(Clients(distant), folder)

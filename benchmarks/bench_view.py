@@ -1,16 +1,12 @@
 """A Parquet dataset through the fsspec view, s3fs and obstore, across 20 ms of round trip."""
 
-import os
-import shutil
-import sys
-
 import numpy
 import obstore.fsspec
 import pyarrow
 import pyarrow.dataset
 import s3fs
 
-from benchmarks.bench_s3 import ROUND_TRIP_SECONDS, timed
+from benchmarks.bench_s3 import distant_server, timed
 from tests.support import servers
 from tfenv import Env
 
@@ -53,14 +49,7 @@ def dataset_row(near, distant, files, rows_in_each):
 
 
 def rows():
-    if not shutil.which("weed"):
-        print("These rows need SeaweedFS (weed) on PATH.", file=sys.stderr)
-        return
-    os.environ.update(servers.OFFLINE_SWITCHES)
-    with (
-        servers.seaweedfs() as endpoint,
-        servers.slow_link(endpoint, round_trip=ROUND_TRIP_SECONDS) as distant,
-    ):
+    for endpoint, distant in distant_server():
         near, sides = filesystems(endpoint)[0], filesystems(distant)
         for files, rows_in_each in [(40, 300), (40, 10_000), (8, 200_000)]:
             yield dataset_row(near, sides, files, rows_in_each)
