@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from tfenv.testing._crash.contents import Content
 from tfenv.testing._crash.inodes import FileInode, Inode, NameChange, NameChanges
 from tfenv.testing._crash.journal import Edited, FileSynced, Journal, Marked, NameChanged, Settled
 from tfenv.testing._crash.ordering import ConditionalSync
@@ -136,7 +137,7 @@ class PowerCut:
                     contents[file] = self._content(file, unsynced.after(damages), last)
         return Candidate(self, loss, damages, contents)
 
-    def _content(self, file: FileInode, data: bytes, last_edit: int) -> FileSnapshot:
+    def _content(self, file: FileInode, data: Content, last_edit: int) -> FileSnapshot:
         return FileSnapshot(data, self.operations[last_edit].time, file.permissions)
 
     def _saved_among(self, lost: set[NameChange]) -> list[NameChange]:

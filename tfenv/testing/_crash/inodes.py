@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Self
 
+from tfenv.testing._crash.contents import Content
+
 _TYPES_IN_MEMORY = ("hugetlbfs", "memory", "ramfs", "tmpfs")
 
 
@@ -20,31 +22,35 @@ class Device:
         return self.fs_type in _TYPES_IN_MEMORY
 
 
-def overlay(buffer: bytearray, offset: int, data: bytes | bytearray | memoryview) -> None:
+def _as_buffer(data: Content | bytearray) -> bytearray:
+    return data if isinstance(data, bytearray) else bytearray(bytes(data))
+
+
+def _overlay(buffer: bytearray, offset: int, data: bytes | bytearray) -> None:
     """Write at `offset`, leaving zeros in any gap before it."""
     if offset > len(buffer):
         buffer += bytes(offset - len(buffer))
     buffer[offset : offset + len(data)] = data
 
 
-def resize(buffer: bytearray, length: int) -> None:
+def _resize(buffer: bytearray, length: int) -> None:
     del buffer[length:]
     buffer += bytes(length - len(buffer))
 
 
 @dataclass(eq=False, slots=True)
 class FileInode:
-    """A file, whatever its name. Its bytes stay one shared `bytes` until they are added to."""
+    """A file, whatever its name. Its bytes are shared until they are added to."""
 
     device: Device
-    data: bytes | bytearray
+    data: Content | bytearray
     mtime: int
     permissions: int
     attributes: Hashable = None  # This is whatever else a store keeps with an object.
     is_linked: bool = True
     had_durable_name: bool = False
     last_sync: int = 0  # Syncs are numbered from 1, across all files and directories.
-    durable: bytes | bytearray = field(init=False)
+    durable: Content | bytearray = field(init=False)
     durable_mtime: int = field(init=False)
     _dirty: list[tuple[int, int]] = field(default_factory=list)  # The next sync saves these ranges.
     _truncations: tuple[int, ...] = ()  # These are the shortest unsynced length, and the last.
@@ -57,9 +63,8 @@ class FileInode:
         if not self.data and not offset:
             self.data = data
         else:
-            if not isinstance(self.data, bytearray):
-                self.data = bytearray(self.data)
-            overlay(self.data, offset, data)
+            self.data = _as_buffer(self.data)
+            _overlay(self.data, offset, data)
         self.mtime = now
         if self._dirty and self._dirty[-1][1] == offset:
             offset = self._dirty.pop()[0]
@@ -74,12 +79,11 @@ class FileInode:
         if self._dirty == [(0, len(self.data))]:
             self.durable = bytes(self.data)
         elif self._dirty or self._truncations:
-            if not isinstance(self.durable, bytearray):
-                self.durable = bytearray(self.durable)
+            self.durable = _as_buffer(self.durable)
             for length in self._truncations:
-                resize(self.durable, length)
+                _resize(self.durable, length)
             for start, end in self._dirty:
-                overlay(self.durable, start, self.data[start:end])
+                _overlay(self.durable, start, self.data[start:end])
         self._dirty, self._truncations, self.durable_mtime = [], (), self.mtime
 
     def forget_unsynced(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tfenv.testing._crash.contents import Block
 from tfenv.testing._crash.inodes import FileInode, NameChange, NameChanges, Tree
 from tfenv.testing._crash.ordering import ConditionalSync
 from tfenv.testing._crash.snapshots import FileSnapshot, MountPoints
@@ -34,6 +35,7 @@ class Edited(NamedTuple):
     offset: int
     data: bytes | None
     length: int
+    filled: tuple[Block, ...] = ()  # Every state that keeps the write shares these blocks.
 
 
 class FileSynced(NamedTuple):

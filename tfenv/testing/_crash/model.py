@@ -6,6 +6,7 @@ import itertools
 import reprlib
 from collections.abc import Callable, Sequence
 
+from tfenv.testing._crash.contents import filled_blocks
 from tfenv.testing._crash.inodes import DirectoryInode, FileInode, Inode, NameChange, Slot
 from tfenv.testing._crash.journal import Edited, FileSynced, Journal, Marked, NameChanged, Settled
 from tfenv.testing._crash.ordering import PendingNames, parts_of_rename
@@ -59,7 +60,8 @@ class CrashModel:
         file.write(offset, data, self._now())
         if self.journal:
             text = f"the {len(data)}-byte write at offset {offset} of {path!r}"
-            self.journal.add(Edited(file, path, offset, data, len(file.data)), text)
+            edit = Edited(file, path, offset, data, len(file.data), filled_blocks(offset, data))
+            self.journal.add(edit, text)
 
     def truncated(self, file: FileInode, path: str, length: int = 0) -> None:
         if self.journal and len(file.data) != length:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from tfenv.testing._crash.contents import Content, as_content
 from tfenv.testing._crash.inodes import DirectoryInode, Entries, FileInode, Tree
 
 MountPoints = dict[DirectoryInode, bool]  # The value says whether the mount is only memory.
 
 
 class FileSnapshot(NamedTuple):
-    data: bytes
+    data: Content
     mtime: int
     permissions: int
     attributes: Hashable = None
@@ -29,7 +30,8 @@ Snapshot = dict[str, DirectorySnapshot]  # Each root is listed under its name.
 
 
 def durable_content(file: FileInode) -> FileSnapshot:
-    return FileSnapshot(bytes(file.durable), file.durable_mtime, file.permissions, file.attributes)
+    data = bytes(file.durable) if isinstance(file.durable, bytearray) else file.durable
+    return FileSnapshot(as_content(data), file.durable_mtime, file.permissions, file.attributes)
 
 
 class SurvivingNames:

@@ -9,11 +9,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tfenv.testing._crash.inodes import overlay, resize
+from tfenv.testing._crash.contents import Content, Draft
 from tfenv.testing._crash.journal import Edited
 
-_BLOCK_BYTES = 4096
-_MOST_BLOCK_BOUNDARIES = 8
+_PAGE_BYTES = 4096
+_MOST_PAGE_BOUNDARIES = 8
 
 
 class Damage(NamedTuple):
@@ -33,23 +33,23 @@ Damages = dict[int, Damage]
 class Unsynced(NamedTuple):
     """A file's durable bytes, and its later edits by operation, of which some are `at_risk`."""
 
-    data: bytes
+    data: Content
     edits: dict[int, Edited]
     at_risk: list[int]
 
-    def after(self, damages: Damages) -> bytes:
-        buffer = bytearray(self.data)
+    def after(self, damages: Damages) -> Content:
+        draft = Draft(self.data)
         for number, edit in self.edits.items():
             if (damage := damages.get(number)) is not LOST:
-                _apply(buffer, edit, damage)
-        return bytes(buffer)
+                _apply(draft, edit, damage)
+        return draft.content()
 
     def each_distinct(self) -> Iterator[Damages]:
         """Yield one way to reach each content. A route chooses damages for the first edits."""
         edits, at_risk = list(self.edits.items()), set(self.at_risk)
         seen = set()
         # A route's last edit is applied only once it is popped, so waiting routes share bytes.
-        routes: list[tuple[int, bytes, Damages, bool]] = [(0, self.data, {}, False)]
+        routes: list[tuple[int, Content, Damages, bool]] = [(0, self.data, {}, False)]
         while routes:
             done, data, damages, is_torn = routes.pop()
             if done:
@@ -72,13 +72,13 @@ class Unsynced(NamedTuple):
 
 
 def tears(edit: Edited) -> tuple[Damage, ...]:
-    return _tears(edit.offset % _BLOCK_BYTES, len(edit.data)) if edit.data else ()
+    return _tears(edit.offset % _PAGE_BYTES, len(edit.data)) if edit.data else ()
 
 
 @functools.lru_cache(maxsize=1024)
 def _tears(offset: int, size: int) -> tuple[Damage, ...]:
-    boundaries = range(_BLOCK_BYTES - offset, size, _BLOCK_BYTES)
-    boundaries = boundaries[:: -(-len(boundaries) // _MOST_BLOCK_BOUNDARIES) or 1]
+    boundaries = range(_PAGE_BYTES - offset, size, _PAGE_BYTES)
+    boundaries = boundaries[:: -(-len(boundaries) // _MOST_PAGE_BOUNDARIES) or 1]
     splits = sorted({size // 2, *boundaries} - {0})
     # A tear one byte from either end breaks a record even if the middle falls between two.
     stops = sorted({1, size - 1, *splits} - {0, size})
@@ -86,17 +86,17 @@ def _tears(offset: int, size: int) -> tuple[Damage, ...]:
         *(Damage(at, size, False) for at in stops),
         *(Damage(at, size, True) for at in [0, *splits]),
         *(Damage(0, at, True) for at in splits),
-        *(Damage(at, at + _BLOCK_BYTES, True) for at in boundaries if at + _BLOCK_BYTES < size),
+        *(Damage(at, at + _PAGE_BYTES, True) for at in boundaries if at + _PAGE_BYTES < size),
     )
 
 
-def _apply(buffer: bytearray, edit: Edited, damage: Damage | None) -> None:
+def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
     if edit.data is None:
-        resize(buffer, edit.length)
-    elif damage is None:
-        overlay(buffer, edit.offset, edit.data)
-    else:
-        overlay(buffer, edit.offset, edit.data[: damage.start])
-        if damage.resizes:
-            overlay(buffer, edit.offset + damage.end, edit.data[damage.end :])
-            del buffer[edit.length :]  # The new size holds even if an earlier truncation was lost.
+        draft.resize(edit.length)
+        return
+    size = len(edit.data)
+    draft.write(edit.offset, edit.data, edit.filled, 0, damage.start if damage else size)
+    if damage and damage.resizes:
+        draft.write(edit.offset, edit.data, edit.filled, damage.end, size)
+        # The new size holds even if an earlier truncation was lost.
+        draft.resize(min(draft.length, edit.length))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from tfenv.testing._crash.contents import Content
 from tfenv.testing._crash.inodes import Device, DirectoryInode, FileInode
 
 DEFAULT_PERMISSIONS = 0o644
@@ -34,7 +35,7 @@ class File(FileInode):
     def __init__(
         self,
         device: FakeDevice,
-        data: bytes,
+        data: Content,
         mtime: int,
         permissions: int,
         attributes: Hashable = None,

@@ -104,7 +104,8 @@ class PosixFileSystem(FileSystem):
             if not isinstance(node, File):
                 return FileInfo(path, 0, node.mtime, True)
             # The clock may stand still between two writes, so the content counts too.
-            version = f"{node.mtime}-{hashlib.blake2b(node.data, digest_size=12).hexdigest()}"
+            digest = hashlib.blake2b(bytes(node.data), digest_size=12).hexdigest()
+            version = f"{node.mtime}-{digest}"
             return FileInfo(path, len(node.data), node.mtime, False, version)
 
     def list_dir(self, path: str) -> list[DirEntry]:

@@ -202,7 +202,8 @@ def _stored(file: File) -> _Stored:
 def _version_of(file: File) -> str:
     # On S3 a version is a digest of the content, which is worked out when it is first wanted.
     stored = _stored(file)
-    stored.version = stored.version or hashlib.md5(file.data, usedforsecurity=False).hexdigest()
+    if not stored.version:
+        stored.version = hashlib.md5(bytes(file.data), usedforsecurity=False).hexdigest()
     return stored.version
 
 
