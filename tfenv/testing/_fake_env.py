@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import hashlib
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, cast, final
+from typing import TYPE_CHECKING, NoReturn, cast, final
 
 from tfenv._checks import check_seed, whole_number
 from tfenv.clock import Clock, Duration
@@ -20,8 +20,9 @@ from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._write_options import mode_with, options_of
 from tfenv.host import Host
 from tfenv.testing._crash.cuts import Candidate
+from tfenv.testing._crash.journal import Journal
+from tfenv.testing._crash.recording import BaseRecording, BaseState, saw_no_change
 from tfenv.testing._crash.report import Report
-from tfenv.testing._crash.sampling import StateSampler
 from tfenv.testing._crash.snapshots import Snapshot
 from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
@@ -34,7 +35,10 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 _TEMP_DIRECTORY = "/tmp"
-_DEFAULT_LIMIT = 10_000
+_SAW_NO_CHANGE = (
+    "This recording saw no change. A FakeEnv sees only the calls that go through it: for the"
+    " built-in open, other libraries or child processes, use tfenv.testing.record(folder)"
+)
 
 
 class _FakeHost(Host):
@@ -228,93 +232,59 @@ class FakeEnv(Env):
         """Record a `with` block, on all threads, to list what any power cut in it could leave.
 
         All that exists when it begins becomes durable. Recordings of one Env cannot overlap.
+        One that saw no change warns.
         """
         recording = Recording(self)
         try:
             yield recording
         finally:
             recording._stop()
+        if saw_no_change(recording._journal):
+            warnings.warn(_SAW_NO_CHANGE, stacklevel=3)
 
 
 @final
-class CrashState:
-    """One thing that a power cut could leave.
-
-    `str` says where the power was cut, which lines did the lost work, and what was not synced.
-    `repr` gives the first of that in one line.
-    """
+class CrashState(BaseState):
+    """One thing that a power cut could leave on a `FakeEnv`. `str` says how it came about."""
 
     def __init__(self, env: FakeEnv, report: Report) -> None:
+        super().__init__(report)
         self._env = env
-        self._report = report
 
     @property
     def env(self) -> FakeEnv:
         """The machine as it restarts, at the time of the cut. It is this state's alone."""
         return self._env
 
-    @property
-    def marks(self) -> tuple[Any, ...]:
-        """The values given to `mark` before the cut, in order."""
-        return self._report.marks
-
-    def __str__(self) -> str:
-        return self._report.in_full()
-
-    def __repr__(self) -> str:
-        return f"<{self._report.in_brief()}>"
-
 
 @final
-class Recording:
-    """The changes that a `with env.record()` block made to the disk."""
+class Recording(BaseRecording[CrashState]):
+    """The changes that a `with env.record()` block made to the disk. The Env's seed is its own."""
 
     def __init__(self, env: FakeEnv) -> None:
+        super().__init__(f"{env._host.seed}/crash")
         self._env = env
         self._disk = disk = env._disk
-        self._limit = _DEFAULT_LIMIT
-        self._sampler: StateSampler | None = None
         with disk.lock:
             if disk.model.journal:
                 raise FailedPreconditionError("This FakeEnv is being recorded already")
             self._journal = disk.model.start_journal(lambda: site_of(sys._getframe()))
-
-    def mark(self, value: object) -> None:
-        """Note a promise, such as "step 3 is saved". States cut after this have it in `marks`."""
-        with self._disk.lock:
-            if self._disk.model.journal is not self._journal:
-                raise FailedPreconditionError("mark() must be called inside the record() block")
-            self._disk.model.marked(value)
-
-    def crash_states(self, limit: int = _DEFAULT_LIMIT) -> Iterator[CrashState]:
-        """Yield what a power cut at any point could leave, each pair of disk and marks once.
-
-        Unsynced work may be lost, torn or reordered; a local rename stays atomic. The plainest
-        states come first. If there are more than `limit`, these are a sample that the Env's seed
-        fixes. States are built one at a time. Call it after the block.
-        """
-        self._limit = whole_number(limit, "limit", at_least=1)
-        self._sampler = self._new_sampler()
-        return map(self._state, self._sampler.candidates())
-
-    @property
-    def exhaustive(self) -> bool:
-        """Whether the latest `crash_states`, run to its end, yields every state and no sample."""
-        if self._sampler is None or self._sampler.is_exhaustive is None:
-            self._sampler = self._new_sampler()
-            collections.deque(self._sampler.candidates(), maxlen=0)
-        return bool(self._sampler.is_exhaustive)
 
     def _stop(self) -> None:
         with self._disk.lock:
             self._disk.model.end_journal()
             self._mounts = [*self._disk.mounts().values()]
 
-    def _new_sampler(self) -> StateSampler:
-        if self._disk.model.journal is self._journal:
-            raise FailedPreconditionError("Crash states are known only after the record() block")
-        return StateSampler(self._journal, self._limit, f"{self._env._host.seed}/crash")
+    def _try_mark(self, value: object) -> bool:
+        with self._disk.lock:
+            if is_running := self._disk.model.journal is self._journal:
+                self._disk.model.marked(value)
+            return is_running
 
-    def _state(self, candidate: Candidate) -> CrashState:
-        state = candidate.state()
-        return CrashState(self._env._reboot(state.snapshot, self._mounts, state.time), state.report)
+    def _finished_journal(self) -> Journal | None:
+        return None if self._disk.model.journal is self._journal else self._journal
+
+    def _states(self, candidates: Iterator[Candidate]) -> Iterator[CrashState]:
+        for state in map(Candidate.state, candidates):
+            env = self._env._reboot(state.snapshot, self._mounts, state.time)
+            yield CrashState(env, state.report)

@@ -35,8 +35,28 @@ class Site(NamedTuple):
     def text(self) -> str:
         return printable(linecache.getline(self.filename, self.line).strip())
 
+    def brief(self) -> str:
+        return f"{os.path.basename(self.filename)}:{self.line}"
+
     def __str__(self) -> str:
         return f"{self.place()}: {self.text()}".removesuffix(": ")
+
+
+class Program(NamedTuple):
+    """A process whose lines are not known, and the user's line that started it, if one did."""
+
+    command: str
+    started_at: Site | None = None
+
+    def brief(self) -> str:
+        return self.command
+
+    def __str__(self) -> str:
+        start = f", started at {self.started_at}" if self.started_at else ""
+        return f"by `{self.command}`{start}"
+
+
+Origin = Site | Program
 
 
 @functools.lru_cache(maxsize=4096)

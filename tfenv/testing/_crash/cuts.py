@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tfenv.testing._crash.contents import Content
-from tfenv.testing._crash.inodes import FileInode, Inode, NameChange, NameChanges
-from tfenv.testing._crash.journal import Edited, FileSynced, Journal, Marked, NameChanged, Settled
+from tfenv.testing._crash.inodes import Change, FileInode, Inode, NameChange, PermissionChange
+from tfenv.testing._crash.journal import (
+    Edited,
+    FileSynced,
+    Journal,
+    Marked,
+    NameChanged,
+    PermissionsChanged,
+    Settled,
+    Stamped,
+)
 from tfenv.testing._crash.ordering import ConditionalSync
 from tfenv.testing._crash.report import Report
 from tfenv.testing._crash.snapshots import FileSnapshot, Snapshot, SurvivingNames
@@ -25,10 +34,11 @@ class State(NamedTuple):
 
 
 class NameLoss(NamedTuple):
-    """Changes of names that a cut may lose together, and the names that are left if it does."""
+    """Changes that a cut may lose together, and the names and new bits that are then left."""
 
-    lost: Collection[NameChange]
+    lost: Collection[Change]
     names: SurvivingNames
+    permissions: Mapping[Inode, int]
 
 
 class Candidate(NamedTuple):
@@ -40,14 +50,17 @@ class Candidate(NamedTuple):
     contents: dict[FileInode, FileSnapshot]
 
     def fingerprint(self) -> int:
-        data = [(self.contents[file].data, file.attributes) for file in self.loss.names.files]
-        return hash((len(self.cut.marks), *self.loss.names.outline, *data))
+        names, changed = self.loss.names, self.loss.permissions
+        files = map(self.contents.__getitem__, names.files)
+        data = [(file.data, file.permissions, file.attributes) for file in files]
+        bits = [changed.get(directory, directory.permissions) for directory in names.tree]
+        return hash((len(self.cut.marks), *names.outline, *data, *bits))
 
     def state(self) -> State:
         cut, marks = self.cut, tuple(self.cut.marks)
         damages = {cut.changes[change]: LOST for change in self.loss.lost} | self.damages
         report = Report(cut.operations, cut.number, damages, marks)
-        snapshot = self.loss.names.snapshot(self.contents.__getitem__)
+        snapshot = self.loss.names.snapshot(self.contents.__getitem__, self.loss.permissions)
         return State(snapshot, marks, cut.operations[cut.number].time, report)
 
 
@@ -58,14 +71,16 @@ class PowerCut:
         self.operations = journal.operations
         self.number = -1
         self.marks: list[object] = []
-        self.changes: dict[NameChange, int] = {}  # Each change at risk maps to its operation.
+        self.changes: dict[Change, int] = {}  # Each change at risk maps to its operation.
         self.unsynced: dict[FileInode, Unsynced] = {}
         self._mount_points = journal.mount_points
-        self._needs: dict[NameChange, NameChanges] = {}
+        self._needs: dict[Change, tuple[Change, ...]] = {}
         self._old_name_removals: dict[Inode | None, NameChange] = {}  # Only Btrfs has these.
         self._conditional_syncs: list[ConditionalSync] = []
         self._tree = defaultdict(dict, {d: dict(names) for d, names in journal.tree.items()})
         self._contents = dict(journal.contents)
+        self._permissions: dict[Inode, int] = {}
+        self._stamps: dict[FileInode, tuple[int, int]] = {}  # Each is an operation and its mtime.
         self._given_up: set[int] = set()  # A sync failed after these writes, so none can save them.
 
     def advance_to(self, number: int) -> None:
@@ -74,11 +89,10 @@ class PowerCut:
             match self.operations[self.number].effect:
                 case NameChanged(change, needs) if not change.inode.device.is_volatile:
                     self._put_at_risk(change, needs)
+                case PermissionsChanged(new_bits, earlier_bits):
+                    self.changes[new_bits], self._needs[new_bits] = self.number, earlier_bits
                 case Settled(changes, conditional):
-                    for change in changes:
-                        self.changes.pop(change, None)
-                        self._needs.pop(change, None)
-                        change.apply(self._tree.__getitem__)
+                    self._settle(changes)
                     self._conditional_syncs += [conditional] if conditional else []
                 # A file that was deleted before the journal began is in no state, so it is skipped.
                 case Edited() as edit if edit.file in self._contents:
@@ -86,12 +100,18 @@ class PowerCut:
                     file = self.unsynced.setdefault(edit.file, fresh)
                     file.edits[self.number] = edit
                     file.at_risk.append(self.number)
-                case FileSynced(synced, succeeded) if synced in self.unsynced:
-                    self._sync_file(synced, succeeded=succeeded)
+                case FileSynced() as sync:
+                    self._settle(sync.changes)
+                    for synced in [sync.file] if sync.file else [*self.unsynced]:
+                        if synced in self.unsynced:
+                            self._sync_file(synced, sync)
+                case Stamped(stamped, mtime) if stamped in self._contents:
+                    self._stamps[stamped] = self.number, mtime
+                    self._contents[stamped] = self._contents[stamped]._replace(mtime=mtime)
                 case Marked(value):
                     self.marks.append(value)
 
-    def lose(self, changes: Collection[NameChange]) -> NameLoss:
+    def lose(self, changes: Collection[Change]) -> NameLoss:
         """Lose these changes, with all that need them, except what a conditional sync saves."""
         lost = set(changes)
         for change, needs in self._needs.items() if lost else ():
@@ -102,17 +122,24 @@ class PowerCut:
                 if (change := saved.pop()) in lost:
                     lost.remove(change)
                     saved += self._needs[change]
-        kept = [change for change in self.changes if change not in lost]
+        kept, permissions = [], dict(self._permissions)
+        for change in self.changes:
+            if change in lost:
+                continue
+            if isinstance(change, PermissionChange):
+                permissions[change.inode] = change.permissions
+            else:
+                kept.append(change)
         touched = {directory for change in kept for directory, _ in change.slots()}
         tree = self._tree | {directory: dict(self._tree[directory]) for directory in touched}
         for change in kept:
             change.apply(tree.__getitem__)
-        return NameLoss(lost, SurvivingNames(self._mount_points, tree.__getitem__))
+        return NameLoss(lost, SurvivingNames(self._mount_points, tree.__getitem__), permissions)
 
     def each_loss(self) -> Iterator[NameLoss]:
         """Yield every set of changes that may be lost together."""
         changes = list(self.changes)
-        choices: list[tuple[int, frozenset[NameChange]]] = [(0, frozenset())]
+        choices: list[tuple[int, frozenset[Change]]] = [(0, frozenset())]
         while choices:
             decided, lost = choices.pop()
             if decided == len(changes):
@@ -135,16 +162,28 @@ class PowerCut:
                 kept = (n for n in reversed(unsynced.edits) if damages.get(n) is not LOST)
                 if last := next(kept, None):
                     contents[file] = self._content(file, unsynced.after(damages), last)
+            if file in loss.permissions:
+                contents[file] = contents[file]._replace(permissions=loss.permissions[file])
         return Candidate(self, loss, damages, contents)
 
     def _content(self, file: FileInode, data: Content, last_edit: int) -> FileSnapshot:
-        return FileSnapshot(data, self.operations[last_edit].time, file.permissions)
+        _, mtime = max(self._stamps.get(file, (0, 0)), (last_edit, self.operations[last_edit].time))
+        return FileSnapshot(data, mtime, file.permissions)
 
-    def _saved_among(self, lost: set[NameChange]) -> list[NameChange]:
+    def _settle(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            self.changes.pop(change, None)
+            self._needs.pop(change, None)
+            if isinstance(change, PermissionChange):
+                self._permissions[change.inode] = change.permissions
+            else:
+                change.apply(self._tree.__getitem__)
+
+    def _saved_among(self, lost: set[Change]) -> list[Change]:
         holding = (sync for sync in self._conditional_syncs if lost.isdisjoint(sync.creations))
         return [change for sync in holding for change in sync.changes if change in lost]
 
-    def _put_at_risk(self, change: NameChange, needs: NameChanges) -> None:
+    def _put_at_risk(self, change: NameChange, needs: tuple[Change, ...]) -> None:
         self.changes[change], self._needs[change] = self.number, needs
         for inode in (change.inode, change.replaced):
             # Btrfs may skip a name that the file has left again, and still drop the one before.
@@ -155,14 +194,16 @@ class PowerCut:
         if change.reached_through and not change.target:
             self._old_name_removals[change.inode] = change
 
-    def _sync_file(self, file: FileInode, *, succeeded: bool) -> None:
+    def _sync_file(self, file: FileInode, sync: FileSynced) -> None:
         data, edits, at_risk = self.unsynced[file]
-        if not succeeded:
-            self._given_up.update(number for number in at_risk if edits[number].data)
+        covered = {number for number in at_risk if sync.covers(number, edits[number])}
+        if not sync.succeeded:
+            self._given_up.update(number for number in covered if edits[number].data)
             return
-        emptied_at = max((n for n, edit in edits.items() if not edit.length), default=0)
+        emptied_at = max((number for number in covered if not edits[number].length), default=0)
         edits = {number: edit for number, edit in edits.items() if number >= emptied_at}
-        at_risk = [number for number in edits if number in self._given_up]
+        saved = covered - self._given_up
+        at_risk = [number for number in at_risk if number in edits and number not in saved]
         # Edits after a write that is still at risk stay unmerged, so that they go on top of it.
         settled = {n: edits.pop(n) for n in list(edits) if not at_risk or n < at_risk[0]}
         if settled:

@@ -40,13 +40,13 @@ def _resize(buffer: bytearray, length: int) -> None:
 
 @dataclass(eq=False, slots=True)
 class FileInode:
-    """A file, whatever its name. Its bytes are shared until they are added to."""
+    """A file, whatever its names. Its bytes are shared until they are added to."""
 
     device: Device
     data: Content | bytearray
     mtime: int
     permissions: int
-    attributes: Hashable = None  # This is whatever else a store keeps with an object.
+    attributes: Hashable = None  # The producer keeps here what else a state must have.
     is_linked: bool = True
     had_durable_name: bool = False
     last_sync: int = 0  # Syncs are numbered from 1, across all files and directories.
@@ -99,11 +99,14 @@ class FileInode:
 class DirectoryInode:
     """A directory. A root is its own parent, and its `name` begins every path below it."""
 
-    def __init__(self, device: Device, parent: Self | None, name: str, mtime: int) -> None:
+    def __init__(
+        self, device: Device, parent: Self | None, name: str, mtime: int, permissions: int = 0o755
+    ) -> None:
         self.device = device
         self.parent: Self = parent or self
         self.name = name
         self.mtime = mtime
+        self.permissions = permissions
         self.is_linked = True
         self.had_durable_name = False
         self.last_sync = 0
@@ -137,8 +140,9 @@ Slot = tuple[DirectoryInode, str]
 class NameChange:
     """One atomic change of names: a creation has no `source`, and a deletion no `target`.
 
-    `replaced` is what `target` held. `reached_through` are the unsynced changes, such as the
-    creation of a directory, without which no path would lead to the inode after this change.
+    `replaced` is what `target` held, unless that is `swapped` to `source`. `reached_through` are
+    the unsynced changes, such as the creation of a directory, without which no path would lead to
+    the inode after this change.
     """
 
     inode: Inode
@@ -146,6 +150,7 @@ class NameChange:
     target: Slot | None
     replaced: Inode | None = None
     reached_through: NameChanges = ()
+    swapped: Inode | None = None
     number: int = 0  # `PendingNames` numbers the changes in the order that they were made.
     is_waiting: bool = False  # `PendingNames` sets this once a conditional sync covers it.
 
@@ -153,10 +158,21 @@ class NameChange:
         return [*filter(None, (self.source, self.target))]
 
     def apply(self, entries_of: Callable[[DirectoryInode], Entries]) -> None:
-        if self.source:
+        if self.source and self.swapped:
+            entries_of(self.source[0])[self.source[1]] = self.swapped
+        elif self.source:
             entries_of(self.source[0]).pop(self.source[1], None)
         if self.target:
             entries_of(self.target[0])[self.target[1]] = self.inode
 
 
 NameChanges = tuple[NameChange, ...]
+
+
+@dataclass(eq=False, slots=True)
+class PermissionChange:
+    inode: Inode
+    permissions: int
+
+
+Change = NameChange | PermissionChange

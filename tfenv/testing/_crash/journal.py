@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tfenv.testing._crash.contents import Block
-from tfenv.testing._crash.inodes import FileInode, NameChange, NameChanges, Tree
+from tfenv.testing._crash.inodes import (
+    Change,
+    FileInode,
+    NameChange,
+    NameChanges,
+    PermissionChange,
+    Tree,
+)
 from tfenv.testing._crash.ordering import ConditionalSync
 from tfenv.testing._crash.snapshots import FileSnapshot, MountPoints
-from tfenv.testing._source import Site
+from tfenv.testing._source import Origin
 
 
 class NameChanged(NamedTuple):
@@ -20,10 +28,18 @@ class NameChanged(NamedTuple):
     path: str
 
 
-class Settled(NamedTuple):
-    """Changes of names became durable, by a sync, a mount or the publishing of an object."""
+class PermissionsChanged(NamedTuple):
+    """The bits of what is at `path` were set. Only a full sync of that makes them durable."""
 
-    changes: list[NameChange]
+    change: PermissionChange
+    needs: tuple[PermissionChange, ...]
+    path: str
+
+
+class Settled(NamedTuple):
+    """Changes became durable, by a directory's sync, a mount or the publishing of an object."""
+
+    changes: Sequence[Change]
     conditional: ConditionalSync | None = None
 
 
@@ -39,15 +55,32 @@ class Edited(NamedTuple):
 
 
 class FileSynced(NamedTuple):
-    file: FileInode
+    """One file was synced or, with no `file`, all of them. `changes` became durable with it."""
+
+    file: FileInode | None
     succeeded: bool
+    numbers: range = range(sys.maxsize)
+    changes: Sequence[Change] = ()
+
+    def covers(self, number: int, edit: Edited) -> bool:
+        """Tell whether an edit is among `numbers`, or is a change of size that they rest on."""
+        is_due = number in self.numbers or (edit.data is None and number < self.numbers.stop)
+        return is_due and self.file in (None, edit.file)
+
+
+class Stamped(NamedTuple):
+    """A file's time was set. States differ only in what they hold, so this is never lost."""
+
+    file: FileInode
+    mtime: int
 
 
 class Marked(NamedTuple):
     value: object
 
 
-Effect = NameChanged | Settled | Edited | FileSynced | Marked
+AtRisk = NameChanged | PermissionsChanged | Edited
+Effect = AtRisk | Settled | FileSynced | Stamped | Marked
 
 
 class Operation(NamedTuple):
@@ -56,18 +89,18 @@ class Operation(NamedTuple):
     effect: Effect | None
     text: str
     time: int
-    site: Site | None
+    origin: Origin | None
 
 
 class Journal:
     """`tree` and `contents` are the start; a file made later is there as it was made."""
 
-    def __init__(self, now: Callable[[], int], site: Callable[[], Site | None]) -> None:
+    def __init__(self, now: Callable[[], int], origin: Callable[[], Origin | None]) -> None:
         self.tree: Tree = {}
         self.contents: dict[FileInode, FileSnapshot] = {}
         self.operations: list[Operation] = []
         self.mount_points: MountPoints = {}  # The model lists the mounts when the journal ends.
-        self._now, self._site = now, site
+        self._now, self._origin = now, origin
 
     def add(self, effect: Effect | None, text: str) -> None:
-        self.operations.append(Operation(effect, text, self._now(), self._site()))
+        self.operations.append(Operation(effect, text, self._now(), self._origin()))

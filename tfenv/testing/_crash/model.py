@@ -7,11 +7,28 @@ import reprlib
 from collections.abc import Callable, Sequence
 
 from tfenv.testing._crash.contents import filled_blocks
-from tfenv.testing._crash.inodes import DirectoryInode, FileInode, Inode, NameChange, Slot
-from tfenv.testing._crash.journal import Edited, FileSynced, Journal, Marked, NameChanged, Settled
-from tfenv.testing._crash.ordering import PendingNames, parts_of_rename
+from tfenv.testing._crash.inodes import (
+    Change,
+    DirectoryInode,
+    FileInode,
+    Inode,
+    NameChange,
+    PermissionChange,
+    Slot,
+)
+from tfenv.testing._crash.journal import (
+    Edited,
+    FileSynced,
+    Journal,
+    Marked,
+    NameChanged,
+    PermissionsChanged,
+    Settled,
+    Stamped,
+)
+from tfenv.testing._crash.ordering import PendingNames, exchange, parts_of_rename
 from tfenv.testing._crash.snapshots import MountPoints, Snapshot, SurvivingNames, durable_content
-from tfenv.testing._source import Site
+from tfenv.testing._source import Origin
 
 
 class CrashModel:
@@ -21,6 +38,9 @@ class CrashModel:
     It describes the starting tree with `existed`, and then tells of each change that succeeds.
     Calls come one at a time, nothing in them is checked, and a `path` is only for reports.
     `now` gives the time of the change being told, in nanoseconds.
+
+    A sync covers all that came before it. If others worked while it ran, `began` is the number
+    of operations that the journal had when it was called, and it covers only those.
     """
 
     def __init__(
@@ -30,6 +50,7 @@ class CrashModel:
         self._mount_points = mount_points
         self._now = now
         self._pending = PendingNames()
+        self._pending_permissions: dict[Inode, list[PermissionChange]] = {}
         self._syncs = itertools.count(1)
 
     def existed(self, slot: Slot, inode: Inode) -> None:
@@ -42,6 +63,11 @@ class CrashModel:
         if self.journal and isinstance(inode, FileInode):
             self.journal.contents[inode] = durable_content(inode)
         self._change_name(NameChange(inode, None, slot), "the creation of {!r}", path)
+
+    def linked(self, slot: Slot, file: FileInode, path: str) -> None:
+        """Give a file one more name, or its first."""
+        self._link(slot, file)
+        self._change_name(NameChange(file, None, slot), "the new link {!r}", path)
 
     def removed(self, slot: Slot, path: str) -> None:
         inode = self._unlink(slot)
@@ -56,6 +82,12 @@ class CrashModel:
         for change, part in parts_of_rename(inode, source, target, replaced).items():
             self._change_name(change, part + "the rename of {!r} to {!r}", src, dst)
 
+    def exchanged(self, source: Slot, target: Slot, src: str, dst: str) -> None:
+        change = exchange(source, target)
+        self._link(source, target[0].entries[target[1]])
+        self._link(target, change.inode)
+        self._change_name(change, "the exchange of {!r} and {!r}", src, dst)
+
     def wrote(self, file: FileInode, offset: int, data: bytes, path: str) -> None:
         file.write(offset, data, self._now())
         if self.journal:
@@ -69,21 +101,67 @@ class CrashModel:
             self.journal.add(Edited(file, path, 0, None, length), text)
         file.truncate(self._now(), length)
 
-    def synced_file(self, file: FileInode, path: str, *, succeeds: bool = True) -> None:
+    def changed_permissions(self, inode: Inode, permissions: int, path: str) -> None:
+        """Only the journal follows this: the inode keeps the bits that it began with."""
+        assert self.journal
+        change = PermissionChange(inode, permissions)
+        pending = self._pending_permissions.setdefault(inode, [])
+        effect = PermissionsChanged(change, tuple(pending[-1:]), path)
+        self.journal.add(effect, f"the change of {path!r} to mode {permissions:o}")
+        pending.append(change)
+
+    def stamped(self, file: FileInode, mtime: int, path: str) -> None:
+        file.mtime = mtime
+        if self.journal:
+            self.journal.add(Stamped(file, mtime), f"the change of the time of {path!r}")
+
+    def synced_file(
+        self,
+        file: FileInode,
+        path: str,
+        *,
+        succeeds: bool = True,
+        only_data: bool = False,
+        began: int | None = None,
+    ) -> None:
+        """With `only_data` this is an fdatasync, which saves bytes and size but no permissions."""
         if succeeds:
             file.sync()
             file.last_sync = next(self._syncs)
         else:
             file.forget_unsynced()
         if self.journal:
+            numbers = range(len(self.journal.operations) if began is None else began)
+            changes = self._settle_permissions(file, began) if succeeds and not only_data else []
             text = f"the {'sync' if succeeds else 'failed sync'} of {path!r}"
-            self.journal.add(FileSynced(file, succeeds), text)
+            self.journal.add(FileSynced(file, succeeds, numbers, changes), text)
 
-    def synced_directory(self, directory: DirectoryInode, path: str) -> None:
+    def synced_last_write(self, file: FileInode, path: str) -> None:
+        """Save the operation just told, as O_DSYNC does, but not the file's earlier writes."""
+        assert self.journal
+        end = len(self.journal.operations)
+        effect = FileSynced(file, True, range(end - 1, end))
+        self.journal.add(effect, f"the synchronous write to {path!r}")
+
+    def synced_directory(
+        self, directory: DirectoryInode, path: str, *, began: int | None = None
+    ) -> None:
         directory.last_sync = next(self._syncs)
-        settled, conditional = self._pending.sync(directory)
+        settled, conditional = self._pending.sync(directory, self._changes_since(began))
         if self.journal:
-            self.journal.add(Settled(settled, conditional), f"the sync of {path!r}")
+            changes: list[Change] = [*settled, *self._settle_permissions(directory, began)]
+            self.journal.add(Settled(changes, conditional), f"the sync of {path!r}")
+
+    def synced_everything(self, *, began: int | None = None) -> None:
+        """Only the journal follows this for files, whose inodes go on as if unsynced."""
+        assert self.journal
+        too_late = self._changes_since(began)
+        names = [change for change in self._pending.needs if change not in too_late]
+        changes: list[Change] = [*self._pending.settle(names)]
+        for inode in [*self._pending_permissions]:
+            changes += self._settle_permissions(inode, began)
+        numbers = range(len(self.journal.operations) if began is None else began)
+        self.journal.add(FileSynced(None, True, numbers, changes), "the sync of the whole disk")
 
     def published(self, slot: Slot, file: FileInode | None) -> None:
         """Store an object or, given None, delete one. Either is whole and durable at once."""
@@ -107,14 +185,14 @@ class CrashModel:
         if self.journal:
             self.journal.add(Settled(settled), f"the mount of {point.path()!r}")
 
-    def marked(self, value: object) -> None:
+    def marked(self, value: object, text: str | None = None) -> None:
         if self.journal:
-            self.journal.add(Marked(value), f"mark({reprlib.repr(value)})")
+            self.journal.add(Marked(value), text or f"mark({reprlib.repr(value)})")
 
-    def start_journal(self, site: Callable[[], Site | None] = lambda: None) -> Journal:
-        """Make everything durable, and note each later change with the line that `site` gives."""
+    def start_journal(self, origin: Callable[[], Origin | None] = lambda: None) -> Journal:
+        """Make everything durable, and note each later change with the `origin` that made it."""
         self._pending.settle(self._pending.needs.keys())
-        journal = self.journal = Journal(self._now, site)
+        journal = self.journal = Journal(self._now, origin)
         # No mount counts as memory here, since it may be mounted as another type before the end.
         names = SurvivingNames(dict.fromkeys(self._mount_points, False), lambda d: dict(d.entries))
         journal.tree = names.tree
@@ -132,10 +210,23 @@ class CrashModel:
     def durable_snapshot(self) -> Snapshot:
         """Return what a power cut would leave now, if it lost everything that it could."""
         names = SurvivingNames(self._mount_points_now(), lambda directory: directory.durable)
-        return names.snapshot(durable_content)
+        return names.snapshot(durable_content, {})
 
     def _mount_points_now(self) -> MountPoints:
         return {point: point.device.is_volatile for point in self._mount_points}
+
+    def _changes_since(self, began: int | None) -> set[Change]:
+        later = self.journal.operations[began:] if self.journal and began is not None else ()
+        effects = (operation.effect for operation in later)
+        return {e.change for e in effects if isinstance(e, NameChanged | PermissionsChanged)}
+
+    def _settle_permissions(self, inode: Inode, began: int | None) -> list[PermissionChange]:
+        if not (pending := self._pending_permissions.pop(inode, [])):
+            return pending
+        too_late = self._changes_since(began)
+        if left := [change for change in pending if change in too_late]:
+            self._pending_permissions[inode] = left
+        return pending[: len(pending) - len(left)]
 
     def _link(self, slot: Slot, inode: Inode) -> None:
         slot[0].mtime = self._now()

@@ -12,7 +12,7 @@ leaving a file with two names or none. So a change needs:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from tfenv.testing._crash.inodes import DirectoryInode, Inode, NameChange, NameChanges, Slot
@@ -50,9 +50,23 @@ def parts_of_rename(
     return parts | {link: "the new name in ", unlink: "the removal of the old name in "}
 
 
+def exchange(source: Slot, target: Slot) -> NameChange:
+    """Return the one change by which two names trade what they hold."""
+    crosses = source[0] is not target[0]
+    creations = _unsynced_creations(target[0]) + _unsynced_creations(source[0]) if crosses else ()
+    first, second = (directory.entries[name] for directory, name in (source, target))
+    return NameChange(first, source, target, None, creations, swapped=second)
+
+
 def _unsynced_creations(directory: DirectoryInode) -> NameChanges:
     """Return the unsynced creations of a directory and its ancestors."""
     return tuple(each.unsynced_creation for each in directory.lineage() if each.unsynced_creation)
+
+
+def _moves_a_directory(change: NameChange) -> bool:
+    if not (change.source and change.target) or change.source[0] is change.target[0]:
+        return False
+    return isinstance(change.inode, DirectoryInode) or isinstance(change.swapped, DirectoryInode)
 
 
 class PendingNames:
@@ -76,24 +90,32 @@ class PendingNames:
         removed = change.replaced if change.target else change.inode
         if isinstance(removed, DirectoryInode):
             needs += removed.pending.values()
-        if isinstance(change.inode, DirectoryInode):
-            if not change.source:
-                change.inode.unsynced_creation = change
-            elif change.target and change.source[0] is not change.target[0]:
-                if self._last_directory_move:
-                    needs.append(self._last_directory_move)
-                self._last_directory_move = change
+        if isinstance(change.inode, DirectoryInode) and not change.source:
+            change.inode.unsynced_creation = change
+        elif _moves_a_directory(change):
+            if self._last_directory_move:
+                needs.append(self._last_directory_move)
+            self._last_directory_move = change
         change.number = next(self._numbers)
         self.needs[change] = tuple(needs)
         return self.needs[change]
 
-    def sync(self, directory: DirectoryInode) -> tuple[list[NameChange], ConditionalSync | None]:
+    def sync(
+        self, directory: DirectoryInode, too_late: Container[object] = ()
+    ) -> tuple[list[NameChange], ConditionalSync | None]:
         """Return the changes that this sync makes durable, and those that must wait for another.
 
         A move into a directory whose own creation is unsynced waits. Settling the move would settle
         that creation too, and no state would then show the missing sync of the parent.
+        The changes in `too_late` were made while the sync ran, and it does not cover them.
         """
-        unsynced = directory.pending.values()
+        unsynced = [*directory.pending.values()]
+        if too_late:
+            unsynced = [
+                change
+                for change in self._with_needs(unsynced)
+                if change not in too_late and any(d is directory for d, _ in change.slots())
+            ]
         if not (creations := _unsynced_creations(directory)):
             return self.settle(unsynced), None
         blocked = {*creations}

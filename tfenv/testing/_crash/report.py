@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from tfenv._text import printable
 from tfenv.errors import redact
-from tfenv.testing._crash.journal import Edited, FileSynced, NameChanged, Operation, Settled
+from tfenv.testing._crash.inodes import DirectoryInode, Inode, NameChange
+from tfenv.testing._crash.journal import (
+    AtRisk,
+    Edited,
+    FileSynced,
+    NameChanged,
+    Operation,
+    PermissionsChanged,
+    Settled,
+)
 from tfenv.testing._crash.tearing import LOST, Damages
-from tfenv.testing._source import Site
+from tfenv.testing._source import Origin
 
 _MOST_LOSSES_SHOWN = 12
 
@@ -24,7 +32,7 @@ class Report(NamedTuple):
 
     def in_full(self) -> str:
         operation, marks = self.operations[self.cut], self.marks
-        lines = [f"Power cut after {operation.text}", *_quote(operation.site, "  ")]
+        lines = [f"Power cut after {operation.text}", *_quote(operation.origin, "  ")]
         if marks:
             shown = ["..."] * (len(marks) > 8) + [repr(mark) for mark in marks[-8:]]
             lines.append(f"Marks passed: {', '.join(shown)}")
@@ -33,7 +41,7 @@ class Report(NamedTuple):
             lines.append(f"Because {reason}:")
             for n in reasons:
                 if reasons[n] == reason:
-                    lines += [f"  {self._what(n)}", *_quote(self.operations[n].site, "    ")]
+                    lines += [f"  {self._what(n)}", *_quote(self.operations[n].origin, "    ")]
         if len(self.damages) > len(reasons):
             lines.append(f"And {len(self.damages) - len(reasons)} more changes were lost.")
         if not reasons:
@@ -44,9 +52,9 @@ class Report(NamedTuple):
 
     def in_brief(self) -> str:
         operation = self.operations[self.cut]
-        text = f"power cut after {operation.text}{_at(operation.site)}"
+        text = f"power cut after {operation.text}{_at(operation.origin)}"
         if first := min(self.damages, default=None):
-            text += f"; {self._why(first)}: {self._what(first)}{_at(self.operations[first].site)}"
+            text += f"; {self._why(first)}: {self._what(first)}{_at(self.operations[first].origin)}"
         if len(self.damages) > 1:
             text += f", and {len(self.damages) - 1} more"
         return _shown(text)
@@ -61,50 +69,63 @@ class Report(NamedTuple):
 
     def _why(self, number: int) -> str:
         effect = self.operations[number].effect
-        assert isinstance(effect, NameChanged | Edited)
-        subject = f"the {'file' if isinstance(effect, Edited) else 'directory'} {effect.path!r}"
+        assert isinstance(effect, AtRisk)
+        due = _due_for_sync(effect)
+        subject = (
+            f"the {'directory' if isinstance(due, DirectoryInode) else 'file'} {effect.path!r}"
+        )
         for later in range(number + 1, len(self.operations)):
             operation = self.operations[later]
             match effect, operation.effect:
-                case Edited(file), FileSynced(synced, succeeded) if synced is file:
-                    if succeeded:
-                        return f"{subject} was not synced until later{_at(operation.site)}"
+                case Edited() as edit, FileSynced() as sync if sync.covers(number, edit):
+                    if sync.succeeded:
+                        return f"{subject} was not synced until later{_at(operation.origin)}"
                     if later <= self.cut:
-                        return f"the sync of {subject} failed{_at(operation.site)}"
-                case NameChanged(change), Settled(changes, conditional):
-                    if conditional and change in conditional.changes and later <= self.cut:
-                        return f"{subject} was itself lost"
-                    if change in changes:
-                        return f"{subject} was not synced until later{_at(operation.site)}"
-        was_before = any(_is_sync_of(operation, effect) for operation in self.operations[:number])
+                        return f"the sync of {subject} failed{_at(operation.origin)}"
+                case Edited(), _:
+                    pass
+                case _, Settled(_, conditional) if (
+                    conditional and effect.change in conditional.changes and later <= self.cut
+                ):
+                    return f"{subject} was itself lost"
+                case _, Settled(changes) | FileSynced(changes=changes) if effect.change in changes:
+                    return f"{subject} was not synced until later{_at(operation.origin)}"
+        if isinstance(effect, PermissionsChanged):
+            return f"{subject} had no fsync after its permissions changed"
+        was_before = any(_is_sync_of(operation, due) for operation in self.operations[:number])
         return f"{subject} was never synced" + " afterwards" * was_before
 
     def _mounts_in_memory(self) -> list[str]:
         places = []
         for operation in self.operations[: self.cut + 1]:
             match operation.effect:
-                case NameChanged(change) | Settled([change]):
+                case NameChanged(change) | Settled([NameChange() as change]):
                     lineage = change.slots()[0][0].lineage()
                     if lineage[0].device.is_volatile:
                         places.append(next(d for d in lineage if d.is_mount_point).path())
         return sorted(set(places))
 
 
-def _is_sync_of(operation: Operation, effect: NameChanged | Edited) -> bool:
-    if isinstance(effect, Edited):
-        return isinstance(operation.effect, FileSynced) and operation.effect.file is effect.file
-    directory = effect.change.slots()[-1][0]
-    return isinstance(operation.effect, Settled) and any(
-        slot[0] is directory for change in operation.effect.changes for slot in change.slots()
-    )
+def _due_for_sync(effect: AtRisk) -> Inode:
+    if isinstance(effect, NameChanged):
+        return effect.change.slots()[-1][0]
+    return effect.file if isinstance(effect, Edited) else effect.change.inode
 
 
-def _at(site: Site | None) -> str:
-    return f" ({os.path.basename(site.filename)}:{site.line})" if site else ""
+def _is_sync_of(operation: Operation, inode: Inode) -> bool:
+    if isinstance(operation.effect, FileSynced):
+        return operation.effect.file in (None, inode)
+    changes = operation.effect.changes if isinstance(operation.effect, Settled) else ()
+    names = (change for change in changes if isinstance(change, NameChange))
+    return any(slot[0] is inode for change in names for slot in change.slots())
 
 
-def _quote(site: Site | None, indent: str) -> list[str]:
-    return [f"{indent}{site}"] if site else []
+def _at(origin: Origin | None) -> str:
+    return f" ({origin.brief()})" if origin else ""
+
+
+def _quote(origin: Origin | None, indent: str) -> list[str]:
+    return [f"{indent}{origin}"] if origin else []
 
 
 def _shown(text: str) -> str:

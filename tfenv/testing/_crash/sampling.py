@@ -11,8 +11,8 @@ import random
 from collections.abc import Iterable, Iterator
 
 from tfenv.testing._crash.cuts import Candidate, NameLoss, PowerCut
-from tfenv.testing._crash.inodes import NameChanges
-from tfenv.testing._crash.journal import Edited, Journal, NameChanged
+from tfenv.testing._crash.inodes import Change
+from tfenv.testing._crash.journal import AtRisk, Journal
 from tfenv.testing._crash.tearing import LOST, Damages, tears
 
 # After this many repeats in a row, the sampler stops drawing at a cut and leaves it to the listing.
@@ -21,6 +21,8 @@ _REPEATS_PER_CUT = 8
 _PATIENCE = 20
 _LEAST_PATIENCE = 50_000
 _MOST_DRAWS_PER_VISIT = 64
+
+_Losses = dict[tuple[Change, ...], NameLoss]
 
 
 class StateSampler:
@@ -87,7 +89,7 @@ class StateSampler:
             spent = set()
             for cut in self._visit(self._spread(numbers, max(wanted, _MOST_DRAWS_PER_VISIT))):
                 found = len(self._seen)
-                losses: dict[NameChanges, NameLoss] = {}  # Draws often lose the same names again.
+                losses: _Losses = {}  # Draws often lose the same names again.
                 self._repeats_in_a_row = 0
                 while len(self._seen) < found + draws:
                     is_certain = not (cut.changes or cut.unsynced)
@@ -97,7 +99,7 @@ class StateSampler:
                     yield self._draw(cut, losses)
             numbers = [number for number in numbers if number not in spent]
 
-    def _draw(self, cut: PowerCut, losses: dict[NameChanges, NameLoss]) -> Candidate:
+    def _draw(self, cut: PowerCut, losses: _Losses) -> Candidate:
         """Keep all up to some operation and lose the rest, or lose each thing by chance."""
         chance = self._random.random
         if chance() < 0.25:
@@ -121,7 +123,7 @@ class StateSampler:
     def _listed(self) -> Iterator[Candidate]:
         # A cut just before an unsynced change is skipped, as the next cut has all of its states.
         effects = enumerate(operation.effect for operation in self._journal.operations[1:])
-        numbers = [n for n, effect in effects if not isinstance(effect, NameChanged | Edited)]
+        numbers = [n for n, effect in effects if not isinstance(effect, AtRisk)]
         for cut in self._visit([*numbers, len(self._journal.operations) - 1]):
             ways: dict[int, list[Damages]] = {}
             for loss in cut.each_loss():

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from tfenv.testing._crash.contents import Content, as_content
-from tfenv.testing._crash.inodes import DirectoryInode, Entries, FileInode, Tree
+from tfenv.testing._crash.inodes import DirectoryInode, Entries, FileInode, Inode, Tree
 
 MountPoints = dict[DirectoryInode, bool]  # The value says whether the mount is only memory.
 
 
 class FileSnapshot(NamedTuple):
+    """The names of one file all hold the same object."""
+
     data: Content
     mtime: int
     permissions: int
@@ -24,6 +26,7 @@ class DirectorySnapshot(NamedTuple):
     entries: dict[str, FileSnapshot | DirectorySnapshot]
     mtime: int
     mount: int | None
+    permissions: int = 0o755
 
 
 Snapshot = dict[str, DirectorySnapshot]  # Each root is listed under its name.
@@ -63,9 +66,17 @@ class SurvivingNames:
                     directories.append((inode, is_volatile))
                 self.outline += (name, type(inode))
 
-    def snapshot(self, content_of: Callable[[FileInode], FileSnapshot]) -> Snapshot:
+    def snapshot(
+        self, content_of: Callable[[FileInode], FileSnapshot], permissions: Mapping[Inode, int]
+    ) -> Snapshot:
+        """`permissions` has the bits of each directory that no longer has its first ones."""
         mounts = {point: index for index, point in enumerate(self._mount_points)}
-        made = {each: DirectorySnapshot({}, each.mtime, mounts.get(each)) for each in self.tree}
+        made = {
+            each: DirectorySnapshot(
+                {}, each.mtime, mounts.get(each), permissions.get(each, each.permissions)
+            )
+            for each in self.tree
+        }
         for directory, entries in self.tree.items():
             copies = made[directory].entries
             for name, inode in entries.items():
