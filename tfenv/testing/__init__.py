@@ -1,4 +1,4 @@
-"""Test doubles for `Env`: virtual time, a disk that fails, and a simulator for threads."""
+"""Tools for tests: virtual time, a disk that fails, power cuts, and a simulator for threads."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -11,10 +11,13 @@ __all__ = [
     "Fault",
     "Faults",
     "FileSystemContract",
+    "FolderRecording",
+    "FolderState",
     "FreezegunClock",
     "Recording",
     "ScheduleFailure",
     "explore",
+    "record",
     "replay",
     "simulate",
 ]
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from tfenv.testing._sim.exploration import explore, replay
     from tfenv.testing._sim.failures import DeadlockError, ScheduleFailure
     from tfenv.testing._sim.simulation import simulate
+    from tfenv.testing._trace.recording import FolderRecording, FolderState, record
 else:
     # Each name is imported on first use: the pytest plugin loads this package in every run, and
     # FakeEnv must work without pytest or freezegun.
@@ -39,10 +43,13 @@ else:
         "Fault": "_disk.faults",
         "Faults": "_disk.faults",
         "FileSystemContract": "_contract",
+        "FolderRecording": "_trace.recording",
+        "FolderState": "_trace.recording",
         "FreezegunClock": "_freezegun_clock",
         "Recording": "_fake_env",
         "ScheduleFailure": "_sim.failures",
         "explore": "_sim.exploration",
+        "record": "_trace.recording",
         "replay": "_sim.exploration",
         "simulate": "_sim.simulation",
     }

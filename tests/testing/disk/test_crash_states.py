@@ -26,7 +26,7 @@ def frozen(tree):
 
 def test_what_exists_at_the_start_is_durable(fake_env):
     fake_env.write_file("/tmp/f", b"never synced")
-    with fake_env.record() as run:
+    with pytest.warns(UserWarning, match="saw no change"), fake_env.record() as run:
         pass
     assert disks(run) == [{"f": b"never synced"}]
     assert run.exhaustive

@@ -168,7 +168,7 @@ class PowerCut:
 
     def _content(self, file: FileInode, data: Content, last_edit: int) -> FileSnapshot:
         _, mtime = max(self._stamps.get(file, (0, 0)), (last_edit, self.operations[last_edit].time))
-        return FileSnapshot(data, mtime, file.permissions)
+        return FileSnapshot(data, mtime, file.permissions, file.attributes)
 
     def _settle(self, changes: Sequence[Change]) -> None:
         for change in changes:

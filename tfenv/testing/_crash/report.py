@@ -70,7 +70,7 @@ class Report(NamedTuple):
     def _why(self, number: int) -> str:
         effect = self.operations[number].effect
         assert isinstance(effect, AtRisk)
-        due = _due_for_sync(effect)
+        due = due_for_sync(effect)
         subject = (
             f"the {'directory' if isinstance(due, DirectoryInode) else 'file'} {effect.path!r}"
         )
@@ -106,7 +106,7 @@ class Report(NamedTuple):
         return sorted(set(places))
 
 
-def _due_for_sync(effect: AtRisk) -> Inode:
+def due_for_sync(effect: AtRisk) -> Inode:
     if isinstance(effect, NameChanged):
         return effect.change.slots()[-1][0]
     return effect.file if isinstance(effect, Edited) else effect.change.inode

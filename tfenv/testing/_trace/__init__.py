@@ -1,0 +1,1 @@
+"""Records what real programs do to a real folder, with strace, for the crash model."""

@@ -1,0 +1,163 @@
+"""Builds crash states as real folders, one at a time, each from what the last one left."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import stat
+import tempfile
+import weakref
+from pathlib import Path
+
+from tfenv.errors import FailedPreconditionError, from_os_error
+from tfenv.testing._crash.contents import BLOCK_BYTES, ZEROS, Content, blocks_of
+from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
+from tfenv.testing._trace.links import Links
+from tfenv.testing._trace.scan import is_within, version
+
+_IN_MEMORY = "/dev/shm"  # On a disk, the syncs that a check makes would take most of the time.
+_SPARE_BYTES = 16 << 20
+_NOTHING = DirectorySnapshot({}, 0, None, 0o700)
+
+
+class Scratch:
+    """Each copy has a new path, so that nothing a check has cached by path applies to the next."""
+
+    def __init__(self, folder: str, most_bytes: int) -> None:
+        self._folder, self._most_bytes = folder, most_bytes
+        self._numbers = itertools.count(1)
+        self._remove: weakref.finalize[[str, int], Scratch] | None = None
+        self._home = self._last_place = ""
+        self._shown: DirectorySnapshot | None = None
+        self._untouched: dict[tuple[int, ...], Content] = {}
+
+    def path_of(self, top: DirectorySnapshot) -> Path:
+        """Build a state unless it is the one that is there, and return its place."""
+        name = os.path.basename(self._folder)
+        if top is not self._shown:
+            try:
+                self._restore(top, name)
+            except FailedPreconditionError:
+                raise
+            except OSError as error:
+                raise from_os_error(error, error.filename or self._home) from error
+        return Path(self._last_place, name)
+
+    def clear(self) -> None:
+        if self._remove:
+            self._remove()
+        self._remove, self._shown, self._untouched = None, None, {}
+
+    def _restore(self, top: DirectorySnapshot, name: str) -> None:
+        if not self._remove:
+            self._home = tempfile.mkdtemp(prefix="tfenv-state-", dir=self._roomy_place())
+            self._remove = weakref.finalize(self, _remove_home, self._home, os.getpid())
+        number, self._shown = str(next(self._numbers)), None
+        place = os.path.join(self._home, number)
+        with contextlib.suppress(OSError):  # There is no copy yet, or the check has removed it.
+            os.rename(self._last_place, place)
+        self._last_place = place
+        builder = _Builder(self._untouched, Links(self._folder, top, os.path.join(place, name)))
+        above = _NOTHING._replace(entries={name: top})
+        builder.fill(self._home, _NOTHING._replace(entries={number: above}))
+        # Only a file's time of access shows that a check has mapped it, and perhaps written to it.
+        sees_access = not os.statvfs(self._home).f_flag & os.ST_NOATIME
+        self._shown, self._untouched = top, builder.placed if sees_access else {}
+
+    def _roomy_place(self) -> str:
+        with contextlib.suppress(OSError):
+            status = os.statvfs(_IN_MEMORY)
+            has_room = status.f_bavail * status.f_frsize > 2 * self._most_bytes + _SPARE_BYTES
+            is_usable = os.access(_IN_MEMORY, os.W_OK) and not status.f_flag & os.ST_NOEXEC
+            if has_room and is_usable and not is_within(_IN_MEMORY, self._folder):
+                return os.path.realpath(_IN_MEMORY)
+        if is_within(place := os.path.realpath(tempfile.gettempdir()), self._folder):
+            raise FailedPreconditionError(
+                "Copies cannot be built inside the recorded folder. Set TMPDIR to another place",
+                filename=place,
+            )
+        return place
+
+
+class _Builder:
+    """Makes a real directory equal to a snapshot, and never follows a link in it.
+
+    A file is used again only if no check has so much as read it, since one that has may still
+    hold it open, locked or mapped.
+    """
+
+    def __init__(self, untouched: dict[tuple[int, ...], Content], links: Links | None) -> None:
+        self.placed: dict[tuple[int, ...], Content] = {}
+        self._untouched, self._links = untouched, links
+        self._first_names: dict[int, str] = {}
+
+    def fill(self, path: str, wanted: DirectorySnapshot) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        os.chmod(path, 0o700)
+        kept = {}
+        for entry in list(os.scandir(path)):
+            found = wanted.entries.get(entry.name)
+            if entry.is_dir(follow_symlinks=False):
+                if not isinstance(found, DirectorySnapshot):
+                    self.fill(entry.path, _NOTHING)
+                    os.rmdir(entry.path)
+            elif isinstance(found, FileSnapshot) and (key := _key(entry.path)) in self._untouched:
+                kept[entry.name] = key
+            else:
+                os.unlink(entry.path)
+        for name, found in wanted.entries.items():
+            if isinstance(found, DirectorySnapshot):
+                self.fill(f"{path}/{name}", found)
+            else:
+                self._place(f"{path}/{name}", found, kept.get(name))
+        os.utime(path, ns=(wanted.mtime, wanted.mtime))
+        os.chmod(path, wanted.permissions)
+
+    def _place(self, path: str, file: FileSnapshot, kept: tuple[int, ...] | None) -> None:
+        first_name = self._first_names.setdefault(id(file), path)
+        is_plain = first_name == path and file.attributes == stat.S_IFREG
+        if kept and not is_plain:
+            os.unlink(path)
+        if is_plain:
+            self._write(path, file, kept)
+        elif file.attributes not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK):
+            return  # Only root could make a device.
+        elif file.attributes == stat.S_IFLNK and self._links:
+            os.symlink(self._links.target_for(path, os.fsdecode(bytes(file.data))), path)
+        elif first_name != path:
+            os.link(first_name, path)
+        else:
+            os.mknod(path, stat.S_IFIFO if file.attributes == stat.S_IFIFO else stat.S_IFSOCK)
+            os.chmod(path, file.permissions)
+
+    def _write(self, path: str, file: FileSnapshot, kept: tuple[int, ...] | None) -> None:
+        old = self._untouched[kept] if kept else b""
+        if kept and old is file.data and kept[-2:] == (file.mtime, file.permissions):
+            self.placed[kept] = old
+            return
+        if kept:
+            os.chmod(path, 0o600)
+        old_blocks = blocks_of(old)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as out:
+            out.truncate(len(file.data))
+            for index, block in enumerate(blocks_of(file.data)):
+                if block is not (old_blocks[index] if index < len(old_blocks) else ZEROS):
+                    out.seek(index * BLOCK_BYTES)
+                    out.write(block)
+        os.chmod(path, file.permissions)
+        os.utime(path, ns=(file.mtime, file.mtime))
+        if file.data:  # An empty file is often a lock, which is taken without reading.
+            self.placed[_key(path)] = file.data
+
+
+def _key(path: str) -> tuple[int, ...]:
+    status = os.lstat(path)
+    return *version(status), status.st_atime_ns, status.st_mtime_ns, stat.S_IMODE(status.st_mode)
+
+
+def _remove_home(home: str, owner: int) -> None:
+    if os.getpid() == owner:
+        _Builder({}, None).fill(home, _NOTHING)
+        os.rmdir(home)

@@ -1,0 +1,59 @@
+"""What each thread holds: descriptors, a current directory and a umask."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tfenv.testing._trace.names import Node
+
+_LONGEST_COMMAND = 100
+
+
+@dataclass(eq=False, slots=True)
+class Opening:
+    """An open file description, which `dup` and `fork` share. `flags` is None if not known."""
+
+    node: Node
+    flags: int | None
+    position: int = 0
+
+    @property
+    def is_writable(self) -> bool:
+        return self.flags is None or self.flags & os.O_ACCMODE != os.O_RDONLY
+
+
+class Handle(NamedTuple):
+    opening: Opening
+    closes_on_exec: bool
+
+
+@dataclass(slots=True)
+class Surroundings:
+    """Threads of one process share this."""
+
+    directory: Node
+    umask: int
+
+
+class Launch(NamedTuple):
+    """A thread's command, and the moment at which another thread started it."""
+
+    command: str
+    parent: Launch | None = None
+    parent_task: int = 0
+    time: int = 0
+
+
+@dataclass(slots=True)
+class Task:
+    launch: Launch
+    surroundings: Surroundings
+    handles: dict[int, Handle] = field(default_factory=dict)
+
+
+def command_of(words: list[str]) -> str:
+    text = shlex.join([os.path.basename(words[0]), *words[1:]]) if words else "?"
+    return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."
