@@ -20,9 +20,11 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """Return the arguments, whose `run` is the command's function, or raise `SystemExit`."""
+    words = list(words)
     parser = _Parser(
         prog=PROGRAM,
-        description="Work with files on any path or URL, and show filesystem types and limits.",
+        description="Work with files on any path or URL, show filesystem types and limits, and"
+        " test a program against power cuts.",
         epilog="Exit status: 0; 1 for a failed path or check; 2 for wrong usage.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -47,6 +49,13 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     info = command("info", run_info, "show the clock, CPUs, memory, temporary folders and schemes")
     for each in fstype, mounts, info:
         each.add_argument("--json", action="store_true", help="print everything known, as JSON")
+    powercut = _add_powercut(command)
+    if words[:1] == ["powercut"]:
+        # argparse would take options, and any second `--`, out of the program's arguments.
+        end = words.index("--") if "--" in words else len(words)
+        if not words[end + 1 :] and {"-h", "--help"}.isdisjoint(words):
+            powercut.error("the program to run must follow --")
+        return parser.parse_args(words[:end], argparse.Namespace(program=words[end + 1 :]))
     if len(words) == 2 and words[0] == "magic" and re.fullmatch(r"-[0-9a-fA-Fx]+", words[1]):
         words = ["magic", "--", words[1]]  # argparse would take a negative number for an option.
     return parser.parse_args(words)
@@ -89,6 +98,38 @@ def _add_file_commands(command: Callable[[str, Any, str], argparse.ArgumentParse
         each.add_argument("-r", "-R", dest="recursive", action="store_true", help="take trees too")
     for each in ls, stat:
         each.add_argument("--json", action="store_true", help="print everything known, as JSON")
+
+
+def _add_powercut(
+    command: Callable[[str, Any, str], argparse.ArgumentParser],
+) -> argparse.ArgumentParser:
+    def run(env: Env, arguments: argparse.Namespace) -> int:
+        from tfenv.cli._powercut import run_powercut
+
+        return run_powercut(arguments)
+
+    added = command("powercut", run, "check all that a power cut could leave of a program's work")
+    added.usage = "%(prog)s FOLDER --check COMMAND [--limit N] [--json] -- PROGRAM [ARG ...]"
+    added.epilog = (
+        "The program runs once, under strace. The check then runs in a copy of FOLDER for each"
+        " state, and $TFENV_OUTPUT names a file with what the program had printed before the cut."
+        " Exit status: 0 if all pass; 1 if one fails; 2 for wrong usage or a failed recording."
+    )
+    added.add_argument("folder", metavar="FOLDER", help="the local folder that the program changes")
+    added.add_argument(
+        "--check", required=True, metavar="COMMAND", help="a shell command that fails on bad data"
+    )
+    added.add_argument(
+        "--limit", type=_count, default=10_000, metavar="N", help="try at most N states (10000)"
+    )
+    added.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    return added
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
 
 
 def _hex_number(text: str) -> int:
