@@ -43,8 +43,9 @@ StateT = TypeVar("StateT", bound=BaseState)
 
 
 class BaseRecording(abc.ABC, Generic[StateT]):
-    def __init__(self, seed: str) -> None:
+    def __init__(self, seed: str, *, is_mostly_writes: bool = False) -> None:
         self._seed = seed
+        self._is_mostly_writes = is_mostly_writes
         self._limit = DEFAULT_LIMIT
         self._sampler: StateSampler | None = None
 
@@ -75,7 +76,9 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     def _new_sampler(self) -> StateSampler:
         if (journal := self._finished_journal()) is None:
             raise FailedPreconditionError("Crash states are known only after the record() block")
-        return StateSampler(journal, self._limit, self._seed)
+        return StateSampler(
+            journal, self._limit, self._seed, is_mostly_writes=self._is_mostly_writes
+        )
 
     @abc.abstractmethod
     def _try_mark(self, value: object) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from tfenv.testing._crash.cuts import Candidate, NameLoss, PowerCut
 from tfenv.testing._crash.inodes import Change
-from tfenv.testing._crash.journal import AtRisk, Journal
+from tfenv.testing._crash.journal import AtRisk, Edited, Journal
 from tfenv.testing._crash.tearing import LOST, Damages, tears
 
 # After this many repeats in a row, the sampler stops drawing at a cut and leaves it to the listing.
@@ -26,19 +26,27 @@ _Losses = dict[tuple[Change, ...], NameLoss]
 
 
 class StateSampler:
-    """Yields at most `limit` distinct states of a journal, then says if they were all there are."""
+    """Yields at most `limit` distinct states of a journal, then says if they were all there are.
 
-    def __init__(self, journal: Journal, limit: int, seed: str) -> None:
+    A real program makes thousands of writes for each rename, sync or mark. With `is_mostly_writes`,
+    the cuts after those few are tried for certain.
+    """
+
+    def __init__(
+        self, journal: Journal, limit: int, seed: str, *, is_mostly_writes: bool = False
+    ) -> None:
         self.is_exhaustive: bool | None = None
         self._journal = journal
         self._limit = limit
+        self._is_mostly_writes = is_mostly_writes
         self._random = random.Random(seed)
         self._seen: set[int] = set()
         self._repeats_in_a_row = 0
 
     def candidates(self) -> Iterator[Candidate]:
         patience = max(_PATIENCE * self._limit, _LEAST_PATIENCE)
-        for candidate in itertools.chain(self._plain(), self._drawn(), self._listed()):
+        rare = self._at_rare_cuts() if self._is_mostly_writes else ()
+        for candidate in itertools.chain(self._plain(), rare, self._drawn(), self._listed()):
             fingerprint = candidate.fingerprint()
             if fingerprint in self._seen:
                 self._repeats_in_a_row += 1
@@ -70,9 +78,7 @@ class StateSampler:
         numbers = self._spread(list(range(len(self._journal.operations))), self._limit // 4)
         for cut in self._visit(numbers):
             yield cut.candidate(cut.lose(()), {})
-            loss = cut.lose(cut.changes)
-            at_risk = [number for file in cut.at_risk_after(loss) for number in file.at_risk]
-            yield cut.candidate(loss, dict.fromkeys(at_risk, LOST))
+            yield _without_edits(cut, cut.lose(cut.changes))
         risks = sum(
             len(cut.changes) + 8 * sum(len(file.at_risk) for file in cut.unsynced.values())
             for cut in self._visit(numbers)
@@ -80,6 +86,13 @@ class StateSampler:
         if risks <= self._limit // 2:
             for cut in self._visit(numbers):
                 yield from _single_losses(cut)
+
+    def _at_rare_cuts(self) -> Iterator[Candidate]:
+        effects = enumerate(operation.effect for operation in self._journal.operations)
+        numbers = [number for number, effect in effects if not isinstance(effect, Edited)]
+        for cut in self._visit(self._spread(numbers, self._limit // 8)):
+            yield _without_edits(cut, cut.lose(()))
+            yield _without_edits(cut, cut.lose(cut.changes))
 
     def _drawn(self) -> Iterator[Candidate]:
         numbers = list(range(len(self._journal.operations)))
@@ -133,6 +146,11 @@ class StateSampler:
                         ways[id(file)] = [*itertools.islice(file.each_distinct(), self._limit + 1)]
                 for choice in itertools.product(*(ways[id(file)] for file in files)):
                     yield cut.candidate(loss, {n: each[n] for each in choice for n in each})
+
+
+def _without_edits(cut: PowerCut, loss: NameLoss) -> Candidate:
+    at_risk = [number for file in cut.at_risk_after(loss) for number in file.at_risk]
+    return cut.candidate(loss, dict.fromkeys(at_risk, LOST))
 
 
 def _single_losses(cut: PowerCut) -> Iterator[Candidate]:

@@ -88,7 +88,7 @@ class FolderRecording(BaseRecording[FolderState]):
     """
 
     def __init__(self, session: Session) -> None:
-        super().__init__("folder")
+        super().__init__("folder", is_mostly_writes=True)
         self._folder, self._notes = session.folder, session.notes
         self._session: Session | None = session
         self._pid = os.getpid()

@@ -69,7 +69,7 @@ class Session:
         self.notes.send(notes.END)
         tracer.detach()
         tracer.check_room()
-        end = scan(self.folder, self._start)
+        end = scan(self.folder, self._start) if os.path.isdir(self.folder) else {}
         names, printout = self._names, self._printout
         machine = Machine(names, self._tasks, printout.terminal if printout else None)
         follower = Follower(machine, self.notes, self.marks, self.lines)

@@ -1,0 +1,400 @@
+"""What a log leaves unsaid is worked out, or refused. A block that ends has matched the disk."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import shutil
+import socket
+import sqlite3
+import subprocess
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.namespace import in_private_namespace, make_image, mounted
+from tests.support.tracing import (
+    checked,
+    exchange,
+    libc,
+    link_descriptor,
+    modes,
+    python,
+    sh,
+    sync,
+    tree,
+    trees,
+)
+from tfenv import errors
+from tfenv.testing import record
+from tfenv.testing._trace import limits
+
+
+def contents(run, name, **options):
+    return {each.get(name) for each in trees(run, **options)}
+
+
+def test_descriptors_from_before_the_block_keep_their_positions_and_sharing(folder):
+    (folder / "f").write_bytes(b"......")
+    with open(folder / "f", "r+b", 0) as first, open(folder / "f", "r+b", 0) as second:
+        with open(os.dup(first.fileno()), "wb", 0) as copy:
+            first.seek(1), second.seek(1)
+            with record(folder) as run:
+                first.write(b"a")
+                copy.write(b"b")
+                second.read(3)
+                second.write(b"c")
+        assert os.get_blocking(first.fileno())
+    assert b".ab.c." in contents(run, "f")
+    assert len(contents(run, "f")) == 8
+
+
+def test_a_child_shares_a_position_until_it_starts_a_program(folder):
+    (folder / "f").write_bytes(b"....")
+    with record(folder), open(folder / "f", "r+b", 0) as file:
+        subprocess.run(["printf", "a"], stdout=file, check=True)
+        # The shell's pipes take the numbers that were closed as it started.
+        os.system("x=$(echo long line); y=$(echo long line)")
+        file.write(b"b")
+    assert tree(folder) == {"f": b"ab.."}
+
+
+def test_appending_can_be_switched_and_overrides_an_offset(folder):
+    with record(folder), open(folder / "f", "wb", 0) as file:
+        file.write(b"abc")
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        os.pwrite(file.fileno(), b"d", 0)
+        fcntl.fcntl(file, fcntl.F_SETFL, 0)
+        os.writev(file.fileno(), [b"e", b"", b"f"])
+    assert tree(folder) == {"f": b"abcef"}
+
+
+def test_paths_may_be_relative_and_pass_through_links(folder, tmp_path, monkeypatch):
+    sh("mkdir -p data/a/b; ln -s a/b data/deep; ln -s data/a way-in", tmp_path)
+    monkeypatch.chdir(folder / "a")
+    with record(tmp_path / "way-in/..") as run:
+        os.mkdir("one")
+        sh("cd deep; mkdir ../two", folder)
+        os.rename(tmp_path / "way-in/one", "../deep/three")
+        directory = os.open("two", os.O_RDONLY)
+        os.rename("two", "four")
+        os.mkdir("five", dir_fd=directory)
+        os.mkdir(f"/proc/self/fd/{directory}/six")
+        os.close(directory)
+    assert {"a/b/three", "a/four/five", "a/four/six"} < tree(folder).keys()
+    assert tree(folder) in trees(run)
+
+
+def test_an_open_file_is_followed_through_renames_and_deletion(folder):
+    with record(folder) as run, open(folder / "a", "wb", 0) as file:
+        os.rename(folder / "a", folder / "b")
+        file.write(b"1")
+        os.fsync(file.fileno())
+        os.unlink(folder / "b")
+        file.write(b"2")
+    assert contents(run, "b") == {None, b"", b"\0", b"1", b"1\0", b"12"}
+
+
+@pytest.mark.parametrize("syncs", [True, False])
+def test_a_file_with_no_name_is_given_one(folder, syncs):
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        pytest.skip("this filesystem has no O_TMPFILE")
+    with record(folder) as run, open(os.open(folder, os.O_TMPFILE | os.O_WRONLY), "wb", 0) as file:
+        file.write(b"x")
+        if syncs:
+            os.fsync(file.fileno())
+        link_descriptor(file.fileno(), folder / "f")
+    assert contents(run, "f") == ({None, b"x"} if syncs else {None, b"", b"\0", b"x"})
+
+
+@pytest.mark.parametrize("syncs", [True, False])
+def test_what_was_not_synced_outside_is_at_risk_inside(folder, tmp_path, syncs):
+    with record(folder) as run:
+        for data in b"1", b"2":
+            with tempfile.NamedTemporaryFile(dir=tmp_path, delete=False, buffering=0) as file:
+                file.write(data)
+                if syncs:
+                    os.fsync(file.fileno())
+            os.replace(file.name, folder / "f")
+    assert contents(run, "f") == {None, b"1", b"2"} | (set() if syncs else {b"", b"\0"})
+    assert all(len(each) <= 1 for each in trees(run))
+
+
+def test_trees_move_in_and_out(folder, tmp_path):
+    sh("mkdir -p old/d data/leaving; printf 1 > old/d/f; ln -s d old/link", tmp_path)
+    with record(folder) as run:
+        os.rename(tmp_path / "old", folder / "old")
+        sh("mkdir new; printf 2 > new/f; sync new/f; mv new data/", tmp_path)
+        os.rename(folder / "leaving", tmp_path / "away")
+        os.rename(tmp_path / "away", tmp_path / "further")
+        os.rename(tmp_path / "further", folder / "back")
+    found = trees(run)
+    assert all(
+        each["old/d/f"] == b"1" and each["old/link"] == "d" for each in found if "old" in each
+    )
+    assert {each.get("new/f") for each in found if "new" in each} == {None, b"2"}
+    assert not any("leaving" in each and "back" in each for each in found)
+
+
+def test_an_exchange_with_the_outside(folder, tmp_path):
+    sh("printf in > data/f; printf out > f", tmp_path)
+    with record(folder) as run:
+        exchange(tmp_path / "f", folder / "f")
+        sync(folder)
+        run.mark(1)
+    assert contents(run, "f") == {b"in", b"out"}
+    assert contents(run, "f", marks=(1,)) == {b"out"}
+
+
+def test_a_write_through_a_hard_link_outside_is_seen(folder, tmp_path):
+    sh("printf 1 > data/f; ln data/f outside", tmp_path)
+    with record(folder) as run:
+        sh("printf 2 >> outside", tmp_path)
+    assert contents(run, "f") == {b"1", b"1\0", b"12"}
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("mv old/f data/f; printf x >> data/f", "what it held at first is not known"),
+        ("mv old/f data/f; rm data/f", "what it held at first is not known"),
+        ("printf x > old/g; mv old data/", "whether it held 'g' at first"),
+        ("mv data moved", "was itself moved or removed"),
+        ("rm -r data; mkdir data", "was itself moved or removed"),
+    ],
+)
+def test_what_cannot_be_known_is_refused(folder, tmp_path, script, reason):
+    sh("mkdir old; printf 1 > old/f", tmp_path)
+    with pytest.raises(errors.UnimplementedError, match=reason), record(folder) as run:
+        sh(script, tmp_path)
+    with pytest.raises(errors.UnimplementedError, match=reason):
+        run.crash_states()
+
+
+COPIERS = {
+    "shutil": shutil.copyfile,
+    "cp": lambda source, target: subprocess.run(["cp", "-p", source, target], check=True),
+    "cat": lambda source, target: sh(f"cat '{source}' > '{target}'", "/"),
+}
+
+
+@pytest.mark.parametrize("copy", COPIERS.values(), ids=COPIERS)
+def test_a_kernel_copy_has_the_bytes_that_its_source_had_then(folder, tmp_path, copy):
+    sh("printf 1 > data/inside; printf 2 > outside", tmp_path)
+    with record(folder) as run:
+        for source in folder / "inside", tmp_path / "outside", tmp_path / "made":
+            (tmp_path / "made").write_text("3")
+            copy(source, folder / "f")
+            (tmp_path / "made").unlink()
+            sync(folder / "f")
+        (folder / "f").write_text("")
+        (folder / "inside").unlink()
+    assert contents(run, "f") == {None, b"", b"\0", b"1", b"2", b"3"}
+
+
+def clone_on_btrfs(place):
+    with mounted(place / "live", "-o", "loop", make_image(place / "image", "btrfs")) as live:
+        (live / "a").write_bytes(b"a" * 4096 + b"b" * 4096)
+        with record(live) as run:
+            sh("cp --reflink=always a b; sync b .; : > a", live)
+            with open(live / "b", "rb") as source, open(live / "a", "wb") as target:
+                span = [source.fileno(), 4096, 4096, 0]
+                fcntl.ioctl(target, 0x4020940D, b"".join(n.to_bytes(8, "little") for n in span))
+            os.rename(live / "a", live / "c")
+        return trees(run)
+
+
+def test_reflinks_and_the_rules_of_btrfs(folder):
+    found = in_private_namespace(clone_on_btrfs, folder)
+    assert {"b": b"a" * 4096 + b"b" * 4096, "c": b"b" * 4096} in found
+    assert any({"a", "c"} <= each.keys() for each in found)
+
+
+@pytest.mark.parametrize("way", ["splice", "long write"])
+def test_bytes_that_are_not_in_the_log_are_read_back_if_they_stay(folder, way, monkeypatch):
+    monkeypatch.setattr(limits, "LONGEST_LOGGED_WRITE", 5000)
+
+    def write(path):
+        with open(path, "wb", 0) as file:
+            if way == "long write":
+                return file.write(b"x" * 6000)
+            reader, writer = os.pipe()
+            os.write(writer, b"x" * 6000)
+            os.splice(reader, file.fileno(), 6000)
+            return os.close(reader), os.close(writer)
+
+    with record(folder) as run:
+        write(folder / "a")
+        os.rename(folder / "a", folder / "b")
+    assert b"x" * 3000 in contents(run, "a")
+    for spoil in "rm c", "printf y > c", "truncate -s 6000 c; printf y 1<> c":
+        with pytest.raises(errors.UnimplementedError, match=r"not in the log.*/c'"), record(folder):
+            write(folder / "c")
+            sh(spoil, folder)
+
+
+def test_space_is_allocated_and_holes_are_punched(folder):
+    (folder / "f").write_bytes(b"x" * 9000)
+    with record(folder):
+        sh("fallocate -l 10000 f; fallocate -l 5 f; fallocate -p -o 10 -l 20000 f", folder)
+        sh("fallocate -n -l 50000 f; truncate -s 11000 f", folder)
+    assert tree(folder) == {"f": b"x" * 10 + bytes(10990)}
+
+
+@pytest.mark.parametrize("flags", [os.O_APPEND, 0], ids=["append", "shared position"])
+def test_overlapping_writes_are_put_in_their_real_order(folder, flags):
+    with record(folder), ThreadPoolExecutor(4) as pool:
+        log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | flags)
+        [*pool.map(lambda n: [os.write(log, b"%d %d\n" % (n, i)) for i in range(300)], range(4))]
+        os.close(log)
+    assert len((folder / "log").read_bytes().splitlines()) == 1200
+
+
+def test_threads_may_race_to_make_read_and_replace(folder):
+    def work(n):
+        for step in range(40):
+            (folder / str(step)).mkdir(exist_ok=True)
+            (folder / f"{step}/{n}.tmp").write_text("same")
+            os.replace(folder / f"{step}/{n}.tmp", folder / f"{step}/f")
+            assert (folder / f"{step}/f").read_text() == "same"
+
+    with record(folder), ThreadPoolExecutor(4) as pool:
+        [*pool.map(work, range(4))]
+    assert len(tree(folder)) == 80
+
+
+def test_a_thread_may_start_a_program(folder):
+    script = "import os, threading; threading.Thread(target=os.execlp, args=['mkdir', 'mkdir', 'd']).start()"
+    with record(folder) as run:
+        python(script, cwd=folder, check=True)
+    assert "by `mkdir d`" in str([*run.crash_states()][-1])
+
+
+def test_a_descriptor_that_comes_over_a_socket(folder):
+    def write_through_a_socket(file):
+        sender, receiver = socket.socketpair()
+        with sender, receiver:
+            socket.send_fds(sender, [b"."], [file.fileno()])
+            with open(socket.recv_fds(receiver, 1, 1)[1][0], "wb", 0) as copy:
+                copy.write(b"b")
+
+    with record(folder), open(folder / "f", "wb", 0) as file:
+        file.write(b"a")
+        write_through_a_socket(file)
+    refusal = pytest.raises(errors.UnimplementedError, match="came from another process")
+    with refusal, record(folder), open(folder / "f", "wb") as file, open(folder / "f", "wb"):
+        write_through_a_socket(file)
+
+
+@pytest.mark.parametrize("maps_early", [True, False])
+def test_changes_through_a_mapping_are_lost_with_a_warning(folder, maps_early):
+    (folder / "f").write_bytes(b"old")
+    with open(folder / "f", "r+b") as file:
+        early = mmap.mmap(file.fileno(), 0) if maps_early else None
+        warns = pytest.warns(UserWarning, match=r"/f' was mapped for writing")
+        with warns as caught, record(folder) as run, early or mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[:] = b"new"
+            (folder / "d").mkdir()
+    assert contents(run, "f") == {b"old"}
+    assert caught[0].filename == __file__
+
+
+def test_io_uring_is_warned_of(folder):
+    setup, enter = 425, 426
+    if (ring := libc.syscall(setup, 1, bytes(120) + os.urandom(1))) < 0:
+        pytest.skip("io_uring is turned off")
+    with pytest.warns(UserWarning, match="f' was open for writing while io_uring"):
+        with record(folder), open(folder / "f", "w"):
+            checked(libc.syscall(enter, ring, 0, 0, 0, None, 0))
+    os.close(ring)
+
+
+@contextlib.contextmanager
+def outsider(script, folder):
+    """Yield a function that has a process which is no descendant of this one run a script."""
+    orphan = f"exec 3<&0; (read line <&3; {script}) &"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", orphan], cwd=folder, **pipes) as shell:
+        shell.wait()
+        yield lambda: (shell.stdin.close(), shell.stdout.read())
+
+
+@pytest.mark.parametrize(
+    ("script", "how"),
+    [
+        ("printf new > f", "f' does not hold what"),
+        ("rm f", "f' is gone"),
+        ("touch g", "g' is there"),
+        ("chmod 700 f", "f' has other permissions"),
+        ("rm f; ln -s old f", "f' does not hold what"),
+    ],
+)
+def test_a_change_that_was_not_seen_is_an_error_that_names_the_file(folder, script, how):
+    (folder / "f").write_text("old")
+    with outsider(script, folder) as act, pytest.raises(errors.DataLossError, match=how):
+        with record(folder):
+            act()
+
+
+def test_an_unseen_file_is_noticed_even_if_it_is_gone_by_the_end(folder):
+    with outsider("touch g", folder) as act, pytest.raises(errors.DataLossError, match="/g' was"):
+        with record(folder):
+            act()
+            os.unlink(folder / "g")
+
+
+def test_the_process_keeps_its_locks(folder):
+    probe = (
+        "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('begin exclusive')"
+    )
+    with contextlib.closing(sqlite3.connect(folder / "db", isolation_level=None)) as db:
+        db.execute("create table t (n)")
+        db.execute("begin exclusive")
+        with record(folder):
+            db.execute("insert into t values (1)")
+        assert "database is locked" in python(probe, folder / "db").stderr
+
+
+def test_pipes_and_sockets_are_names_without_bytes(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with record(folder) as run, socket.socket(socket.AF_UNIX) as server:
+        os.mkfifo("pipe", 0o600)
+        with open("pipe", "r+b", 0) as pipe:
+            pipe.write(b"passing through")
+        server.bind("socket")
+    assert modes(folder) in [modes(state.path) for state in run.crash_states()]
+
+
+def test_a_folder_that_never_rests_is_refused(folder, monkeypatch):
+    from tfenv.testing._trace import session
+
+    def change(pids, real=session.read_processes):
+        with open(folder / "log", "a") as log:
+            log.write("." * bool(changes and changes.pop()))
+        return real(pids)
+
+    monkeypatch.setattr(session, "read_processes", change)
+    changes = [True] * 3
+    with record(folder) as run:
+        (folder / "d").mkdir()
+    assert contents(run, "log") == {b"..."}
+    changes = [True] * 100
+    with (
+        pytest.raises(errors.FailedPreconditionError, match=r"kept changing.*/log"),
+        record(folder),
+    ):
+        pass
+
+
+def test_a_thread_from_before_the_block_is_recorded(folder):
+    go = threading.Event()
+    thread = threading.Thread(target=lambda: go.wait() and (folder / "d").mkdir())
+    thread.start()
+    with record(folder) as run:
+        go.set()
+        thread.join()
+    assert trees(run) == [{}, {"d": None}]
