@@ -88,11 +88,13 @@ class CrashModel:
         self._link(target, change.inode)
         self._change_name(change, "the exchange of {!r} and {!r}", src, dst)
 
-    def wrote(self, file: FileInode, offset: int, data: bytes, path: str) -> None:
+    def wrote(self, file: FileInode, offset: int, data: bytes, path: str, hole: int = 0) -> None:
+        """`hole` is how far past the end of the file the program chose to write."""
         file.write(offset, data, self._now())
         if self.journal:
             text = f"the {len(data)}-byte write at offset {offset} of {path!r}"
-            edit = Edited(file, path, offset, data, len(file.data), filled_blocks(offset, data))
+            filled = filled_blocks(offset, data)
+            edit = Edited(file, path, offset, data, len(file.data), filled, hole)
             self.journal.add(edit, text)
 
     def truncated(self, file: FileInode, path: str, length: int = 0) -> None:

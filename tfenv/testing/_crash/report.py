@@ -65,6 +65,8 @@ class Report(NamedTuple):
             return f"lost {text}"
         if damage.resizes:
             return f"tore {text}: its bytes [{damage.start}:{damage.end}] are zeros or stale"
+        if damage.start <= 0:
+            return f"tore {text}: the file grew with zeros, and got none of its bytes"
         return f"tore {text}: it stops after byte {damage.start}"
 
     def _why(self, number: int) -> str:

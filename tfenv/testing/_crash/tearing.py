@@ -17,7 +17,10 @@ _MOST_PAGE_BOUNDARIES = 8
 
 
 class Damage(NamedTuple):
-    """The range of a write that missed the disk, and whether the new size got there anyway."""
+    """The range of a write that missed the disk, and whether the new size got there anyway.
+
+    A `start` below zero is in the hole that the write opened before itself.
+    """
 
     start: int
     end: int
@@ -72,16 +75,19 @@ class Unsynced(NamedTuple):
 
 
 def tears(edit: Edited) -> tuple[Damage, ...]:
-    return _tears(edit.offset % _PAGE_BYTES, len(edit.data)) if edit.data else ()
+    return _tears(edit.offset % _PAGE_BYTES, len(edit.data), edit.hole) if edit.data else ()
 
 
 @functools.lru_cache(maxsize=1024)
-def _tears(offset: int, size: int) -> tuple[Damage, ...]:
+def _tears(offset: int, size: int, hole: int) -> tuple[Damage, ...]:
     boundaries = range(_PAGE_BYTES - offset, size, _PAGE_BYTES)
     boundaries = boundaries[:: -(-len(boundaries) // _MOST_PAGE_BOUNDARIES) or 1]
     splits = sorted({size // 2, *boundaries} - {0})
     # A tear one byte from either end breaks a record even if the middle falls between two.
     stops = sorted({1, size - 1, *splits} - {0, size})
+    # XFS zeroes the pages of a hole, and saves each new size as it writes them back.
+    in_hole = range(-offset, -hole, -_PAGE_BYTES)
+    stops += sorted({*in_hole[:1], *in_hole[-1:]})
     return (
         *(Damage(at, size, False) for at in stops),
         *(Damage(at, size, True) for at in [0, *splits]),
@@ -93,6 +99,9 @@ def _tears(offset: int, size: int) -> tuple[Damage, ...]:
 def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
     if edit.data is None:
         draft.resize(edit.length)
+        return
+    if damage and damage.start < 0:
+        draft.resize(max(draft.length, edit.offset + damage.start))
         return
     size = len(edit.data)
     draft.write(edit.offset, edit.data, edit.filled, 0, damage.start if damage else size)

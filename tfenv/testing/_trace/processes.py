@@ -11,8 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from tfenv.testing._trace import limits
 from tfenv.testing._trace.names import Contradiction, Names, Node
-from tfenv.testing._trace.scan import identity
+from tfenv.testing._trace.scan import Reader, identity, is_within
 from tfenv.testing._trace.tasks import Handle, Launch, Opening, Surroundings, Task, command_of
 
 _WRITABLE_SHARED_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
@@ -21,6 +22,7 @@ _WRITABLE_SHARED_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ \S+ +(/.*)$", re.MULT
 class OpenFile(NamedTuple):
     """`sharing` is equal for the descriptors of one open file description."""
 
+    link: str
     path: str
     status: os.stat_result
     position: int
@@ -71,10 +73,17 @@ def _node_at(path: str, names: Names) -> Node:
 
 
 def _node_of(file: OpenFile, names: Names) -> Node:
-    if not (node := names.by_identity.get(identity(file.status))):
-        node = _node_at(file.path, names) if file.status.st_nlink else Node()
-        node.kind = stat.S_IFMT(file.status.st_mode)
-        node.data = None if file.status.st_size else b""
+    status = file.status
+    if not (node := names.by_identity.get(identity(status))):
+        node = _node_at(file.path, names) if status.st_nlink else Node()
+        node.kind, node.permissions = stat.S_IFMT(status.st_mode), stat.S_IMODE(status.st_mode)
+        node.data = None if status.st_size else b""
+        # No scan finds a file that has no name, but it may yet be given one, or be copied.
+        if not status.st_nlink and is_within(file.path, names.folder.path()):
+            names.by_identity[identity(status)] = node
+            node.last_slot = names.folder, "(unnamed)"
+            if status.st_size <= limits.MOST_BYTES:
+                node.data = Reader().read(file.link, status)
     return node
 
 
@@ -87,7 +96,7 @@ def _read_process(pid: int) -> Process:
             if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
                 position, flags = _position_and_flags(pid, number)
                 sharing = identity(status), position, flags & ~os.O_CLOEXEC
-                files[number] = OpenFile(os.readlink(link), status, position, flags, sharing)
+                files[number] = OpenFile(link, os.readlink(link), status, position, flags, sharing)
     directory = os.readlink(home / "cwd")
     return Process(
         threads=[*map(int, os.listdir(home / "task"))],

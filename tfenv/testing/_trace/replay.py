@@ -79,8 +79,8 @@ class Replay:
         for step in reversed(self._steps):
             match step.event:
                 case Wrote(opening, source=Copied(source)) if opening.node in self._files:
-                    if source and source.node.data == b"" and source.node not in self._files:
-                        self._files[source.node] = FileInode(self._device, b"", 0, 0)
+                    if source and source.node.data is not None and source.node not in self._files:
+                        self._files[source.node] = FileInode(self._device, source.node.data, 0, 0)
 
     def _describe_start(self, nodes: Sequence[Node]) -> None:
         """What is not in the folder yet waits under a second root, which no state shows."""
@@ -157,7 +157,8 @@ class Replay:
 
     def _write(self, node: Node, path: str, offset: int, data: bytes) -> None:
         if node in self._inodes:
-            self._model.wrote(self._files[node], offset, data, path)
+            file = self._files[node]
+            self._model.wrote(file, offset, data, path, hole=max(offset - len(file.data), 0))
         else:
             self._files[node].write(offset, data, 0)
 
