@@ -268,7 +268,8 @@ def test_threads_may_race_to_make_read_and_replace(folder):
 
 
 def test_a_thread_may_start_a_program(folder):
-    script = "import os, threading; threading.Thread(target=os.execlp, args=['mkdir', 'mkdir', 'd']).start()"
+    script = "import os, threading; "
+    script += "threading.Thread(target=os.execlp, args=['mkdir', 'mkdir', 'd']).start()"
     with record(folder) as run:
         python(script, cwd=folder, check=True)
     assert "by `mkdir d`" in str([*run.crash_states()][-1])
@@ -307,9 +308,12 @@ def test_io_uring_is_warned_of(folder):
     setup, enter = 425, 426
     if (ring := libc.syscall(setup, 1, bytes(120) + os.urandom(1))) < 0:
         pytest.skip("io_uring is turned off")
-    with pytest.warns(UserWarning, match="f' was open for writing while io_uring"):
-        with record(folder), open(folder / "f", "w"):
-            checked(libc.syscall(enter, ring, 0, 0, 0, None, 0))
+    with (
+        pytest.warns(UserWarning, match="f' was open for writing while io_uring"),
+        record(folder),
+        open(folder / "f", "w"),
+    ):
+        checked(libc.syscall(enter, ring, 0, 0, 0, None, 0))
     os.close(ring)
 
 
@@ -335,16 +339,22 @@ def outsider(script, folder):
 )
 def test_a_change_that_was_not_seen_is_an_error_that_names_the_file(folder, script, how):
     (folder / "f").write_text("old")
-    with outsider(script, folder) as act, pytest.raises(errors.DataLossError, match=how):
-        with record(folder):
-            act()
+    with (
+        outsider(script, folder) as act,
+        pytest.raises(errors.DataLossError, match=how),
+        record(folder),
+    ):
+        act()
 
 
 def test_an_unseen_file_is_noticed_even_if_it_is_gone_by_the_end(folder):
-    with outsider("touch g", folder) as act, pytest.raises(errors.DataLossError, match="/g' was"):
-        with record(folder):
-            act()
-            os.unlink(folder / "g")
+    with (
+        outsider("touch g", folder) as act,
+        pytest.raises(errors.DataLossError, match="/g' was"),
+        record(folder),
+    ):
+        act()
+        os.unlink(folder / "g")
 
 
 def test_the_process_keeps_its_locks(folder):

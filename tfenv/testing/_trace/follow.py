@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,7 +41,7 @@ class Follower:
                     return True
                 else:
                     self._take_note(call, *note)
-            except (ValueError, IndexError, KeyError, struct.error) as error:
+            except (ValueError, LookupError, EOFError, struct.error, pickle.PickleError) as error:
                 raise damaged(call.began) from error
         return False
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import io
 import os
 import re
 import select
@@ -54,7 +55,7 @@ class Tracer:
 
     def __init__(self, strace: str) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        self._complaints = io.FileIO(os.memfd_create("strace"), "r+")  # The disk may be full.
         self._strace = strace
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -147,7 +148,8 @@ class Tracer:
         return os.fstat(self.log.fileno()).st_size
 
     def _complaint(self) -> str:
-        return os.fsdecode(os.pread(self._complaints.fileno(), 2000, 0)).strip()
+        lines = os.fsdecode(os.pread(self._complaints.fileno(), 1 << 16, 0)).splitlines()
+        return "; ".join(dict.fromkeys(lines))
 
 
 def _tracer_of_this_thread() -> int:

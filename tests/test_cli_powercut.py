@@ -1,0 +1,128 @@
+"""`pytfenv powercut`, as a process."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import termios
+
+import pytest
+
+from tests.support.tracing import need_strace, tree
+
+COUNTS = 'test "$(cat n)" -ge "$(wc -l < "$TFENV_OUTPUT")" || { echo "n is $(cat n)"; exit 3; }'
+POWERCUT = [sys.executable, "-m", "tfenv", "powercut"]
+
+
+def saving(after_write="", after_rename=""):
+    step = f"echo $i > t$i; {after_write} mv t$i n; {after_rename} echo saved $i"
+    return ["sh", "-c", f"cd data; for i in 1 2 3; do {step}; done"]
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    need_strace()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/n").write_text("0\n")
+    return tmp_path / "data"
+
+
+def powercut(*words):
+    return subprocess.run([*POWERCUT, *words], capture_output=True, text=True)
+
+
+def test_a_safe_program_passes(data):
+    done = powercut("data", "--check", COUNTS, "--", *saving("sync t$i;", "sync .;"))
+    assert (done.returncode, done.stderr) == (0, "saved 1\nsaved 2\nsaved 3\n")
+    assert done.stdout == "The check passed in 25 states. That is every state.\n"
+    assert tree(data) == {"n": b"3\n"}
+
+
+def test_failures_are_grouped_by_cause_with_the_plainest_of_each(data):
+    done = powercut("data", "--check", COUNTS, "--", *saving())
+    first, second, summary = done.stdout.split("\n\n")
+    assert done.returncode == 1
+    assert first.startswith("Cause 1 of 2") and first.count("  lost ") == 1
+    assert f"Because the file '{data}/t1' was never synced" in first
+    assert f"Because the directory '{data}' was never synced" in second
+    assert "by `mv t1 n`\n  The check exited with status 3:\n    n is 0" in second
+    assert summary.startswith("The check failed in")
+
+
+def test_json(data):
+    done = powercut("data", "--json", "--limit=20", "--check", COUNTS, "--", *saving("sync t$i;"))
+    verdict = json.loads(done.stdout)
+    [cause] = verdict.pop("causes")
+    assert verdict == {"states": 20, "exhaustive": False, "failed": cause["states"], "warnings": []}
+    assert cause["printed"].startswith("saved 1\n")
+    assert (cause["check_status"], cause["check_output"][:5]) == (3, "n is ")
+    assert "lost the rename" in cause["report"]
+
+
+def test_pythons_prints_count_without_a_flush_and_its_arguments_are_its_own():
+    script = "import os, sys; print(*sys.argv[1:]); os.mkdir('data/d')"
+    check = '! test -d d || grep -qx -e "--json -- -h" "$TFENV_OUTPUT"'
+    done = powercut(
+        "data", "--check", check, "--", sys.executable, "-c", script, "--json", "--", "-h"
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_checks_output_is_shown_as_text_and_only_its_end():
+    check = r"seq 100; printf '\033[2J\377'; rm -r $PWD; false"
+    done = powercut("data", "--check", check, "--", "mkdir", "data/d")
+    assert "    100\n    \\x1b[2J" in done.stdout and "    50\n" not in done.stdout
+    assert "It failed even with nothing lost" in done.stdout
+
+
+def test_a_program_that_changes_nothing_is_warned_of():
+    done = powercut("data", "--check", "true", "--", "true")
+    assert done.returncode == 0
+    assert done.stderr.startswith("pytfenv: warning: This recording saw no change in")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("data --check true", "must follow --"),
+        ("data -- true", "required: --check"),
+        ("data --check true --limit 0 -- true", "at least 1"),
+        ("absent --check true -- true", "No such file or directory: '"),
+        ("data --check true -- no-such-program", "No such file or directory: 'no-such-program'"),
+        ("data --check true -- false", "The program exited with status 1"),
+        ("data --check true -- mv data moved", "was itself moved"),
+    ],
+)
+def test_wrong_usage_or_a_failed_recording_gives_2(words, message):
+    done = powercut(*words.split())
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_terminal_shows_progress():
+    reader, writer = os.openpty()
+    termios.tcsetwinsize(writer, (24, 80))
+    command = [*POWERCUT, "data", "--check", "sleep 0.15", "--", "mkdir", "data/d"]
+    subprocess.run(command, stderr=writer, check=True)
+    os.close(writer)
+    shown = b""
+    with open(reader, "rb", 0) as terminal, contextlib.suppress(OSError):
+        while piece := terminal.read(4096):
+            shown += piece
+    assert b"checked: 2 states" in shown
+
+
+@pytest.mark.parametrize("stage", ["program", "check"])
+def test_sigterm_leaves_no_process_and_no_copy(stage, tmp_path):
+    os.mkfifo(signal_file := tmp_path / "running")
+    wait = f'echo $$ "$PWD" > {signal_file}; exec sleep 60'
+    check, program = ("true", wait) if stage == "program" else (wait, "mkdir data/d")
+    with subprocess.Popen([*POWERCUT, "data", "--check", check, "--", "sh", "-c", program]) as tool:
+        pid, directory = signal_file.read_text().split()
+        tool.send_signal(signal.SIGTERM)
+        assert tool.wait() == 143
+    assert not os.path.exists(f"/proc/{pid}/cwd")
+    assert os.path.exists(directory) == (stage == "program")
