@@ -1,10 +1,13 @@
-"""A first look: the real clock and disk, `memory://`, and a cache on fake time."""
+"""A first look: the real clock and disk, `memory://`, a cache on fake time, and power cuts."""
 
+import os
+import tempfile
 from datetime import datetime
+from pathlib import Path
 
-from tfenv import Env
+from tfenv import Env, errors
 from tfenv.cache import ExpiringLRUCache
-from tfenv.testing import FakeEnv
+from tfenv.testing import FakeEnv, record
 
 
 def write_sync_and_delete(env: Env, path: str) -> str:
@@ -14,6 +17,16 @@ def write_sync_and_delete(env: Env, path: str) -> str:
     length = env.stat(path).length
     env.delete_file(path)
     return f"wrote and synced {length} bytes, then deleted {path}"
+
+
+def cut_the_power(folder: Path) -> None:
+    (folder / "state").write_text("old")
+    with record(folder) as run:
+        (folder / "new").write_text("new")
+        os.replace(folder / "new", folder / "state")
+    bad = [s for s in run.crash_states() if (s.path / "state").read_text() not in ("old", "new")]
+    print(f"A plain write and rename can leave {len(bad)} broken states, such as this one:")
+    print(bad[0])
 
 
 def main() -> None:
@@ -30,6 +43,12 @@ def main() -> None:
     for second in (3, 4):
         fake.set_now_seconds(second)
         print(f"At fake second {second}, the entry from second 2 is", cache.lookup("answer"))
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            cut_the_power(Path(folder))
+        except errors.FailedPreconditionError as error:
+            print("Power cuts are left out.", error)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.support.servers import s3_options, unique_name
+from tests.support.tracing import why_tracing_fails
 from tfenv import Env
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -15,12 +16,14 @@ def run(name, *arguments):
 
 
 def test_tour():
-    _, folder, local, memory, fresh, expired = run("tour.py").splitlines()
+    _, folder, local, memory, fresh, expired, *power_cuts = run("tour.py").splitlines()
     assert folder == f"This folder is on {Env().fs_type('.')}"
     assert "5 bytes" in local
     assert not Path(local.split(" deleted ")[1]).exists()
     assert memory.endswith("5 bytes, then deleted memory://tour/hello.txt")
     assert (fresh.split()[-1], expired.split()[-1]) == ("42", "None")
+    ending = "Power cuts are left out" if why_tracing_fails() else '.write_text("new")'
+    assert ending in power_cuts[-1]
 
 
 def test_dask_shards(moto_endpoint):
