@@ -113,17 +113,28 @@ def _add_powercut(
     added.epilog = (
         "The program runs once, under strace. The check then runs in a copy of FOLDER for each"
         " state, and $TFENV_OUTPUT names a file with what the program had printed before the cut."
-        " Exit status: 0 if all pass; 1 if one fails; 2 for wrong usage or a failed recording."
+        " Exit status: 0 if all pass; 1 if one fails; 2 for wrong usage, or if the program or the"
+        " recording fails."
     )
     added.add_argument("folder", metavar="FOLDER", help="the local folder that the program changes")
     added.add_argument(
-        "--check", required=True, metavar="COMMAND", help="a shell command that fails on bad data"
+        "--check",
+        required=True,
+        type=_shell_command,
+        metavar="COMMAND",
+        help="a shell command that fails on bad data",
     )
     added.add_argument(
         "--limit", type=_count, default=10_000, metavar="N", help="try at most N states (10000)"
     )
     added.add_argument("--json", action="store_true", help="print the verdict as JSON")
     return added
+
+
+def _shell_command(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("an empty command would pass every state")
+    return text
 
 
 def _count(text: str) -> int:

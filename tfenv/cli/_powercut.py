@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import os
 import subprocess
 import sys
@@ -14,15 +15,18 @@ from tqdm import tqdm
 
 from tfenv.cli._output import FAILED, OK, USAGE, print_error, print_json, print_line
 from tfenv.errors import FailedPreconditionError, OpError, from_os_error, redact
-from tfenv.testing._crash.causes import Causes, Group
-from tfenv.testing._trace.printing import Printout
+from tfenv.testing._crash.causes import Cause, Causes
+from tfenv.testing._crash.cuts import State, whole_state
+from tfenv.testing._trace.printing import PLAIN_TERMINAL, Printout, printed_before
 from tfenv.testing._trace.recording import FolderRecording, FolderState, recording
 
 _MOST_CAUSES_SHOWN = 10
 _MOST_OUTPUT_LINES, _LONGEST_OUTPUT_LINE = 20, 1000
+_COULD_NOT_RUN = (126, 127)
 
 
-class Verdict(NamedTuple):
+class Failure(NamedTuple):
+    state: FolderState
     status: int
     output: str
 
@@ -33,29 +37,34 @@ def run_powercut(arguments: argparse.Namespace) -> int:
             warnings.simplefilter("always", UserWarning)
             run = _record(arguments.folder, arguments.program)
         notices = [str(each.message) for each in caught if each.category is UserWarning]
+        if os.path.abspath(arguments.folder) in arguments.check:
+            notices.append("The check names the real folder, which no power cut has touched")
         for notice in notices:
             print_error(f"warning: {notice}")
         count, causes = _check_each(run, arguments.check, arguments.limit)
-    except OpError as error:
-        print_error(error.message)
+    except OSError as error:
+        known = error if isinstance(error, OpError) else from_os_error(error, error.filename)
+        print_error(known.message)
         return USAGE
+    failed = sum(cause.states for cause in causes)
     if arguments.json:
-        summary = {"states": count, "exhaustive": run.exhaustive, "failed": len(causes)}
-        print_json({**summary, "causes": [*map(_as_json, causes.groups())], "warnings": notices})
+        summary = {"states": count, "exhaustive": run.exhaustive, "failed": failed}
+        print_json({**summary, "causes": [*map(_as_json, causes)], "warnings": notices})
     else:
-        _print_causes(causes, count, run.exhaustive)
-    return FAILED if causes else OK
+        _print_causes(causes)
+        verdict = f"failed in {failed:,} of" if failed else "passed in"
+        extent = "No other is possible" if run.exhaustive else "Those are a sample: see --limit"
+        print_line(f"The check {verdict} {_states(count)}. {extent}.")
+    return FAILED if failed else OK
 
 
 def _record(folder: str, program: list[str]) -> FolderRecording:
     with Printout() as printout, recording(folder, printout) as run:
-        try:
-            process = subprocess.Popen(program, stdout=printout.writer)
-        except OSError as error:
-            raise from_os_error(error, program[0]) from error
+        process = subprocess.Popen(program, stdout=printout.writer, env=os.environ | PLAIN_TERMINAL)
         try:
             for piece in printout.read():
-                if sys.stderr:  # Standard output is kept for the verdict.
+                # Standard output is kept for the verdict, which does not depend on this echo.
+                with contextlib.suppress(OSError, AttributeError):
                     sys.stderr.buffer.write(piece)
                     sys.stderr.flush()
             if status := process.wait():
@@ -65,25 +74,33 @@ def _record(folder: str, program: list[str]) -> FolderRecording:
     return run
 
 
-def _check_each(run: FolderRecording, check: str, limit: int) -> tuple[int, Causes[Verdict]]:
-    count, causes = 0, Causes[Verdict]()
+def _check_each(run: FolderRecording, check: str, limit: int) -> tuple[int, list[Cause[Failure]]]:
+    journal, count, failed = run._finished_journal(), 0, 0
+    assert journal
     is_watched = bool(sys.stderr and sys.stderr.isatty())
     with (
         tempfile.TemporaryDirectory(prefix="tfenv-check-") as place,
         tqdm(desc="checked", unit=" states", disable=not is_watched, leave=False) as bar,
+        run._restoring() as restore,
     ):
-        for state in run.crash_states(limit):
+
+        def try_out(state: State) -> Failure | None:
+            return _check(restore(state), check, Path(place, "printed"))
+
+        causes = Causes(journal, try_out)
+        for state in run._sample(limit):
             count += 1
-            if (verdict := _check(state, check, Path(place))).status:
-                causes.add(state._report, verdict)
-                bar.set_postfix(failed=len(causes), refresh=False)
+            if failure := try_out(state):
+                if not failed and failure.status in _COULD_NOT_RUN:
+                    _refuse_if_it_cannot_run(try_out(whole_state(journal)))
+                causes.add(state.report, failure)
+                bar.set_postfix(failed=(failed := failed + 1), refresh=False)
             bar.update()
-    return count, causes
+    return count, causes.found()
 
 
-def _check(state: FolderState, check: str, place: Path) -> Verdict:
-    printed = place / "printed"
-    printed.write_bytes(b"".join(mark.data for mark in state.marks))
+def _check(state: FolderState, check: str, printed: Path) -> Failure | None:
+    printed.write_bytes(printed_before(state.marks))
     # A pipe would keep this waiting for anything that the check has left running.
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         status = subprocess.call(
@@ -95,40 +112,47 @@ def _check(state: FolderState, check: str, place: Path) -> Verdict:
             stdout=output,
             stderr=output,
         )
+        if not status:
+            return None
         output.seek(0)
-        lines = collections.deque(output if status else (), _MOST_OUTPUT_LINES)
-    return Verdict(status, "\n".join(line.rstrip()[:_LONGEST_OUTPUT_LINE] for line in lines))
+        lines = collections.deque(output, _MOST_OUTPUT_LINES)
+    text = "\n".join(line.rstrip()[:_LONGEST_OUTPUT_LINE] for line in lines)
+    return Failure(state, status, redact(text))
 
 
-def _as_json(group: Group[Verdict]) -> dict[str, object]:
-    printed = b"".join(getattr(mark, "data", b"") for mark in group.plainest.marks)
+def _refuse_if_it_cannot_run(at_the_end: Failure | None) -> None:
+    if at_the_end and at_the_end.status in _COULD_NOT_RUN:
+        raise FailedPreconditionError(
+            f"The check cannot be run ({at_the_end.output}). It starts in a copy of the folder, so"
+            " a script that is outside needs an absolute path"
+        )
+
+
+def _as_json(cause: Cause[Failure]) -> dict[str, object]:
+    state, status, output = cause.verdict
     return {
-        "states": group.size,
-        "report": group.plainest.in_full(),
-        "printed": printed.decode(errors="replace"),
-        "check_status": group.detail.status,
-        "check_output": redact(group.detail.output),
+        "states": cause.states,
+        "report": str(state),
+        "printed": printed_before(state.marks).decode(errors="replace"),
+        "check_status": status,
+        "check_output": output,
     }
 
 
-def _print_causes(causes: Causes[Verdict], count: int, is_exhaustive: bool) -> None:
-    groups = causes.groups()
-    for number, (size, report, verdict) in enumerate(groups[:_MOST_CAUSES_SHOWN], 1):
-        print_line(f"Cause {number} of {len(groups)}, in {_states(size)}. The plainest:")
-        for line in report.in_full().splitlines():
+def _print_causes(causes: list[Cause[Failure]]) -> None:
+    for number, cause in enumerate(causes[:_MOST_CAUSES_SHOWN], 1):
+        state, status, output = cause.verdict
+        print_line(f"Cause {number} of {len(causes)}, in {_states(cause.states)}. The plainest:")
+        for line in str(state).splitlines():
             print_line(f"  {line}")
-        print_line(f"  The check {_ending(verdict.status)}{':' if verdict.output else '.'}")
-        for line in redact(verdict.output).splitlines():
+        if not cause.plainest.damages:
+            print_line("  So no sync can mend this: the work is not atomic, or the check is wrong.")
+        print_line(f"  The check {_ending(status)}{':' if output else '.'}")
+        for line in output.splitlines():
             print_line(f"    {line}")
         print_line("")
-    if len(groups) > _MOST_CAUSES_SHOWN:
-        print_line(f"--json lists the other {len(groups) - _MOST_CAUSES_SHOWN} causes.")
-    extent = "That is every state" if is_exhaustive else "That is a sample; --limit sets its size"
-    verdict_in_words = f"failed in {len(causes):,} of" if causes else "passed in"
-    print_line(f"The check {verdict_in_words} {_states(count)}. {extent}.")
-    if len(causes) == count:
-        print_line("It failed even with nothing lost. It runs in a copy of the folder, so it must")
-        print_line("name the folder's files by relative paths, and all others by absolute ones.")
+    if len(causes) > _MOST_CAUSES_SHOWN:
+        print_line(f"--json lists the other {len(causes) - _MOST_CAUSES_SHOWN} causes.")
 
 
 def _states(count: int) -> str:

@@ -19,7 +19,7 @@ from tfenv.fs._ops.copies import as_bytes
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._write_options import mode_with, options_of
 from tfenv.host import Host
-from tfenv.testing._crash.cuts import Candidate
+from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.recording import BaseRecording, BaseState, saw_no_change
 from tfenv.testing._crash.report import Report
@@ -284,7 +284,7 @@ class Recording(BaseRecording[CrashState]):
     def _finished_journal(self) -> Journal | None:
         return None if self._disk.model.journal is self._journal else self._journal
 
-    def _states(self, candidates: Iterator[Candidate]) -> Iterator[CrashState]:
-        for state in map(Candidate.state, candidates):
+    def _states(self, states: Iterator[State]) -> Iterator[CrashState]:
+        for state in states:
             env = self._env._reboot(state.snapshot, self._mounts, state.time)
             yield CrashState(env, state.report)

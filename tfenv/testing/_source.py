@@ -43,17 +43,18 @@ class Site(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A process whose lines are not known, and the user's line that started it, if one did."""
+    """A process or thread on none of the user's lines, and the line that started it, if one did."""
 
     command: str
     started_at: Site | None = None
+    is_thread: bool = False
 
     def brief(self) -> str:
         return self.command
 
     def __str__(self) -> str:
         start = f", started at {self.started_at}" if self.started_at else ""
-        return f"by `{self.command}`{start}"
+        return f"by {'a thread of ' * self.is_thread}`{self.command}`{start}"
 
 
 Origin = Site | Program

@@ -85,5 +85,6 @@ def test_the_model_holds_every_real_state(kind, folder):
     results = [in_private_namespace(try_seeds, folder, kind, batch) for batch in batches]
     lossy = sum(count for _, count in results)
     print(f"{kind}: {lossy} of {len(SEEDS)} cuts lost something")
-    assert not [each for unexplained, _ in results for each in unexplained]
+    unexplained = [each for found, _ in results for each in found]
+    assert not unexplained, "\n".join(map(str, unexplained))
     assert lossy, "no cut lost anything, so the power was not really cut"

@@ -1,74 +1,106 @@
-"""Sorts the states that failed a check by the syncs that they lacked."""
+"""Sorts the states that failed a check by the losses that made them fail."""
 
 from __future__ import annotations
 
 import collections
-import functools
 import re
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from tfenv.testing._crash.inodes import Inode
-from tfenv.testing._crash.journal import AtRisk, Edited, NameChanged
-from tfenv.testing._crash.report import Report, due_for_sync
+from tfenv.testing._crash.cuts import PowerCut, State
+from tfenv.testing._crash.journal import AtRisk, Edited, Journal, NameChanged
+from tfenv.testing._crash.report import Report
 
 T = TypeVar("T")
 
 # Files that differ only in a step's number or a hash are written by the same code.
 _SERIAL = re.compile(r"\b[\da-f]{2,}\b|\d+")
+_MOST_RETRIES_PER_STATE = 60
+_MOST_CAUSES_TO_SIMPLIFY = 20
 
-Cause = frozenset[tuple[type, str]]
+_Part = tuple[type, str]  # This is one file's bytes or permissions, or one directory's names.
 
 
-class Group(NamedTuple, Generic[T]):
-    size: int
+@dataclass
+class Cause(Generic[T]):
+    """`verdict` is what the check said of the `plainest` state."""
+
     plainest: Report
-    detail: T
+    verdict: T
+    states: int = 0
 
 
 class Causes(Generic[T]):
-    """Keeps one report for each cause, with a detail such as what the check said of it."""
+    """`retry` runs the check on a state, and returns its verdict if that is a failure.
 
-    def __init__(self) -> None:
-        self._counts: collections.Counter[Cause] = collections.Counter()
-        self._plainest: dict[Cause, tuple[Report, T]] = {}
+    A failing state has often lost much that does not matter, so the check is run again with
+    losses put back. A later state that lost all that such a plain one did has the same cause.
+    """
 
-    def __len__(self) -> int:
-        return self._counts.total()
-
-    def add(self, report: Report, detail: T) -> None:
-        self._operations = report.operations
-        effects = (report.operations[number].effect for number in report.damages)
-        cause = frozenset(self._part(effect) for effect in effects if isinstance(effect, AtRisk))
-        self._counts[cause] += 1
-        if cause not in self._plainest or _rank(report) < _rank(self._plainest[cause][0]):
-            self._plainest[cause] = report, detail
-
-    def groups(self) -> Sequence[Group[T]]:
-        """A state that lost more than a plainer one, which failed too, is put down to that one."""
-        sizes: dict[Cause, int] = {}
-        for cause in sorted(self._counts, key=lambda c: (len(c), _rank(self._plainest[c][0]))):
-            owner = next((each for each in sizes if each and each <= cause), cause)
-            sizes[owner] = sizes.get(owner, 0) + self._counts[cause]
-        return [Group(size, *self._plainest[cause]) for cause, size in sizes.items()]
-
-    def _part(self, effect: AtRisk) -> tuple[type, str]:
-        path = effect.path
-        if isinstance(effect, Edited):
-            path = self._last_paths.get(due_for_sync(effect), path)
-        return type(effect), _SERIAL.sub("#", path)
-
-    @functools.cached_property
-    def _last_paths(self) -> dict[Inode, str]:
-        """A temporary file has a random name, so it goes by the one that it was given last."""
-        effects = (operation.effect for operation in self._operations)
-        return {
+    def __init__(self, journal: Journal, retry: Callable[[State], T | None]) -> None:
+        self._journal, self._retry = journal, retry
+        self._found: dict[frozenset[_Part], Cause[T]] = {}
+        self._cuts_that_fail_whole: set[int] = set()
+        self._retries_left = 0
+        effects = (operation.effect for operation in journal.operations)
+        # A temporary file has a random name, so it goes by the one that it was given last.
+        self._last_paths = {
             effect.change.inode: f"{effect.path}/{effect.change.target[1]}"
             for effect in effects
             if isinstance(effect, NameChanged) and effect.change.target
         }
 
+    def found(self) -> list[Cause[T]]:
+        return [self._found[parts] for parts in sorted(self._found, key=len)]
 
-def _rank(report: Report) -> tuple[int, int, int]:
-    torn = sum(damage.end > 0 for damage in report.damages.values())
-    return len(report.damages), torn, report.cut
+    def add(self, report: Report, verdict: T) -> None:
+        cause = Cause(report, verdict)
+        if self._known(report) is None and len(self._found) < _MOST_CAUSES_TO_SIMPLIFY:
+            self._retries_left = _MOST_RETRIES_PER_STATE
+            self._put_back(cause, [*self._by_part(report).values()])
+            self._put_back(cause, [[number] for number in cause.plainest.damages])
+        if not cause.plainest.damages:
+            self._cuts_that_fail_whole.add(report.cut)
+        if (parts := self._known(cause.plainest)) is None:
+            parts = frozenset(self._by_part(cause.plainest))
+        self._found.setdefault(parts, cause).states += 1
+
+    def _known(self, report: Report) -> frozenset[_Part] | None:
+        if report.cut in self._cuts_that_fail_whole:
+            return frozenset()
+        parts = self._by_part(report).keys()
+        return next((known for known in self._found if known and known <= parts), None)
+
+    def _by_part(self, report: Report) -> dict[_Part, list[int]]:
+        numbers = collections.defaultdict(list)
+        for number in report.damages:
+            effect = report.operations[number].effect
+            assert isinstance(effect, AtRisk)
+            path = effect.path
+            if isinstance(effect, Edited):
+                path = self._last_paths.get(effect.file, path)
+            numbers[type(effect), _SERIAL.sub("#", path)].append(number)
+        return numbers
+
+    def _put_back(self, cause: Cause[T], losses: list[list[int]]) -> None:
+        """Undo all of the losses, then each half, and so on, wherever the check still fails."""
+        step = len(losses)
+        while step:
+            at = 0
+            while at < len(losses) and self._retries_left:
+                self._retries_left -= 1
+                rest = losses[:at] + losses[at + step :]
+                state = self._losing_only(cause.plainest, {n for each in rest for n in each})
+                if (verdict := self._retry(state)) is None:
+                    at += step
+                else:
+                    losses, cause.plainest, cause.verdict = rest, state.report, verdict
+            step //= 2
+
+    def _losing_only(self, report: Report, numbers: set[int]) -> State:
+        cut = PowerCut(self._journal)
+        cut.advance_to(report.cut)
+        changes = {change: number for change, number in cut.changes.items() if number in numbers}
+        damages = {number: report.damages[number] for number in numbers - {*changes.values()}}
+        return cut.candidate(cut.lose(changes), damages).state()

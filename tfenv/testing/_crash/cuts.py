@@ -213,3 +213,10 @@ class PowerCut:
             self.unsynced[file] = Unsynced(data, edits, at_risk)
         else:
             del self.unsynced[file]
+
+
+def whole_state(journal: Journal) -> State:
+    """Return what a cut at the end leaves if it loses nothing."""
+    cut = PowerCut(journal)
+    cut.advance_to(len(journal.operations) - 1)
+    return cut.candidate(cut.lose(()), {}).state()

@@ -52,7 +52,7 @@ class Edited(NamedTuple):
     data: bytes | None
     length: int
     filled: tuple[Block, ...] = ()  # Every state that keeps the write shares these blocks.
-    hole: int = 0  # This many bytes lay between the end of the file and the write.
+    old_lengths: tuple[int, ...] = ()  # The disk may still have one of these for the file.
 
 
 class FileSynced(NamedTuple):

@@ -26,7 +26,7 @@ from tfenv.testing._crash.journal import (
     Settled,
     Stamped,
 )
-from tfenv.testing._crash.ordering import PendingNames, exchange, parts_of_rename
+from tfenv.testing._crash.ordering import PendingNames, parts_of_exchange, parts_of_rename
 from tfenv.testing._crash.snapshots import MountPoints, Snapshot, SurvivingNames, durable_content
 from tfenv.testing._source import Origin
 
@@ -83,24 +83,29 @@ class CrashModel:
             self._change_name(change, part + "the rename of {!r} to {!r}", src, dst)
 
     def exchanged(self, source: Slot, target: Slot, src: str, dst: str) -> None:
-        change = exchange(source, target)
-        self._link(source, target[0].entries[target[1]])
-        self._link(target, change.inode)
-        self._change_name(change, "the exchange of {!r} and {!r}", src, dst)
+        first, second = (directory.entries[name] for directory, name in (source, target))
+        parts = parts_of_exchange(first, second, source, target)
+        self._link(source, second)
+        self._link(target, first)
+        for change, part in parts.items():
+            self._change_name(change, part + "the exchange of {!r} and {!r}", src, dst)
 
-    def wrote(self, file: FileInode, offset: int, data: bytes, path: str, hole: int = 0) -> None:
-        """`hole` is how far past the end of the file the program chose to write."""
+    def wrote(
+        self, file: FileInode, offset: int, data: bytes, path: str, *, anywhere: bool = False
+    ) -> None:
+        """`anywhere` is for a program that picks its offsets, whose writes tear in more ways."""
+        old_lengths = (len(file.data), len(file.durable)) if anywhere else ()
         file.write(offset, data, self._now())
         if self.journal:
             text = f"the {len(data)}-byte write at offset {offset} of {path!r}"
             filled = filled_blocks(offset, data)
-            edit = Edited(file, path, offset, data, len(file.data), filled, hole)
+            edit = Edited(file, path, offset, data, len(file.data), filled, old_lengths)
             self.journal.add(edit, text)
 
     def truncated(self, file: FileInode, path: str, length: int = 0) -> None:
         if self.journal and len(file.data) != length:
             text = f"the truncation of {path!r}" + (f" to {length} bytes" if length else "")
-            self.journal.add(Edited(file, path, 0, None, length), text)
+            self.journal.add(Edited(file, path, 0, None, length, (), (len(file.data),)), text)
         file.truncate(self._now(), length)
 
     def changed_permissions(self, inode: Inode, permissions: int, path: str) -> None:

@@ -50,12 +50,20 @@ def parts_of_rename(
     return parts | {link: "the new name in ", unlink: "the removal of the old name in "}
 
 
-def exchange(source: Slot, target: Slot) -> NameChange:
-    """Return the one change by which two names trade what they hold."""
+def parts_of_exchange(
+    first: Inode, second: Inode, source: Slot, target: Slot
+) -> dict[NameChange, str]:
+    """Do as `parts_of_rename`, for two names that trade what they hold."""
     crosses = source[0] is not target[0]
     creations = _unsynced_creations(target[0]) + _unsynced_creations(source[0]) if crosses else ()
-    first, second = (directory.entries[name] for directory, name in (source, target))
-    return NameChange(first, source, target, None, creations, swapped=second)
+    if first.device.fs_type != "btrfs" or DirectoryInode in (type(first), type(second)):
+        return {NameChange(first, source, target, None, creations, swapped=second): ""}
+    return {
+        NameChange(first, source, None): "the removal of the first name in ",
+        NameChange(second, target, None): "the removal of the second name in ",
+        NameChange(second, None, source, None, creations): "the new first name in ",
+        NameChange(first, None, target, None, creations): "the new second name in ",
+    }
 
 
 def _unsynced_creations(directory: DirectoryInode) -> NameChanges:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from tfenv._checks import whole_number
 from tfenv.errors import FailedPreconditionError
-from tfenv.testing._crash.cuts import Candidate
+from tfenv.testing._crash.cuts import Candidate, State
 from tfenv.testing._crash.journal import Journal, Marked
 from tfenv.testing._crash.report import Report
 from tfenv.testing._crash.sampling import StateSampler
@@ -61,9 +61,7 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         states come first. If there are more than `limit`, these are a seeded sample from all the
         cuts. States are built one at a time. Call it after the block.
         """
-        self._limit = whole_number(limit, "limit", at_least=1)
-        self._sampler = self._new_sampler()
-        return self._states(self._sampler.candidates())
+        return self._states(self._sample(limit))
 
     @property
     def exhaustive(self) -> bool:
@@ -72,6 +70,11 @@ class BaseRecording(abc.ABC, Generic[StateT]):
             self._sampler = self._new_sampler()
             collections.deque(self._sampler.candidates(), maxlen=0)
         return bool(self._sampler.is_exhaustive)
+
+    def _sample(self, limit: int) -> Iterator[State]:
+        self._limit = whole_number(limit, "limit", at_least=1)
+        self._sampler = self._new_sampler()
+        return map(Candidate.state, self._sampler.candidates())
 
     def _new_sampler(self) -> StateSampler:
         if (journal := self._finished_journal()) is None:
@@ -89,8 +92,8 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         """Return the journal, or None while the block runs."""
 
     @abc.abstractmethod
-    def _states(self, candidates: Iterator[Candidate]) -> Iterator[StateT]:
-        """Turn each candidate into a state, before the next one is asked for."""
+    def _states(self, states: Iterator[State]) -> Iterator[StateT]:
+        """Give each of the model's states the form that the user's check needs."""
 
 
 def saw_no_change(journal: Journal) -> bool:

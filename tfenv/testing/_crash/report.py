@@ -36,7 +36,7 @@ class Report(NamedTuple):
         if marks:
             shown = ["..."] * (len(marks) > 8) + [repr(mark) for mark in marks[-8:]]
             lines.append(f"Marks passed: {', '.join(shown)}")
-        reasons = {n: self._why(n) for n in sorted(self.damages)[:_MOST_LOSSES_SHOWN]}
+        reasons = {n: self._why(n) for n in self._losses_to_show()}
         for reason in dict.fromkeys(reasons.values()):
             lines.append(f"Because {reason}:")
             for n in reasons:
@@ -59,10 +59,29 @@ class Report(NamedTuple):
             text += f", and {len(self.damages) - 1} more"
         return _shown(text)
 
+    def _losses_to_show(self) -> list[int]:
+        """Take a few from each of the files changed last, so that a long log hides no other."""
+        numbers = sorted(self.damages)
+        if len(numbers) <= _MOST_LOSSES_SHOWN:
+            return numbers
+        by_sync: dict[Inode, list[int]] = {}
+        for number in numbers:
+            effect = self.operations[number].effect
+            assert isinstance(effect, AtRisk)
+            by_sync.setdefault(_due_for_sync(effect), []).append(number)
+        latest = sorted(by_sync.values(), key=max)[-_MOST_LOSSES_SHOWN:]
+        return sorted(n for each in latest for n in each[: _MOST_LOSSES_SHOWN // len(latest)])
+
     def _what(self, number: int) -> str:
         text, damage = self.operations[number].text, self.damages[number]
         if damage is LOST:
             return f"lost {text}"
+        if isinstance(effect := self.operations[number].effect, Edited) and effect.data is None:
+            return (
+                f"tore {text}: the size is the old one, with zeros at [{damage.start}:{damage.end}]"
+            )
+        if damage.stop:
+            return f"tore {text}: only its bytes [{damage.end}:{damage.stop}] are there"
         if damage.resizes:
             return f"tore {text}: its bytes [{damage.start}:{damage.end}] are zeros or stale"
         if damage.start <= 0:
@@ -72,7 +91,7 @@ class Report(NamedTuple):
     def _why(self, number: int) -> str:
         effect = self.operations[number].effect
         assert isinstance(effect, AtRisk)
-        due = due_for_sync(effect)
+        due = _due_for_sync(effect)
         subject = (
             f"the {'directory' if isinstance(due, DirectoryInode) else 'file'} {effect.path!r}"
         )
@@ -108,7 +127,7 @@ class Report(NamedTuple):
         return sorted(set(places))
 
 
-def due_for_sync(effect: AtRisk) -> Inode:
+def _due_for_sync(effect: AtRisk) -> Inode:
     if isinstance(effect, NameChanged):
         return effect.change.slots()[-1][0]
     return effect.file if isinstance(effect, Edited) else effect.change.inode

@@ -11,8 +11,8 @@ import random
 from collections.abc import Iterable, Iterator
 
 from tfenv.testing._crash.cuts import Candidate, NameLoss, PowerCut
-from tfenv.testing._crash.inodes import Change
-from tfenv.testing._crash.journal import AtRisk, Edited, Journal
+from tfenv.testing._crash.inodes import Change, NameChange
+from tfenv.testing._crash.journal import AtRisk, Journal, Marked, NameChanged
 from tfenv.testing._crash.tearing import LOST, Damages, tears
 
 # After this many repeats in a row, the sampler stops drawing at a cut and leaves it to the listing.
@@ -21,6 +21,7 @@ _REPEATS_PER_CUT = 8
 _PATIENCE = 20
 _LEAST_PATIENCE = 50_000
 _MOST_DRAWS_PER_VISIT = 64
+_MOST_LOST_ALONE = 2
 
 _Losses = dict[tuple[Change, ...], NameLoss]
 
@@ -28,8 +29,8 @@ _Losses = dict[tuple[Change, ...], NameLoss]
 class StateSampler:
     """Yields at most `limit` distinct states of a journal, then says if they were all there are.
 
-    A real program makes thousands of writes for each rename, sync or mark. With `is_mostly_writes`,
-    the cuts after those few are tried for certain.
+    A real program makes thousands of writes for each rename or mark. With `is_mostly_writes`, the
+    cuts after those few are tried first.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class StateSampler:
     def candidates(self) -> Iterator[Candidate]:
         patience = max(_PATIENCE * self._limit, _LEAST_PATIENCE)
         rare = self._at_rare_cuts() if self._is_mostly_writes else ()
-        for candidate in itertools.chain(self._plain(), rare, self._drawn(), self._listed()):
+        for candidate in itertools.chain(rare, self._plain(), self._drawn(), self._listed()):
             fingerprint = candidate.fingerprint()
             if fingerprint in self._seen:
                 self._repeats_in_a_row += 1
@@ -88,11 +89,22 @@ class StateSampler:
                 yield from _single_losses(cut)
 
     def _at_rare_cuts(self) -> Iterator[Candidate]:
-        effects = enumerate(operation.effect for operation in self._journal.operations)
-        numbers = [number for number, effect in effects if not isinstance(effect, Edited)]
-        for cut in self._visit(self._spread(numbers, self._limit // 8)):
-            yield _without_edits(cut, cut.lose(()))
-            yield _without_edits(cut, cut.lose(cut.changes))
+        """Lose nothing; all of one file or directory, of those changed last; and all bytes."""
+        effects = [operation.effect for operation in self._journal.operations]
+        numbers = [
+            n for n, each in enumerate(effects[:-1]) if isinstance(each, NameChanged | Marked)
+        ]
+        for cut in self._visit(self._spread([*numbers, len(effects) - 1], self._limit // 12)):
+            yield cut.candidate(whole := cut.lose(()), {})
+            files = [file.at_risk for file in cut.at_risk_after(whole) if file.at_risk]
+            for edits in sorted(files, key=max)[-_MOST_LOST_ALONE:]:
+                yield cut.candidate(whole, dict.fromkeys(edits, LOST))
+            names = [change for change in cut.changes if isinstance(change, NameChange)]
+            directories = dict.fromkeys(change.slots()[-1][0] for change in reversed(names))
+            for directory in itertools.islice(directories, _MOST_LOST_ALONE):
+                lost = [change for change in names if change.slots()[-1][0] is directory]
+                yield cut.candidate(cut.lose(lost), {})
+            yield _without_edits(cut, whole)
 
     def _drawn(self) -> Iterator[Candidate]:
         numbers = list(range(len(self._journal.operations)))

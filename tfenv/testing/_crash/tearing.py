@@ -13,18 +13,22 @@ from tfenv.testing._crash.contents import Content, Draft
 from tfenv.testing._crash.journal import Edited
 
 _PAGE_BYTES = 4096
+_DISK_BLOCK_BYTES = (1024, 4096)
 _MOST_PAGE_BOUNDARIES = 8
 
 
 class Damage(NamedTuple):
     """The range of a write that missed the disk, and whether the new size got there anyway.
 
-    A `start` below zero is in the hole that the write opened before itself.
+    A `start` below zero is in the hole that the write opened before itself. With a `stop`, the
+    bytes after the range reached the disk only up to there. For a truncation, the range is of the
+    file, which kept its size and has zeros there.
     """
 
     start: int
     end: int
     resizes: bool
+    stop: int | None = None
 
 
 LOST = Damage(0, 0, False)
@@ -75,30 +79,46 @@ class Unsynced(NamedTuple):
 
 
 def tears(edit: Edited) -> tuple[Damage, ...]:
-    return _tears(edit.offset % _PAGE_BYTES, len(edit.data), edit.hole) if edit.data else ()
+    if not edit.data:
+        return _tears_of_truncation(edit.length, max(edit.old_lengths, default=0))
+    ends = tuple(length - edit.offset for length in edit.old_lengths)
+    return _tears(edit.offset % _PAGE_BYTES, len(edit.data), ends)
+
+
+def _tears_of_truncation(length: int, old_length: int) -> tuple[Damage, ...]:
+    """The rest of the last block is zeroed, and that may be saved before the new size is."""
+    ends = {min(length + -length % size, old_length) for size in _DISK_BLOCK_BYTES}
+    return tuple(Damage(length, end, False) for end in sorted(ends) if end > length)
 
 
 @functools.lru_cache(maxsize=1024)
-def _tears(offset: int, size: int, hole: int) -> tuple[Damage, ...]:
+def _tears(offset: int, size: int, ends: tuple[int, ...]) -> tuple[Damage, ...]:
+    """`ends` are the places, from the start of the write, at which the file ended before."""
     boundaries = range(_PAGE_BYTES - offset, size, _PAGE_BYTES)
     boundaries = boundaries[:: -(-len(boundaries) // _MOST_PAGE_BOUNDARIES) or 1]
     splits = sorted({size // 2, *boundaries} - {0})
     # A tear one byte from either end breaks a record even if the middle falls between two.
     stops = sorted({1, size - 1, *splits} - {0, size})
-    # XFS zeroes the pages of a hole, and saves each new size as it writes them back.
-    in_hole = range(-offset, -hole, -_PAGE_BYTES)
-    stops += sorted({*in_hole[:1], *in_hole[-1:]})
+    # Bytes written over old ones need no new size. XFS zeroes a hole and saves its size by pages.
+    in_hole = range(-offset, min(ends, default=0), -_PAGE_BYTES)
+    stops += sorted({*in_hole[:1], *in_hole[-1:], *(at for at in ends if 0 < at < size)} - {*stops})
+    inner_pages = [at for at in boundaries if at + _PAGE_BYTES < size]
     return (
         *(Damage(at, size, False) for at in stops),
         *(Damage(at, size, True) for at in [0, *splits]),
         *(Damage(0, at, True) for at in splits),
-        *(Damage(at, at + _PAGE_BYTES, True) for at in boundaries if at + _PAGE_BYTES < size),
+        *(Damage(at, at + _PAGE_BYTES, True) for at in inner_pages),
+        # Another write's sync takes along the one page that the two share.
+        *(Damage(0, at, True, at + _PAGE_BYTES) for at in inner_pages if ends),
     )
 
 
 def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
     if edit.data is None:
-        draft.resize(edit.length)
+        if not damage:
+            draft.resize(edit.length)
+        elif (count := min(damage.end, draft.length) - damage.start) > 0:
+            draft.write(damage.start, bytes(count), (), 0, count)
         return
     if damage and damage.start < 0:
         draft.resize(max(draft.length, edit.offset + damage.start))
@@ -106,6 +126,6 @@ def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
     size = len(edit.data)
     draft.write(edit.offset, edit.data, edit.filled, 0, damage.start if damage else size)
     if damage and damage.resizes:
-        draft.write(edit.offset, edit.data, edit.filled, damage.end, size)
+        draft.write(edit.offset, edit.data, edit.filled, damage.end, damage.stop or size)
         # The new size holds even if an earlier truncation was lost.
         draft.resize(min(draft.length, edit.length))

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 
 from tfenv.errors import DataLossError
 from tfenv.testing._crash.contents import as_content
-from tfenv.testing._crash.cuts import PowerCut
+from tfenv.testing._crash.cuts import whole_state
 from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
 from tfenv.testing._trace.scan import Scan
@@ -24,10 +24,7 @@ def mismatch(path: str, how: str) -> DataLossError:
 
 def check_replay(journal: Journal, folder: str, end: Scan, mapped: Container[str]) -> None:
     """Raise unless the two agree. The bytes of the `mapped` paths are not compared."""
-    cut = PowerCut(journal)
-    cut.advance_to(len(journal.operations) - 1)
-    (top,) = cut.candidate(cut.lose(()), {}).state().snapshot.values()
-    replayed = dict(_walk(folder, top))
+    replayed = dict(_walk(folder, whole_state(journal).snapshot[folder]))
     for path in replayed.keys() - end.keys():
         raise mismatch(path, "is gone, but its removal was not seen")
     for path, (status, data) in end.items():

@@ -6,9 +6,13 @@ import contextlib
 import io
 import os
 import reprlib
+import termios
 import tty
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
+
+# These keep colours and pagers off, which a program would otherwise turn on for a terminal.
+PLAIN_TERMINAL = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_PAGER": "cat"}
 
 
 class Print(NamedTuple):
@@ -20,12 +24,17 @@ class Print(NamedTuple):
         return shortener.repr(self.data.decode(errors="replace").rstrip("\n"))
 
 
+def printed_before(marks: Iterable[Print]) -> bytes:
+    return b"".join(mark.data for mark in marks)
+
+
 class Printout:
     """On a pipe a program would hold its lines back, and they would say nothing of its progress."""
 
     def __init__(self) -> None:
         self._reader, self.writer = map(io.FileIO, os.openpty(), "rw")
         tty.setraw(self.writer.fileno())
+        termios.tcsetwinsize(self.writer.fileno(), (24, 80))
         self.terminal = os.ttyname(self.writer.fileno())
         self._data = bytearray()
         self._taken = 0

@@ -48,6 +48,10 @@ def read_processes(pids: Iterable[int]) -> dict[int, Process]:
     return found
 
 
+def is_running(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}/cwd")  # A zombie has no current directory.
+
+
 def tasks_of(processes: Iterable[Process], names: Names) -> dict[int, Task]:
     tasks: dict[int, Task] = {}
     openings: dict[object, Opening] = {}

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, final
 
 from tfenv.errors import OpError
-from tfenv.testing._crash.cuts import Candidate
+from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
-from tfenv.testing._crash.recording import BaseRecording, BaseState, saw_no_change
+from tfenv.testing._crash.recording import BaseRecording, BaseState
 from tfenv.testing._crash.report import Report
 from tfenv.testing._crash.snapshots import DirectorySnapshot
 from tfenv.testing._trace import notes
@@ -66,9 +66,15 @@ def recording(
 class FolderState(BaseState):
     """One thing that a power cut could leave in a real folder. `str` says how it came about."""
 
-    def __init__(self, top: DirectorySnapshot, scratch: Scratch, report: Report) -> None:
+    def __init__(
+        self, top: DirectorySnapshot, scratch: Scratch, report: Report, mapped: list[str]
+    ) -> None:
         super().__init__(report)
-        self._top, self._scratch = top, scratch
+        self._top, self._scratch, self._mapped = top, scratch, mapped
+
+    def __str__(self) -> str:
+        unseen = (f"\nAny change through the mapping of {path!r} is lost." for path in self._mapped)
+        return super().__str__() + "".join(unseen)
 
     @property
     def path(self) -> Path:
@@ -111,8 +117,6 @@ class FolderRecording(BaseRecording[FolderState]):
         except OpError as error:
             self._outcome = error
             raise
-        if saw_no_change(outcome.journal):
-            return [f"This recording saw no change in {self._folder!r}", *outcome.warnings]
         return outcome.warnings
 
     def _try_mark(self, value: object) -> bool:
@@ -130,13 +134,20 @@ class FolderRecording(BaseRecording[FolderState]):
             raise self._outcome
         return self._outcome.journal if self._outcome else None
 
-    def _states(self, candidates: Iterator[Candidate]) -> Iterator[FolderState]:
+    def _states(self, states: Iterator[State]) -> Iterator[FolderState]:
+        with self._restoring() as restore:
+            yield from map(restore, states)
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[Callable[[State], FolderState]]:
         assert isinstance(self._outcome, Outcome)
+        mapped = self._outcome.mapped
         # The recording holds this too, so that a path outlives the state that gave it.
         self._scratches.append(scratch := Scratch(self._folder, self._outcome.most_bytes))
         try:
-            for state in map(Candidate.state, candidates):
-                yield FolderState(state.snapshot[self._folder], scratch, state.report)
+            yield lambda state: FolderState(
+                state.snapshot[self._folder], scratch, state.report, mapped
+            )
         finally:
             scratch.clear()
 

@@ -157,8 +157,7 @@ class Replay:
 
     def _write(self, node: Node, path: str, offset: int, data: bytes) -> None:
         if node in self._inodes:
-            file = self._files[node]
-            self._model.wrote(file, offset, data, path, hole=max(offset - len(file.data), 0))
+            self._model.wrote(self._files[node], offset, data, path, anywhere=True)
         else:
             self._files[node].write(offset, data, 0)
 

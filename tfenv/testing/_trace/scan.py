@@ -12,7 +12,7 @@ from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     ResourceExhaustedError,
-    from_os_error,
+    from_errno,
 )
 from tfenv.fs._types._mount_table import kernel_mounts
 from tfenv.testing._trace import limits
@@ -66,7 +66,8 @@ def scan(folder: str, earlier: Scan | None = None) -> Scan:
     except OSError as error:
         if isinstance(error, ResourceExhaustedError | FailedPreconditionError):
             raise
-        raise from_os_error(error, error.filename) from error
+        reason = f"The folder cannot be recorded, since this cannot be read ({error.strerror})"
+        raise from_errno(error.errno or 0, error.filename, reason) from error
     return found
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.fs._types._local import local_fs_type
 from tfenv.testing._crash.journal import Journal
+from tfenv.testing._crash.recording import saw_no_change
 from tfenv.testing._source import Origin, Program
 from tfenv.testing._trace import notes
 from tfenv.testing._trace.check import check_replay
@@ -19,7 +21,7 @@ from tfenv.testing._trace.log import read_calls
 from tfenv.testing._trace.machine import Machine
 from tfenv.testing._trace.names import Names
 from tfenv.testing._trace.printing import Printout
-from tfenv.testing._trace.processes import read_processes, tasks_of
+from tfenv.testing._trace.processes import is_running, read_processes, tasks_of
 from tfenv.testing._trace.replay import Replay
 from tfenv.testing._trace.scan import check_is_one_filesystem, first_change, scan
 from tfenv.testing._trace.tracer import Tracer, descendants
@@ -29,10 +31,11 @@ _ATTEMPTS_TO_START = 10
 
 
 class Outcome(NamedTuple):
-    """No state holds more than `most_bytes`."""
+    """No state holds more than `most_bytes`. `mapped` has the files mapped for writing."""
 
     journal: Journal
     most_bytes: int
+    mapped: list[str]
     warnings: list[str]
 
 
@@ -83,17 +86,27 @@ class Session:
         journal = replay.run(self._origin_of, printout)
         mapped = [node for node in nodes if node.is_mapped]
         check_replay(journal, self.folder, end, {p for node in mapped for p in node.paths()})
-        warnings = [
-            f"{path!r} was mapped for writing. Changes through a mapping are not seen, so every"
-            " crash state has lost them"
-            for path in dict.fromkeys(node.path() for node in mapped)
-        ] + [
-            f"{path!r} was open for writing while io_uring or Linux AIO was in use. A sync made"
-            " that way is not seen, so crash states may lose more than a real power cut would"
-            for path in sorted(machine.uses_invisible_io)
-        ]
-        first_bytes = sum(len(node.data or b"") for node in nodes)
-        return Outcome(journal, first_bytes + replay.added_bytes, warnings)
+        most_bytes = sum(len(node.data or b"") for node in nodes) + replay.added_bytes
+        paths = sorted({node.path() for node in mapped})
+        return Outcome(journal, most_bytes, paths, [*self._warnings(journal, machine, paths)])
+
+    def _warnings(self, journal: Journal, machine: Machine, mapped: list[str]) -> Iterator[str]:
+        if saw_no_change(journal):
+            yield f"This recording saw no change in {self.folder!r}"
+        for path in mapped:
+            yield (
+                f"{path!r} was mapped for writing. Changes through a mapping are not seen, so"
+                " every crash state has lost them"
+            )
+        for path in sorted(machine.uses_invisible_io):
+            yield (
+                f"{path!r} was open for writing while io_uring or Linux AIO was in use. A sync made"
+                " that way is not seen, so crash states may lose more than a real power cut would"
+            )
+        # A command should leave nothing running, but a block may well leave the workers of a pool.
+        for pid, task in machine.tasks.items() if self._printout else ():
+            if task.launch.parent and not task.launch.is_thread and is_running(pid):
+                yield f"`{task.launch.command}` still ran as the recording ended"
 
     def _origin_of(self, step: Step) -> Origin:
         if site := self.lines.site_at(step.task, step.time):
@@ -101,4 +114,4 @@ class Session:
         launch = step.launch
         while launch.parent and not (site := self.lines.site_at(launch.parent_task, launch.time)):
             launch = launch.parent
-        return Program(step.launch.command, site)
+        return Program(step.launch.command, site, step.launch.is_thread)

@@ -15,9 +15,9 @@ ACT_AT_ONCE = ("clone", "clone3", "fork", "vfork", "close", "close_range")
 
 @handles("clone", "clone3", "fork", "vfork")
 def _start(machine: Machine, call: Call, arguments: list[str]) -> None:
-    parent = machine.tasks[call.task]
+    parent, is_thread = machine.tasks[call.task], "CLONE_THREAD" in call.arguments
     child = Task(
-        Launch(parent.launch.command, parent.launch, call.task, call.time),
+        Launch(parent.launch.command, parent.launch, call.task, call.time, is_thread),
         parent.surroundings,
         parent.handles,
     )
@@ -32,7 +32,7 @@ def _start(machine: Machine, call: Call, arguments: list[str]) -> None:
 def _execute(machine: Machine, call: Call, arguments: list[str]) -> None:
     task = machine.tasks[call.task]
     words = [os.fsdecode(text.read()) for text in call.texts[1:60]]
-    task.launch = task.launch._replace(command=command_of(words))
+    task.launch = task.launch._replace(command=command_of(words), is_thread=False)
     task.handles = {
         number: each for number, each in task.handles.items() if not each.closes_on_exec
     }

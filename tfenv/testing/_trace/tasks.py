@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +44,7 @@ class Launch(NamedTuple):
     parent: Launch | None = None
     parent_task: int = 0
     time: int = 0
+    is_thread: bool = False
 
 
 @dataclass(slots=True)
@@ -55,5 +55,9 @@ class Task:
 
 
 def command_of(words: list[str]) -> str:
-    text = shlex.join([os.path.basename(words[0]), *words[1:]]) if words else "?"
+    """The result is for people to read, so the quotes in a word are not escaped."""
+    shown = [
+        word if word.split() == [word] else f"'{' '.join(word.split())}'" for word in words[1:]
+    ]
+    text = " ".join([os.path.basename(words[0]), *shown]) if words else "?"
     return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."
