@@ -72,11 +72,11 @@ def mounted(point, *arguments):
         subprocess.run(["umount", "--lazy", point], check=True)
 
 
-def make_image(image, kind):
+def make_image(image, kind, *options):
     """Make an empty filesystem in a sparse file."""
     with open(image, "wb") as file:
         file.truncate(IMAGE_MIB[kind] << 20)
-    run_or_skip(f"mkfs.{kind}", "-q", image)
+    run_or_skip(f"mkfs.{kind}", "-q", *options, image)
     return Path(image)
 
 

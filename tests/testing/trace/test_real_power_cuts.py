@@ -19,7 +19,9 @@ from tfenv.testing import record
 from tfenv.testing._crash.snapshots import DirectorySnapshot
 
 FIRST = int(os.environ.get("TFENV_FIRST_SEED", "0"))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("TFENV_POWER_CUTS", "12")))
+# On these, a size lags behind the bytes, a truncation is torn, or Btrfs tears an exchange.
+TELLING_SEEDS = [93, 114, 145, 170, 290, 475, 509]
+SEEDS = [*TELLING_SEEDS, *range(FIRST, FIRST + int(os.environ.get("TFENV_POWER_CUTS", "9")))]
 WRITE_AND_WAIT = 7
 
 
@@ -53,7 +55,8 @@ def in_snapshot(found):
 def try_seeds(place, kind, seeds):
     """Return the seeds whose real state is not among the model's, and how many lost something."""
     warnings.simplefilter("ignore")
-    image, runs = make_image(place / "disk.img", kind), []
+    # ext4 would give so small a disk 1,024-byte blocks, and the model tears at pages.
+    image, runs = make_image(place / "disk.img", kind, *["-b", "4096"] * (kind == "ext4")), []
     with mounted(place / "live", "-o", "loop", image) as live:
         for seed in seeds:
             populate(top := live / str(seed))

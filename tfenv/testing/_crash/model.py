@@ -41,11 +41,18 @@ class CrashModel:
 
     A sync covers all that came before it. If others worked while it ran, `began` is the number
     of operations that the journal had when it was called, and it covers only those.
+
+    A program that `edits_anywhere`, and not only at a file's end, has more ways to be torn.
     """
 
     def __init__(
-        self, mount_points: Sequence[DirectoryInode], now: Callable[[], int] = lambda: 0
+        self,
+        mount_points: Sequence[DirectoryInode],
+        now: Callable[[], int] = lambda: 0,
+        *,
+        edits_anywhere: bool = False,
     ) -> None:
+        self._edits_anywhere = edits_anywhere
         self.journal: Journal | None = None
         self._mount_points = mount_points
         self._now = now
@@ -90,11 +97,8 @@ class CrashModel:
         for change, part in parts.items():
             self._change_name(change, part + "the exchange of {!r} and {!r}", src, dst)
 
-    def wrote(
-        self, file: FileInode, offset: int, data: bytes, path: str, *, anywhere: bool = False
-    ) -> None:
-        """`anywhere` is for a program that picks its offsets, whose writes tear in more ways."""
-        old_lengths = (len(file.data), len(file.durable)) if anywhere else ()
+    def wrote(self, file: FileInode, offset: int, data: bytes, path: str) -> None:
+        old_lengths = self._old_lengths(file)
         file.write(offset, data, self._now())
         if self.journal:
             text = f"the {len(data)}-byte write at offset {offset} of {path!r}"
@@ -105,7 +109,7 @@ class CrashModel:
     def truncated(self, file: FileInode, path: str, length: int = 0) -> None:
         if self.journal and len(file.data) != length:
             text = f"the truncation of {path!r}" + (f" to {length} bytes" if length else "")
-            self.journal.add(Edited(file, path, 0, None, length, (), (len(file.data),)), text)
+            self.journal.add(Edited(file, path, 0, None, length, (), self._old_lengths(file)), text)
         file.truncate(self._now(), length)
 
     def changed_permissions(self, inode: Inode, permissions: int, path: str) -> None:
@@ -218,6 +222,9 @@ class CrashModel:
         """Return what a power cut would leave now, if it lost everything that it could."""
         names = SurvivingNames(self._mount_points_now(), lambda directory: directory.durable)
         return names.snapshot(durable_content, {})
+
+    def _old_lengths(self, file: FileInode) -> tuple[int, ...]:
+        return (len(file.data), len(file.durable)) if self._edits_anywhere else ()
 
     def _mount_points_now(self) -> MountPoints:
         return {point: point.device.is_volatile for point in self._mount_points}

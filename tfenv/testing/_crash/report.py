@@ -80,12 +80,12 @@ class Report(NamedTuple):
             return (
                 f"tore {text}: the size is the old one, with zeros at [{damage.start}:{damage.end}]"
             )
+        if damage.stop == damage.end:
+            return f"tore {text}: the file grew part of the way, with zeros"
         if damage.stop:
             return f"tore {text}: only its bytes [{damage.end}:{damage.stop}] are there"
         if damage.resizes:
             return f"tore {text}: its bytes [{damage.start}:{damage.end}] are zeros or stale"
-        if damage.start <= 0:
-            return f"tore {text}: the file grew with zeros, and got none of its bytes"
         return f"tore {text}: it stops after byte {damage.start}"
 
     def _why(self, number: int) -> str:

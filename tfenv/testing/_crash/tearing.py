@@ -13,16 +13,15 @@ from tfenv.testing._crash.contents import Content, Draft
 from tfenv.testing._crash.journal import Edited
 
 _PAGE_BYTES = 4096
-_DISK_BLOCK_BYTES = (1024, 4096)
 _MOST_PAGE_BOUNDARIES = 8
 
 
 class Damage(NamedTuple):
     """The range of a write that missed the disk, and whether the new size got there anyway.
 
-    A `start` below zero is in the hole that the write opened before itself. With a `stop`, the
-    bytes after the range reached the disk only up to there. For a truncation, the range is of the
-    file, which kept its size and has zeros there.
+    With a `stop`, the size and any bytes after the range got only that far, which may be short of
+    the write's start. For a truncation, the range is of the file, which kept its size and has
+    zeros there.
     """
 
     start: int
@@ -71,46 +70,59 @@ class Unsynced(NamedTuple):
                 continue
             number, edit = edits[done]
             choices: list[Damage | None] = [None]
+            untorn: list[Damage | None] = [*_with_old_sizes(edit), LOST, None]
             if number in at_risk:
-                choices = [*(() if is_torn else tears(edit)), LOST, None]
+                choices = untorn if is_torn else [*tears(edit), LOST, None]
             for damage in choices:
                 further = {**damages, number: damage} if damage else damages
-                routes.append((done + 1, data, further, is_torn or damage not in (LOST, None)))
+                routes.append((done + 1, data, further, is_torn or damage not in untorn))
 
 
 def tears(edit: Edited) -> tuple[Damage, ...]:
     if not edit.data:
-        return _tears_of_truncation(edit.length, max(edit.old_lengths, default=0))
-    ends = tuple(length - edit.offset for length in edit.old_lengths)
-    return _tears(edit.offset % _PAGE_BYTES, len(edit.data), ends)
+        # The rest of the last page is zeroed, and that may be saved before the new size is.
+        end = min(edit.length + -edit.length % _PAGE_BYTES, max(edit.old_lengths, default=0))
+        return (Damage(edit.length, end, False),) if end > edit.length else ()
+    found = _tears(edit.offset % _PAGE_BYTES, len(edit.data))
+    if not edit.old_lengths:
+        return found
+    return tuple(dict.fromkeys((*found, *_with_old_sizes(edit), *_with_partial_sizes(edit))))
 
 
-def _tears_of_truncation(length: int, old_length: int) -> tuple[Damage, ...]:
-    """The rest of the last block is zeroed, and that may be saved before the new size is."""
-    ends = {min(length + -length % size, old_length) for size in _DISK_BLOCK_BYTES}
-    return tuple(Damage(length, end, False) for end in sorted(ends) if end > length)
+def _boundaries(offset: int, size: int) -> range:
+    found = range(_PAGE_BYTES - offset % _PAGE_BYTES, size, _PAGE_BYTES)
+    return found[:: -(-len(found) // _MOST_PAGE_BOUNDARIES) or 1]
 
 
 @functools.lru_cache(maxsize=1024)
-def _tears(offset: int, size: int, ends: tuple[int, ...]) -> tuple[Damage, ...]:
-    """`ends` are the places, from the start of the write, at which the file ended before."""
-    boundaries = range(_PAGE_BYTES - offset, size, _PAGE_BYTES)
-    boundaries = boundaries[:: -(-len(boundaries) // _MOST_PAGE_BOUNDARIES) or 1]
+def _tears(offset: int, size: int) -> tuple[Damage, ...]:
+    boundaries = _boundaries(offset, size)
     splits = sorted({size // 2, *boundaries} - {0})
     # A tear one byte from either end breaks a record even if the middle falls between two.
     stops = sorted({1, size - 1, *splits} - {0, size})
-    # Bytes written over old ones need no new size. XFS zeroes a hole and saves its size by pages.
-    in_hole = range(-offset, min(ends, default=0), -_PAGE_BYTES)
-    stops += sorted({*in_hole[:1], *in_hole[-1:], *(at for at in ends if 0 < at < size)} - {*stops})
-    inner_pages = [at for at in boundaries if at + _PAGE_BYTES < size]
     return (
         *(Damage(at, size, False) for at in stops),
         *(Damage(at, size, True) for at in [0, *splits]),
         *(Damage(0, at, True) for at in splits),
-        *(Damage(at, at + _PAGE_BYTES, True) for at in inner_pages),
-        # Another write's sync takes along the one page that the two share.
-        *(Damage(0, at, True, at + _PAGE_BYTES) for at in inner_pages if ends),
+        *(Damage(at, at + _PAGE_BYTES, True) for at in boundaries if at + _PAGE_BYTES < size),
     )
+
+
+def _with_old_sizes(edit: Edited) -> list[Damage]:
+    """Bytes written over old ones need no new size. So this can go along with a real tear."""
+    size, ends = len(edit.data or b""), (length - edit.offset for length in edit.old_lengths)
+    return [Damage(at, size, False) for at in sorted({*ends}) if 0 < at < size]
+
+
+def _with_partial_sizes(edit: Edited) -> Iterator[Damage]:
+    """A size is saved page by page, in a hole too, and need not wait for the pages before."""
+    size, old_end = len(edit.data or b""), min(edit.old_lengths) - edit.offset
+    in_hole = range(-(edit.offset % _PAGE_BYTES), old_end, -_PAGE_BYTES)
+    for at in (*in_hole[:1], *in_hole[-1:], *_boundaries(edit.offset, size)):
+        if at > old_end:
+            yield Damage(0, at, True, stop=at)
+        if at > 0 and at + _PAGE_BYTES < size:
+            yield Damage(0, at, True, stop=at + _PAGE_BYTES)
 
 
 def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
@@ -120,8 +132,8 @@ def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
         elif (count := min(damage.end, draft.length) - damage.start) > 0:
             draft.write(damage.start, bytes(count), (), 0, count)
         return
-    if damage and damage.start < 0:
-        draft.resize(max(draft.length, edit.offset + damage.start))
+    if damage and damage.stop == damage.end:
+        draft.resize(max(draft.length, edit.offset + damage.end))
         return
     size = len(edit.data)
     draft.write(edit.offset, edit.data, edit.filled, 0, damage.start if damage else size)

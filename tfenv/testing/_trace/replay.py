@@ -43,7 +43,9 @@ class Replay:
         self._contents = Contents(self._files, disk)
         self._writes = {step.began: step for step in steps if isinstance(step.event, Wrote)}
         self._roots = [self._directory(nodes[0]), DirectoryInode(self._device, None, "", 0)]
-        self._model = CrashModel(self._roots, lambda: self._step.time if self._step else 0)
+        self._model = CrashModel(
+            self._roots, lambda: self._step.time if self._step else 0, edits_anywhere=True
+        )
         self._ends: list[int] = []  # Each operation was done by this line of the log.
         self._describe_start(nodes)
 
@@ -157,7 +159,7 @@ class Replay:
 
     def _write(self, node: Node, path: str, offset: int, data: bytes) -> None:
         if node in self._inodes:
-            self._model.wrote(self._files[node], offset, data, path, anywhere=True)
+            self._model.wrote(self._files[node], offset, data, path)
         else:
             self._files[node].write(offset, data, 0)
 
