@@ -10,7 +10,7 @@ import termios
 
 import pytest
 
-from tests.support.tracing import need_strace, tree
+from tests.support.tracing import ends_soon, need_strace, tree
 
 COUNTS = 'test "$(cat n)" -ge "$(wc -l < "$TFENV_OUTPUT")" || { echo "n is $(cat n)"; exit 3; }'
 POWERCUT = [sys.executable, "-m", "tfenv", "powercut"]
@@ -37,7 +37,7 @@ def powercut(*words):
 def test_a_safe_program_passes(data):
     done = powercut("data", "--check", COUNTS, "--", *saving("sync t$i;", "sync .;"))
     assert (done.returncode, done.stderr) == (0, "saved 1\nsaved 2\nsaved 3\n")
-    assert done.stdout == "The check passed in 25 states. That is every state.\n"
+    assert done.stdout == "The check passed in 25 states. No other is possible.\n"
     assert tree(data) == {"n": b"3\n"}
 
 
@@ -50,6 +50,40 @@ def test_failures_are_grouped_by_cause_with_the_plainest_of_each(data):
     assert f"Because the directory '{data}' was never synced" in second
     assert "by `mv t1 n`\n  The check exited with status 3:\n    n is 0" in second
     assert summary.startswith("The check failed in")
+
+
+@pytest.mark.parametrize("limit", ["30", "300"])
+def test_losses_that_the_check_does_not_mind_are_not_blamed(limit):
+    noise = "for i in $(seq 40); do echo $i >> log; echo $i > other-$i; done"
+    script = f"cd data; echo 1 > new; {noise}; mv new n"
+    done = powercut(
+        "data", "--json", "--limit", limit, "--check", "grep -qx . n", "--", "sh", "-c", script
+    )
+    [cause] = json.loads(done.stdout)["causes"]
+    assert cause["report"].count("Because") == 1
+    assert "/data/new' was never synced" in cause["report"]
+
+
+def test_an_update_in_place_is_not_put_down_to_a_missing_sync():
+    script = "cd data; echo x > other; : > n; sync n; echo 1 > new; sync new; mv new n"
+    done = powercut("data", "--check", "test -s n", "--", "sh", "-c", script)
+    assert done.stdout.startswith("Cause 1 of 1")
+    assert "Because" not in done.stdout and "no sync can mend this" in done.stdout
+
+
+def test_the_program_is_told_to_use_no_colours_and_no_pager(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    done = powercut("data", "--check", "true", "--", "sh", "-c", "mkdir data/d; echo $TERM $PAGER")
+    assert done.stderr == "dumb cat\n"
+
+
+def test_what_would_make_a_pass_hollow_is_warned_of(data):
+    os.mkfifo("hold")
+    script = "mkdir data/d; (read line < hold) > /dev/null 2>&1 &"
+    done = powercut("data", "--json", "--check", f"test -d {data}", "--", "sh", "-c", script)
+    with open("hold", "w"):
+        running, real = json.loads(done.stdout)["warnings"]
+    assert running.endswith("still ran as the recording ended") and "real folder" in real
 
 
 def test_json(data):
@@ -75,7 +109,7 @@ def test_a_checks_output_is_shown_as_text_and_only_its_end():
     check = r"seq 100; printf '\033[2J\377'; rm -r $PWD; false"
     done = powercut("data", "--check", check, "--", "mkdir", "data/d")
     assert "    100\n    \\x1b[2J" in done.stdout and "    50\n" not in done.stdout
-    assert "It failed even with nothing lost" in done.stdout
+    assert "no sync can mend this" in done.stdout
 
 
 def test_a_program_that_changes_nothing_is_warned_of():
@@ -92,6 +126,8 @@ def test_a_program_that_changes_nothing_is_warned_of():
         ("data --check true --limit 0 -- true", "at least 1"),
         ("absent --check true -- true", "No such file or directory: '"),
         ("data --check true -- no-such-program", "No such file or directory: 'no-such-program'"),
+        ("data --check= -- true", "an empty command"),
+        ("data --check ./absent.sh -- mkdir data/d", "The check cannot be run"),
         ("data --check true -- false", "The program exited with status 1"),
         ("data --check true -- mv data moved", "was itself moved"),
     ],
@@ -118,11 +154,11 @@ def test_a_terminal_shows_progress():
 @pytest.mark.parametrize("stage", ["program", "check"])
 def test_sigterm_leaves_no_process_and_no_copy(stage, tmp_path):
     os.mkfifo(signal_file := tmp_path / "running")
-    wait = f'echo $$ "$PWD" > {signal_file}; exec sleep 60'
+    wait = f'sleep 1; echo $$ "$PWD" > {signal_file}; exec sleep 60'
     check, program = ("true", wait) if stage == "program" else (wait, "mkdir data/d")
     with subprocess.Popen([*POWERCUT, "data", "--check", check, "--", "sh", "-c", program]) as tool:
         pid, directory = signal_file.read_text().split()
         tool.send_signal(signal.SIGTERM)
         assert tool.wait() == 143
-    assert not os.path.exists(f"/proc/{pid}/cwd")
+    assert ends_soon(int(pid))
     assert os.path.exists(directory) == (stage == "program")

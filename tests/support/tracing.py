@@ -8,6 +8,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,15 @@ def exchange(first, second):
 def link_descriptor(descriptor, path):
     source = f"/proc/self/fd/{descriptor}".encode()
     checked(libc.linkat(AT_FDCWD, source, AT_FDCWD, os.fsencode(path), AT_SYMLINK_FOLLOW))
+
+
+def ends_soon(pid):
+    """A zombie counts as ended, since nothing here may be its parent."""
+    for _ in range(2000):
+        if not os.path.exists(f"/proc/{pid}/cwd"):
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def sh(script, directory):

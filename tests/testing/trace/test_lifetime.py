@@ -5,14 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import freezegun
 import psutil
 import pytest
 
-from tests.support.tracing import python, tree, trees
+from tests.support.tracing import ends_soon, python, tree, trees
 from tfenv import errors
 from tfenv.testing import record
 
@@ -122,6 +121,14 @@ def test_it_needs_no_privileges_even_for_what_is_read_only(unprivileged):
     assert (count, done.stderr, os.path.exists(home)) == (b"7", b"", False)
 
 
+def test_a_file_that_may_not_be_read_is_named(unprivileged):
+    folder, prefix = unprivileged
+    (folder / "secret").write_text("x")
+    (folder / "secret").chmod(0o200)
+    done = subprocess.run([*prefix, sys.executable, "-c", SAVE, folder], capture_output=True)
+    assert f"may not read this: '{folder}/secret'" in done.stderr.decode()
+
+
 def test_the_program_runs_on_if_the_tracer_dies(folder):
     with (
         pytest.raises(errors.FailedPreconditionError, match="ended before the block did"),
@@ -149,13 +156,6 @@ for state in run.crash_states():
 """
 
 
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.mark.parametrize(
     ("number", "when"),
     [(signal.SIGINT, "block"), (signal.SIGINT, "loop"), (signal.SIGKILL, "block")],
@@ -168,8 +168,7 @@ def test_after_a_signal_no_tracer_log_or_copy_is_left(folder, tmp_path, number, 
         tracer, child, copies = process.stdout.readline().split()
         process.send_signal(number)
         assert process.wait() == -number
-    while is_running(int(tracer)):
-        time.sleep(0.01)
+    assert ends_soon(int(tracer))
     assert not os.path.exists(copies)
     assert not os.listdir(tmp_path / "tmp")
     if int(child):

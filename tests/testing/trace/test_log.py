@@ -99,7 +99,7 @@ def test_cut_and_shuffled_lines_give_an_error_or_still_the_real_folder(folder, m
         except errors.OpError:
             refused.add(seed)
         else:
-            [last_cut] = run.crash_states(limit=1)
+            *_, last_cut = run.crash_states(limit=2)
             assert tree(last_cut.path).keys() == tree(top).keys(), seed
         finally:
             calls.close()

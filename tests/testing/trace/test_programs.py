@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -43,6 +44,25 @@ def test_json_and_replace(folder, syncs_file, syncs_folder):
     for line, is_blamed in ("file.flush()", not syncs_file), ("os.replace(", not syncs_folder):
         quoted = [each for each in alone.splitlines() if each.startswith("    ")]
         assert any(line in each and "test_programs.py:" in each for each in quoted) == is_blamed
+
+
+def test_a_long_unsynced_log_hides_no_other_loss(folder):
+    (folder / "state").write_text("old")
+    with record(folder) as run, open(folder / "log", "wb", 0) as log:
+        sync(folder)
+        for _ in range(50):
+            log.write(b"line")
+        (folder / "new").write_text("new")
+        os.replace(folder / "new", folder / "state")
+    failed = failures(run, lambda path, _: (path / "state").read_text() in ("old", "new"), 300)
+    assert "/log" not in failed[0] and any("more changes were lost" in each for each in failed)
+    assert all(never_synced("file", folder / "new") in each for each in failed)
+
+
+def test_a_pools_thread_is_not_taken_for_the_line_that_started_it(folder):
+    with record(folder) as run, ThreadPoolExecutor(1) as pool:
+        pool.submit((folder / "d").mkdir)
+    assert "by a thread of `python" in str([*run.crash_states()][-1])
 
 
 def test_an_atomic_write_of_tfenvs_own_is_safe(folder):

@@ -301,6 +301,7 @@ def test_changes_through_a_mapping_are_lost_with_a_warning(folder, maps_early):
             mapped[:] = b"new"
             (folder / "d").mkdir()
     assert contents(run, "f") == {b"old"}
+    assert "the mapping of" in str(next(run.crash_states()))
     assert caught[0].filename == __file__
 
 

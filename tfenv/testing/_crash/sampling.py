@@ -94,7 +94,7 @@ class StateSampler:
         numbers = [
             n for n, each in enumerate(effects[:-1]) if isinstance(each, NameChanged | Marked)
         ]
-        for cut in self._visit(self._spread([*numbers, len(effects) - 1], self._limit // 12)):
+        for cut in self._visit([0, *self._spread([*numbers, len(effects) - 1], self._limit // 12)]):
             yield cut.candidate(whole := cut.lose(()), {})
             files = [file.at_risk for file in cut.at_risk_after(whole) if file.at_risk]
             for edits in sorted(files, key=max)[-_MOST_LOST_ALONE:]:

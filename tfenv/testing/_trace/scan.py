@@ -11,8 +11,10 @@ from typing import NamedTuple
 from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
+    OpError,
+    PermissionDeniedError,
     ResourceExhaustedError,
-    from_errno,
+    from_os_error,
 )
 from tfenv.fs._types._mount_table import kernel_mounts
 from tfenv.testing._trace import limits
@@ -63,11 +65,13 @@ def scan(folder: str, earlier: Scan | None = None) -> Scan:
                 if version(status) not in known:
                     known[version(status)] = reader.read(path, status)
                 found[path] = Entry(status, known[version(status)])
+    except OpError:
+        raise
+    except PermissionError as error:
+        reason = "A recording must read all that is in the folder, and this user may not read this"
+        raise PermissionDeniedError(reason, filename=error.filename) from error
     except OSError as error:
-        if isinstance(error, ResourceExhaustedError | FailedPreconditionError):
-            raise
-        reason = f"The folder cannot be recorded, since this cannot be read ({error.strerror})"
-        raise from_errno(error.errno or 0, error.filename, reason) from error
+        raise from_os_error(error, error.filename) from error
     return found
 
 
