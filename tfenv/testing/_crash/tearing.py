@@ -123,6 +123,9 @@ def _with_partial_sizes(edit: Edited) -> Iterator[Damage]:
             yield Damage(0, at, True, stop=at)
         if at > 0 and at + _PAGE_BYTES < size:
             yield Damage(0, at, True, stop=at + _PAGE_BYTES)
+        for old_size in _with_old_sizes(edit):
+            if 0 < at < old_size.start:
+                yield Damage(0, at, True, stop=old_size.start)
 
 
 def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
