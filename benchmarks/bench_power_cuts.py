@@ -4,7 +4,6 @@ import contextlib
 import json
 import multiprocessing
 import os
-import random
 import shutil
 import sqlite3
 import statistics
@@ -51,15 +50,17 @@ def restored_rate(folder):
 
 def checkpoint(folder, piece):
     """Save 100 MiB over an older 100 MiB, and read the checkpoint in each of 100 states."""
-    (folder / "model").write_bytes(random.randbytes(100 * MIB))
-    weights, began, copies = random.randbytes(100 * MIB), time.perf_counter(), 0
+    (folder / "model").write_bytes(os.urandom(100 * MIB))
+    weights, began, copies = os.urandom(100 * MIB), time.perf_counter(), 0
     with record(folder) as run:
         with open(folder / "new", "wb", buffering=0) as file:
             for at in range(0, len(weights), piece):
                 file.write(memoryview(weights)[at : at + piece])
         os.replace(folder / "new", folder / "model")
     for state in run.crash_states(100):
-        (state.path / "model").read_bytes()
+        with open(state.path / "model", "rb") as file:
+            while file.read(1 << 16):
+                pass
         copies = max(copies, sum(path.stat().st_blocks * 512 for path in state.path.iterdir()))
     return time.perf_counter() - began, peak_mib() + copies / MIB
 
@@ -68,7 +69,7 @@ def large_files_on_the_fake(count):
     env = FakeEnv()
     with env.record() as run:
         for number in range(count):
-            env.write_file(f"/tmp/{number}", random.randbytes(10 * MIB))
+            env.write_file(f"/tmp/{number}", os.urandom(10 * MIB))
     began = time.perf_counter()
     states = sum(1 for _ in run.crash_states(300))
     return states / (time.perf_counter() - began), peak_mib()

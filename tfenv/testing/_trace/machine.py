@@ -95,5 +95,5 @@ class Machine:
 
 
 def _unknown_task() -> Task:
-    """A task that ended just as the recording began is in the log, but was not seen in /proc."""
+    """A process that started or ended just as the recording began was not seen in /proc."""
     return Task(Launch("?"), Surroundings(Node(), 0))

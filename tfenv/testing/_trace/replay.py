@@ -66,6 +66,8 @@ class Replay:
             self._ends += [step.ended] * (len(journal.operations) - len(self._ends))
         self._roots.pop()
         self._model.end_journal()
+        for file in self._files.values():
+            file.data = file.durable = b""  # The journal has its own copies of these.
         return journal
 
     def _new_inode(self, node: Node) -> Inode:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
 import stat
@@ -93,9 +94,10 @@ class _Builder:
         self._first_names: dict[int, str] = {}
 
     def fill(self, path: str, wanted: DirectorySnapshot) -> None:
-        with contextlib.suppress(FileExistsError):
+        try:
+            os.chmod(path, 0o700)
+        except FileNotFoundError:
             os.mkdir(path, 0o700)
-        os.chmod(path, 0o700)
         kept = {}
         for entry in list(os.scandir(path)):
             found = wanted.entries.get(entry.name)
@@ -103,7 +105,10 @@ class _Builder:
                 if not isinstance(found, DirectorySnapshot):
                     self.fill(entry.path, _NOTHING)
                     os.rmdir(entry.path)
-            elif isinstance(found, FileSnapshot) and (key := _key(entry.path)) in self._untouched:
+            elif (
+                isinstance(found, FileSnapshot)
+                and (key := _key(os.lstat(entry))) in self._untouched
+            ):
                 kept[entry.name] = key
             else:
                 os.unlink(entry.path)
@@ -112,8 +117,10 @@ class _Builder:
                 self.fill(f"{path}/{name}", found)
             else:
                 self._place(f"{path}/{name}", found, kept.get(name))
-        os.utime(path, ns=(wanted.mtime, wanted.mtime))
-        os.chmod(path, wanted.permissions)
+        if wanted.mtime:
+            os.utime(path, ns=(wanted.mtime, wanted.mtime))
+        if wanted.permissions != 0o700:
+            os.chmod(path, wanted.permissions)
 
     def _place(self, path: str, file: FileSnapshot, kept: tuple[int, ...] | None) -> None:
         first_name = self._first_names.setdefault(id(file), path)
@@ -139,21 +146,23 @@ class _Builder:
             return
         if kept:
             os.chmod(path, 0o600)
-        old_blocks = blocks_of(old)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as out:
-            out.truncate(len(file.data))
+        old_blocks, out = blocks_of(old), os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            if kept or len(file.data) >= BLOCK_BYTES:
+                os.ftruncate(out, len(file.data))
             for index, block in enumerate(blocks_of(file.data)):
-                if block is not (old_blocks[index] if index < len(old_blocks) else ZEROS):
-                    out.seek(index * BLOCK_BYTES)
-                    out.write(block)
-        os.chmod(path, file.permissions)
-        os.utime(path, ns=(file.mtime, file.mtime))
-        if file.data:  # An empty file is often a lock, which is taken without reading.
-            self.placed[_key(path)] = file.data
+                is_there = block is (old_blocks[index] if index < len(old_blocks) else ZEROS)
+                if not is_there and os.pwrite(out, block, index * BLOCK_BYTES) < len(block):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+            os.chmod(out, file.permissions)
+            os.utime(out, ns=(file.mtime, file.mtime))
+            if file.data:  # An empty file is often a lock, which is taken without reading.
+                self.placed[_key(os.fstat(out))] = file.data
+        finally:
+            os.close(out)
 
 
-def _key(path: str) -> tuple[int, ...]:
-    status = os.lstat(path)
+def _key(status: os.stat_result) -> tuple[int, ...]:
     return *version(status), status.st_atime_ns, status.st_mtime_ns, stat.S_IMODE(status.st_mode)
 
 

@@ -24,7 +24,7 @@ from tfenv.testing._trace.printing import Printout
 from tfenv.testing._trace.processes import is_running, read_processes, tasks_of
 from tfenv.testing._trace.replay import Replay
 from tfenv.testing._trace.scan import check_is_one_filesystem, first_change, scan
-from tfenv.testing._trace.tracer import Tracer, descendants
+from tfenv.testing._trace.tracer import Tracer, own_processes
 from tfenv.testing._trace.unlogged import DiskAtEnd, all_that_entered
 
 _ATTEMPTS_TO_START = 10
@@ -53,11 +53,11 @@ class Session:
 
     def begin(self, tracer: Tracer) -> None:
         """Find a moment at which the folder and the processes are known together."""
-        tracer.attach(TRACED_CALLS)
+        tracer.attach(pids := own_processes(), TRACED_CALLS)
         for attempt in range(_ATTEMPTS_TO_START):
             self._attempt, self._started_at = attempt, time.clock_gettime_ns(time.CLOCK_REALTIME)
             self.notes.send(notes.START, attempt)
-            processes = read_processes({os.getpid(), *descendants()} - {tracer.pid})
+            processes = read_processes(pids)
             earlier, self._start = self._start, scan(self.folder, self._start)
             if not (changed := first_change(earlier, self._start)):
                 self._names = Names(self.folder, self._start)

@@ -46,8 +46,8 @@ def find_strace() -> str:
     return strace
 
 
-def descendants() -> list[int]:
-    return [child.pid for child in psutil.Process().children(recursive=True)]
+def own_processes() -> list[int]:
+    return [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
 
 
 class Tracer:
@@ -59,11 +59,7 @@ class Tracer:
         self._strace = strace
         self._process: subprocess.Popen[bytes] | None = None
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid if self._process else 0
-
-    def attach(self, calls: Iterable[str]) -> None:
+    def attach(self, pids: Iterable[int], calls: Iterable[str]) -> None:
         """Return once these calls are being logged."""
         command = [sys.executable, "-I", "-S", _LAUNCHER, str(limits.MOST_LOG_BYTES), self._strace]
         command += ["-q", "-f", "-y", "-xx", "-ttt", "-s", str(limits.LONGEST_LOGGED_WRITE)]
@@ -71,7 +67,7 @@ class Tracer:
         # The question mark lets a call be missing, as many are on arm64 and in an older strace.
         for option, names in ("raw", RAW_CALLS), ("trace", calls):
             command += ["-e", f"{option}={','.join('?' + name for name in names)}"]
-        for pid in os.getpid(), *descendants():
+        for pid in pids:
             command += ["-p", str(pid)]
         process = self._process = subprocess.Popen(
             command,
