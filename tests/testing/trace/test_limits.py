@@ -92,6 +92,21 @@ def test_past_the_limit_the_sample_is_spread_over_all_cuts_and_is_the_same_each_
     assert [*map(str, states)] == [*map(str, run.crash_states(limit=200))]
 
 
+def test_a_long_row_of_writes_is_joined_but_never_across_a_sync_or_a_seek(folder):
+    with record(folder) as run, open(folder / "f", "wb", 0) as file:
+        sync(folder)
+        for number in range(900):
+            file.write(number.to_bytes(2) * 4096)
+            if number == 300:
+                os.fsync(file.fileno())
+                run.mark(synced := (folder / "f").read_bytes())
+            elif number == 600:
+                file.seek(5, os.SEEK_CUR)
+    states = [state for state in run.crash_states(60) if state.marks]
+    assert any("made in 128 calls" in str(state) for state in states)
+    assert all((state.path / "f").read_bytes().startswith(synced) for state in states)
+
+
 def test_a_short_risk_among_thousands_of_writes_is_in_a_small_sample(folder):
     (folder / "f").write_bytes(bytes(3000))
     with record(folder) as run, open(folder / "new", "wb", 0) as file:

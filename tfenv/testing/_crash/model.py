@@ -97,11 +97,12 @@ class CrashModel:
         for change, part in parts.items():
             self._change_name(change, part + "the exchange of {!r} and {!r}", src, dst)
 
-    def wrote(self, file: FileInode, offset: int, data: bytes, path: str) -> None:
+    def wrote(self, file: FileInode, offset: int, data: bytes, path: str, calls: int = 1) -> None:
         old_lengths = self._old_lengths(file)
         file.write(offset, data, self._now())
         if self.journal:
             text = f"the {len(data)}-byte write at offset {offset} of {path!r}"
+            text += f", made in {calls} calls" * (calls > 1)
             filled = filled_blocks(offset, data)
             edit = Edited(file, path, offset, data, len(file.data), filled, old_lengths)
             self.journal.add(edit, text)

@@ -49,6 +49,7 @@ class Wrote(NamedTuple):
     source: list[Text] | Copied
     flags: int
     overlapping: tuple[int, ...]  # These are the lines on which overlapping calls began.
+    calls: int = 1
 
 
 class Sought(NamedTuple):

@@ -30,6 +30,9 @@ class Text(NamedTuple):
     start: int
     stop: int
 
+    def size(self) -> int:
+        return (self.stop - self.start) // len(r"\x00")
+
     def read(self) -> bytes:
         starts = range(self.start, self.stop, _PIECE_BYTES)
         pieces = (os.pread(self.log, min(_PIECE_BYTES, self.stop - at), at) for at in starts)

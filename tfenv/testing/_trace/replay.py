@@ -153,15 +153,15 @@ class Replay:
     def _place(self, write: Wrote) -> None:
         offset, node = self._contents.offset_of(write), write.opening.node
         if data := self._contents.data_of(write, offset):
-            self._write(node, write.path, offset, data)
+            self._write(node, write.path, offset, data, write.calls)
             if write.flags & os.O_DSYNC and node in self._inodes:
                 self._model.synced_last_write(self._files[node], write.path)
         if write.offset is None:
             write.opening.position = offset + len(data)
 
-    def _write(self, node: Node, path: str, offset: int, data: bytes) -> None:
+    def _write(self, node: Node, path: str, offset: int, data: bytes, calls: int = 1) -> None:
         if node in self._inodes:
-            self._model.wrote(self._files[node], offset, data, path)
+            self._model.wrote(self._files[node], offset, data, path, calls)
         else:
             self._files[node].write(offset, data, 0)
 

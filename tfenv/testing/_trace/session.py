@@ -16,6 +16,7 @@ from tfenv.testing._trace import notes
 from tfenv.testing._trace.check import check_replay
 from tfenv.testing._trace.events import Step
 from tfenv.testing._trace.follow import TRACED_CALLS, Follower
+from tfenv.testing._trace.joining import join_writes
 from tfenv.testing._trace.lines import Lines
 from tfenv.testing._trace.log import read_calls
 from tfenv.testing._trace.machine import Machine
@@ -82,7 +83,7 @@ class Session:
         nodes = all_that_entered(names, disk)
         # A folder in memory stands in for a disk, and only Btrfs has rules of its own.
         fs_type = "btrfs" if local_fs_type(self.folder) == "btrfs" else "ext4"
-        replay = Replay(nodes, machine.steps, disk, fs_type)
+        replay = Replay(nodes, [*join_writes(machine.steps)], disk, fs_type)
         journal = replay.run(self._origin_of, printout)
         mapped = [node for node in nodes if node.is_mapped]
         check_replay(journal, self.folder, end, {p for node in mapped for p in node.paths()})
