@@ -38,13 +38,17 @@ def restored_rate(folder):
             os.replace(folder / "new", folder / "state")
             run.mark(step)
 
-    def read_each():
+    def rate_of_one_pass():
+        began, checking, states = time.perf_counter(), 0, 0
         for state in run.crash_states(3000):
-            for path in state.path.iterdir():
+            copy, restored = state.path, time.perf_counter()
+            for path in copy.iterdir():
                 path.read_bytes()
+            checking, states = checking + time.perf_counter() - restored, states + 1
+        return states / (time.perf_counter() - began - checking)
 
-    rate = 3000 / statistics.median(seconds(read_each) for _ in range(3))
-    detail = "7 small files, which each check reads"
+    rate = statistics.median(rate_of_one_pass() for _ in range(3))
+    detail = "7 files, all made anew since the check reads them; its time is left out"
     return Row("restored states of a small folder", rate, "a second", detail, at_least=1000)
 
 

@@ -99,7 +99,8 @@ def test_a_long_row_of_writes_is_joined_but_never_across_a_sync_or_a_seek(folder
             file.write(number.to_bytes(2) * 4096)
             if number == 300:
                 os.fsync(file.fileno())
-                run.mark(synced := (folder / "f").read_bytes())
+                synced = (folder / "f").read_bytes()
+                run.mark(1)
             elif number == 600:
                 file.seek(5, os.SEEK_CUR)
     states = [state for state in run.crash_states(60) if state.marks]
