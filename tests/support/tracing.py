@@ -53,6 +53,10 @@ def trees(run, *, marks=None):
     return [each for index, each in enumerate(found) if each not in found[:index]]
 
 
+def contents(run, name, **options):
+    return {each.get(name) for each in trees(run, **options)}
+
+
 def failures(run, check, limit=10_000):
     """Return the report of each state for which `check(state)` is false or raises."""
     failed = []

@@ -3,10 +3,11 @@
 import os
 import random
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.tracing import tree
+from tests.support.tracing import contents, libc, tree, trees
 from tests.testing.trace.workloads import RandomCalls
 from tfenv import errors
 from tfenv.testing import record
@@ -60,6 +61,97 @@ def test_a_damaged_line_is_named_but_not_shown(rest):
     assert rest not in str(caught.value)
 
 
+def rewrite_log(monkeypatch, change):
+    def read_changed(file):
+        file.seek(0)
+        lines = change(file.readlines())
+        file.seek(0), file.truncate(), file.writelines(lines), file.flush()
+        return log.read_calls(file)
+
+    monkeypatch.setattr(session, "read_calls", read_changed)
+
+
+def last_line_of(lines, call):
+    name, place = f" {call}(".encode(), escaped(b"/data").encode()
+    return max(number for number, line in enumerate(lines) if name in line and place in line)
+
+
+def stretched(lines, call, start, end):
+    """Have a call begin before line `start` and end after line `end`, as if in another thread."""
+    own = last_line_of(lines, call)
+    task, time, rest = lines[own].split(maxsplit=2)
+    beginning, ending = rest.rsplit(b")", 1)
+    first = b" ".join([task, time, beginning, b"<unfinished ...>\n"])
+    last = b" ".join([task, time, b"<... %s resumed>)" % call.encode() + ending])
+    between = [line for line in lines[start : end + 1] if line.split()[0] != task]
+    return [*lines[:start], first, *between, last, *lines[end + 1 :]]
+
+
+@pytest.fixture
+def in_thread():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield lambda *call: pool.submit(*call).result()
+
+
+@pytest.mark.parametrize("call", ["fsync", "syncfs"])
+@pytest.mark.parametrize("change", ["pwrite64", "mkdirat"])
+def test_a_sync_covers_only_what_ended_before_it_began(
+    folder, monkeypatch, in_thread, change, call
+):
+    (folder / "f").write_bytes(b"..")
+    is_write = change == "pwrite64"
+    target = os.open(folder / "f", os.O_RDWR) if is_write else os.open(folder, os.O_RDONLY)
+    rewrite_log(
+        monkeypatch,
+        lambda lines: stretched(
+            lines, call, last_line_of(lines, change), last_line_of(lines, call)
+        ),
+    )
+    with record(folder) as run:
+        for offset in 0, 1:
+            if is_write:
+                in_thread(os.pwrite, target, b"x", offset)
+            else:
+                in_thread(lambda name: os.mkdir(name, dir_fd=target), str(offset))
+        getattr(libc, call)(target)
+        run.mark(1)
+    os.close(target)
+    found = {each["f"] if is_write else "".join(sorted(each)) for each in trees(run, marks=(1,))}
+    assert found == ({b"x.", b"xx"} if is_write else {"0f", "01f"})
+
+
+def test_a_call_that_ended_later_may_have_acted_first(folder, monkeypatch, in_thread):
+    rewrite_log(
+        monkeypatch,
+        lambda lines: stretched(
+            lines, "mkdirat", last_line_of(lines, "mkdirat"), last_line_of(lines, "unlinkat")
+        ),
+    )
+    directory = os.open(folder, os.O_RDONLY)
+    with record(folder) as run:
+        in_thread(lambda: os.mkdir("d", dir_fd=directory))
+        os.rmdir("d", dir_fd=directory)
+    os.close(directory)
+    assert trees(run) == [{}, {"d": None}]
+
+
+def test_after_a_failed_sync_no_later_one_saves_the_write(folder, monkeypatch):
+    def fail(lines):
+        at = last_line_of(lines, "fdatasync")
+        lines[at] = lines[at].replace(b"= 0", b"= -1 EIO (Input/output error)")
+        return lines
+
+    rewrite_log(monkeypatch, fail)
+    (folder / "f").write_bytes(b".")
+    with record(folder) as run, open(folder / "f", "r+b", 0) as file:
+        file.write(b"x")
+        os.fdatasync(file)
+        os.fsync(file)
+        run.mark(1)
+    assert contents(run, "f", marks=(1,)) == {b".", b"x"}
+
+
 def damage(lines, chance):
     for _ in range(chance.choice([1, 1, 5])):
         one, other = sorted(chance.choices(range(len(lines) // 2, len(lines)), k=2))
@@ -81,13 +173,7 @@ def damage(lines, chance):
 
 @pytest.mark.filterwarnings("ignore:This recording saw no change")
 def test_cut_and_shuffled_lines_give_an_error_or_still_the_real_folder(folder, monkeypatch):
-    def read_damaged(file):
-        file.seek(0)
-        lines = damage(file.readlines(), random.Random(seed))
-        file.seek(0), file.truncate(), file.writelines(lines), file.flush()
-        return log.read_calls(file)
-
-    monkeypatch.setattr(session, "read_calls", read_damaged)
+    rewrite_log(monkeypatch, lambda lines: damage(lines, random.Random(seed)))
     refused = set()
     for seed in range(SEEDS):
         (top := folder / str(seed)).mkdir()

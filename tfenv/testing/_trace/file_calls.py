@@ -88,13 +88,15 @@ def _add_write(
     node = opening.node
     if machine.terminal and Descriptor.parse(descriptor).target == machine.terminal:
         machine.add(call, Printed(count or 0))
+    elif node.kind not in (0, stat.S_IFREG):
+        return
     elif opening.flags is None and node.is_within(machine.names.folder):
         raise UnimplementedError(
             "A file was written through a descriptor that came from another process, and its"
             " position is not known. Open the file in the process that writes it",
             filename=node.path(),
         )
-    elif node.kind in (0, stat.S_IFREG):
+    else:
         flags = (opening.flags or 0) & ~(os.O_APPEND * ("RWF_NOAPPEND" in options))
         flags |= os.O_APPEND * ("RWF_APPEND" in options) | os.O_DSYNC * ("SYNC" in options)
         others = tuple(each.began for each in call.overlapping)
