@@ -15,6 +15,7 @@ import pytest
 
 libc = ctypes.CDLL(None, use_errno=True)
 AT_FDCWD, RENAME_EXCHANGE, AT_SYMLINK_FOLLOW = -100, 2, 0x400
+RWF_DSYNC, RWF_APPEND = 0x2, 0x10
 
 
 @functools.cache
@@ -85,6 +86,13 @@ def checked(result):
 
 def exchange(first, second):
     checked(libc.renameat2(AT_FDCWD, bytes(first), AT_FDCWD, bytes(second), RENAME_EXCHANGE))
+
+
+def transfer(call, descriptor, data, offset, flags):
+    """Call `pwritev2` or `preadv2`, which conda's Python is built without."""
+    buffer = ctypes.create_string_buffer(data, len(data))
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(data))
+    checked(call(descriptor, vector, 1, ctypes.c_int64(offset), flags))
 
 
 def link_descriptor(descriptor, path):

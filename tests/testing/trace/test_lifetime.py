@@ -149,10 +149,10 @@ with record(sys.argv[1]) as run:
     if sys.argv[2] == "block":
         child = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL)
         print(tracer.pid, child.pid, "/nothing", flush=True)
-        time.sleep(60)
+        [time.sleep(0.1) for _ in range(600)]
 for state in run.crash_states():
     print(tracer.pid, 0, state.path.parents[1], flush=True)
-    time.sleep(60)
+    [time.sleep(0.1) for _ in range(600)]
 """
 
 

@@ -10,7 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.tracing import exchange, failures, modes, sh, sync, tree, trees
+from tests.support.tracing import (
+    RWF_DSYNC,
+    exchange,
+    failures,
+    libc,
+    modes,
+    sh,
+    sync,
+    transfer,
+    tree,
+    trees,
+)
 from tfenv import Env
 from tfenv.testing import record
 
@@ -198,7 +209,7 @@ def test_a_synchronous_write_saves_no_other(folder):
     (folder / "f").write_bytes(b"..")
     with record(folder) as run, open(folder / "f", "r+b") as file:
         os.pwrite(file.fileno(), b"a", 0)
-        os.pwritev(file.fileno(), [b"b"], 1, os.RWF_DSYNC)
+        transfer(libc.pwritev2, file.fileno(), b"b", 1, RWF_DSYNC)
         run.mark(1)
     assert {each["f"] for each in trees(run, marks=(1,))} == {b".b", b"ab"}
 

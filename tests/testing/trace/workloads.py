@@ -1,6 +1,7 @@
 """Seeded rows of real calls."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import random
@@ -9,7 +10,15 @@ import threading
 import warnings
 from pathlib import Path
 
-from tests.support.tracing import exchange, libc, link_descriptor, sync
+from tests.support.tracing import (
+    RWF_APPEND,
+    RWF_DSYNC,
+    exchange,
+    libc,
+    link_descriptor,
+    sync,
+    transfer,
+)
 
 ODD_NAMES = ["a", "b", 'q"uo>te', "new\nline", ", ) = 3", "é (deleted)", os.fsdecode(b"\xff\\x41")]
 OPEN_FLAGS = [0, 0, os.O_APPEND, os.O_TRUNC, os.O_EXCL, os.O_DSYNC]
@@ -76,14 +85,14 @@ class RandomCalls:
         os.pwrite(self.descriptor(), self.data(), self.number())
 
     def do_pwritev(self):
-        flags = self.chance.choice([0, os.RWF_APPEND, os.RWF_DSYNC])
-        os.pwritev(self.descriptor(), [self.data()], self.chance.choice([-1, 3]), flags)
+        flags = self.chance.choice([0, RWF_APPEND, RWF_DSYNC])
+        transfer(libc.pwritev2, self.descriptor(), self.data(), self.chance.choice([-1, 3]), flags)
 
     def do_read(self):
         os.read(self.descriptor(), self.number())
 
     def do_preadv(self):
-        os.preadv(self.descriptor(), [bytearray(3)], self.chance.choice([-1, 0]), os.RWF_HIPRI)
+        transfer(libc.preadv2, self.descriptor(), b"...", self.chance.choice([-1, 0]), 0)
 
     def do_seek(self):
         os.lseek(self.descriptor(), self.number(), self.chance.choice([0, 1, 2]))
@@ -96,7 +105,11 @@ class RandomCalls:
 
     def do_copy_range(self):
         offsets = self.chance.choices([None, 0, 3], k=2)
-        os.copy_file_range(self.descriptor(), self.descriptor(), self.number(), *offsets)
+        source, target = (
+            None if at is None else ctypes.byref(ctypes.c_int64(at)) for at in offsets
+        )
+        size = ctypes.c_size_t(self.number())
+        libc.copy_file_range(self.descriptor(), source, self.descriptor(), target, size, 0)
 
     def do_sendfile(self):
         target, source = self.descriptor(), self.descriptor()

@@ -210,5 +210,5 @@ def _submit(machine: Machine, call: Call, arguments: list[str]) -> None:
 
 
 def _offset(argument: str) -> int | None:
-    """Read `NULL`, `[5]` or `[5] => [9]`."""
-    return None if argument == "NULL" else int(argument[1 : argument.index("]")])
+    """Read `NULL`, or the 5 of `[5]`, `[5] => [9]` or `[5 => 9]`."""
+    return None if argument == "NULL" else int(re.findall(r"\d+", argument)[0])

@@ -55,7 +55,9 @@ class Tracer:
 
     def __init__(self, strace: str) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._complaints = io.FileIO(os.memfd_create("strace"), "r+")  # The disk may be full.
+        # Complaints go to a pipe that never blocks strace, since one may be that the disk is full.
+        self._heard, self._complaints = map(io.FileIO, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC), "rw")
+        self._said = b""
         self._strace = strace
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -139,13 +141,14 @@ class Tracer:
             self.log.truncate(0)  # A forked child may still have it open.
             self.log.close()
             self._complaints.close()
+            self._heard.close()
 
     def _log_bytes(self) -> int:
         return os.fstat(self.log.fileno()).st_size
 
     def _complaint(self) -> str:
-        lines = os.fsdecode(os.pread(self._complaints.fileno(), 1 << 16, 0)).splitlines()
-        return "; ".join(dict.fromkeys(lines))
+        self._said += self._heard.read(1 << 16) or b""
+        return "; ".join(dict.fromkeys(os.fsdecode(self._said).splitlines()))
 
 
 def _tracer_of_this_thread() -> int:
