@@ -80,11 +80,17 @@ class Replay:
 
     def _follow_sources_of_copies(self) -> None:
         """A file that was written outside, copied in and removed has its bytes only in the log."""
-        for step in reversed(self._steps):
+        sources: dict[Node, list[Node]] = {}
+        for step in self._steps:
             match step.event:
-                case Wrote(opening, source=Copied(source)) if opening.node in self._files:
-                    if source and source.node.data is not None and source.node not in self._files:
-                        self._files[source.node] = FileInode(self._device, source.node.data, 0, 0)
+                case Wrote(opening, source=Copied(source)) if source:
+                    sources.setdefault(opening.node, []).append(source.node)
+        followed = [*self._files]
+        for target in followed:
+            for node in sources.get(target, ()):
+                if node.data is not None and node not in self._files:
+                    self._files[node] = FileInode(self._device, node.data, 0, 0)
+                    followed.append(node)
 
     def _describe_start(self, nodes: Sequence[Node]) -> None:
         """What is not in the folder yet waits under a second root, which no state shows."""
