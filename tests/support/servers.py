@@ -14,6 +14,8 @@ import uuid
 from http.client import HTTPConnection
 from pathlib import Path
 
+import psutil
+
 # Without these, cloud clients look for credentials at metadata addresses.
 OFFLINE_SWITCHES = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -113,6 +115,16 @@ def _seaweed_ports():
 @contextlib.contextmanager
 def seaweedfs():
     """Yield the endpoint of a real S3 server with the bucket `bucket`."""
+    # Now and then its master starts in an endless loop, which takes a whole core from the tests.
+    for attempts_left in reversed(range(3)):
+        with _one_seaweedfs() as (process, endpoint):
+            if not attempts_left or psutil.Process(process.pid).cpu_percent(interval=1) < 30:
+                yield endpoint
+                return
+
+
+@contextlib.contextmanager
+def _one_seaweedfs():
     master, volume, filer, s3 = _seaweed_ports()
     endpoint = f"http://127.0.0.1:{s3}"
     with tempfile.TemporaryDirectory() as folder:
@@ -127,12 +139,13 @@ def seaweedfs():
             -s3.port.iceberg=0 -s3.config={folder}/s3.json -s3.allowDeleteBucketNotEmpty=false
             -master.volumeSizeLimitMB=512 -volume.max=200
             -filer.localSocket={folder}/f.sock -s3.localSocket={folder}/s.sock"""
-        with running([shutil.which("weed"), "server", *flags.split()], lambda: is_listening(s3)):
+        command = [shutil.which("weed"), "server", *flags.split()]
+        with running(command, lambda: is_listening(s3)) as process:
             client = s3_client(endpoint)
             client.create_bucket(Bucket="bucket")
             for _ in range(2):  # An early write waits some 13 s for the first volumes.
                 client.put_object(Bucket="bucket", Key="warm-up", Body=b"data")
-            yield endpoint
+            yield process, endpoint
 
 
 def gcs_options(endpoint, **more):
