@@ -86,7 +86,7 @@ def test_the_same_client_answers_at_once_afterwards(moto_endpoint):
             await aio.write_file(path := f"s3://bucket/{unique_name()}", b"data")
             tasks = [asyncio.create_task(aio.read_file("s3://bucket/silent")) for _ in range(100)]
             await until(lambda: proxy.fired == 64)
-            await cancel(tasks)
+            await cancel(tasks[::-1])  # A worker that is freed first would start a waiting read.
             async with asyncio.timeout(10):
                 assert await aio.read_file(path) == b"data"
             await until(lambda: not workers() and len(connections_to(proxy.server_port)) <= 1)
