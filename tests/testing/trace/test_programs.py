@@ -89,6 +89,9 @@ def test_an_atomic_write_of_tfenvs_own_is_safe(folder):
     ("script", "blamed"),
     [
         ("echo new > tmp; sync tmp; mv tmp f; sync .", None),
+        ("echo new > tmp; sync; mv tmp f; sync", None),
+        ("echo new > tmp; sync -f ..; mv tmp f; sync -f ..", None),
+        ("echo new > tmp; sync tmp; mv tmp f; sync -f /proc", "by `mv tmp f`"),
         ("echo new > tmp; sync -d tmp; mv tmp f; sync -f .", None),
         ("echo new | dd of=tmp conv=fsync status=none; mv tmp f; sync .", None),
         ("echo new > tmp; mv tmp f; sync .", "by `sh -ec"),

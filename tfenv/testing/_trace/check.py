@@ -7,7 +7,6 @@ import stat
 from collections.abc import Container, Iterator
 
 from tfenv.errors import DataLossError
-from tfenv.testing._crash.contents import as_content
 from tfenv.testing._crash.cuts import whole_state
 from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
@@ -44,7 +43,7 @@ def check_replay(journal: Journal, folder: str, end: Scan, mapped: Container[str
 
 def _is_equal(file: FileSnapshot, data: bytes) -> bool:
     """Compare a mebibyte at a time, since memoryviews compare slowly and whole copies are large."""
-    content, step = as_content(file.data), 1 << 20
+    content, step = file.data, 1 << 20
     spans = (slice(at, at + step) for at in range(0, len(data), step))
     return len(content) == len(data) and all(content[span] == data[span] for span in spans)
 

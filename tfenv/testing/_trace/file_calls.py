@@ -141,7 +141,7 @@ def _change_mode(machine: Machine, call: Call, arguments: list[str]) -> None:
     _set_permissions(machine, call, node, stat.S_IMODE(int(arguments[2], 8)))
 
 
-@handles("fsetxattr", setxattr="AT_FDCWD", lsetxattr="AT_FDCWD, AT_SYMLINK_NOFOLLOW")
+@handles("fsetxattr", "setxattr", "lsetxattr")
 def _set_attribute(machine: Machine, call: Call, arguments: list[str]) -> None:
     """`cp -p` sets permissions as an access list."""
     if len(call.texts) < 2 or call.texts[-2].read() != b"system.posix_acl_access":
@@ -182,14 +182,13 @@ def _sync(machine: Machine, call: Call, arguments: list[str]) -> None:
 @handles("sync", "syncfs")
 def _sync_disk(machine: Machine, call: Call, arguments: list[str]) -> None:
     folder = machine.names.folder
-    if call.name == "sync" or _device(machine.node(call, arguments[0]), folder) == _device(folder):
+    node = folder if call.name == "sync" else machine.node(call, arguments[0])
+    if node.is_within(folder) or _device(node) == _device(folder):
         machine.add(call, Synced(None))
 
 
-def _device(node: Node, folder: Node | None = None) -> int | None:
+def _device(node: Node) -> int | None:
     """Return the device of a node or, if that is gone, of the nearest directory above it."""
-    if folder and node.is_within(folder):
-        return _device(folder)
     for each in node, *(directory for directory, _ in node.lineage()):
         with contextlib.suppress(OSError):
             return os.stat(each.path()).st_dev

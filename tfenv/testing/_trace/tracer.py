@@ -89,7 +89,6 @@ class Tracer:
         def has_answered() -> bool:
             # strace logs nothing until it has attached to all, and then it logs this very read.
             is_refused = f" {os.getpid()})" in self._complaint()
-            _tracer_of_this_thread()
             return is_refused or process.poll() is not None or self._log_bytes() > 0
 
         _wait_until(has_answered, _SECONDS_TO_ATTACH)
