@@ -144,6 +144,47 @@ def test_the_printed_command_replays_a_marked_test_and_a_direct_call(run, pytest
         assert command in again.stdout.str()
 
 
+@pytest.mark.parametrize("mark", ["", "@pytest.mark.anyio"])
+def test_the_marker_takes_an_async_test(run, mark):
+    result = run(f"""
+        import asyncio, pytest
+
+        @pytest.fixture
+        def anyio_backend():
+            return "asyncio"
+
+        async def first_to_wake(*delays):
+            order = []
+            async def sleep(number):
+                await asyncio.sleep(delays[number])
+                order.append(number)
+            await asyncio.gather(sleep(0), sleep(1))
+            return order[0]
+
+        {mark}
+        @pytest.mark.explore(runs=20)
+        @pytest.mark.parametrize("delay", [3600, 3601])
+        async def test_order(sim_env, delay):
+            assert await first_to_wake(3600, delay) == 0
+    """)
+    result.assert_outcomes(passed=1, failed=1, warnings=0)
+    result.stdout.fnmatch_lines(["*pytest*test_order?3600?*--tfenv-replay=*"])
+
+
+def test_the_marker_warns_of_a_search_that_was_cut_short(run):
+    result = run("""
+        import pytest
+
+        @pytest.mark.explore(runs=2, max_preemptions=1)
+        @pytest.mark.parametrize("threads", [0, 3])
+        def test_it(sim_env, threads):
+            for thread in [sim_env.start_thread(int) for _ in range(threads)]:
+                thread.join()
+    """)
+    result.assert_outcomes(passed=2, warnings=1)
+    result.stdout.fnmatch_lines(["*stopped after 2 runs, and was not exhaustive*"])
+
+
 def test_misuse_is_explained(run):
     result = run("""
         import pytest

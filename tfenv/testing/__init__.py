@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "CrashState",
     "DeadlockError",
+    "Exploration",
     "FakeClock",
     "FakeEnv",
     "Fault",
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from tfenv.testing._fake_clock import FakeClock
     from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
     from tfenv.testing._freezegun_clock import FreezegunClock
-    from tfenv.testing._sim.exploration import explore, replay
+    from tfenv.testing._sim.exploration import Exploration, explore, replay
     from tfenv.testing._sim.failures import DeadlockError, ScheduleFailure
     from tfenv.testing._sim.simulation import simulate
     from tfenv.testing._trace.recording import FolderRecording, FolderState, record
@@ -38,6 +39,7 @@ else:
     _HOMES = {
         "CrashState": "_fake_env",
         "DeadlockError": "_sim.failures",
+        "Exploration": "_sim.exploration",
         "FakeClock": "_fake_clock",
         "FakeEnv": "_fake_env",
         "Fault": "_disk.faults",

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -22,6 +24,8 @@ pytest.register_assert_rewrite("tfenv.testing._contract")
 _RUN: pytest.StashKey[Run] = pytest.StashKey()
 # This key is set if fixtures are part of the simulation, which must then outlast their teardown.
 _ENDS_AT_TEARDOWN = pytest.StashKey[bool]()
+# This is the function as it was written, before a plugin for `async def` tests has wrapped it.
+_TEST_FUNCTION = pytest.StashKey[Any]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -77,7 +81,7 @@ def sim_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv | None]:
     if request.node.get_closest_marker("explore"):
         yield None  # Each schedule passes the test an Env of its own.
         return
-    from tfenv.testing._sim.core.scheduler import active
+    from tfenv.testing._sim.core.active import active
     from tfenv.testing._sim.simulation import simulate
 
     reaching = _reaching_through_fsspec(request.config)
@@ -110,9 +114,10 @@ def pytest_fixture_setup(
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    takes_sim_env = type(item) is pytest.Function and "sim_env" in item._fixtureinfo.argnames
-    if item.get_closest_marker("explore") and not takes_sim_env:
-        _refuse("the explore marker needs a plain test function that takes the sim_env fixture")
+    if item.get_closest_marker("explore"):
+        if not (isinstance(item, pytest.Function) and "sim_env" in item._fixtureinfo.argnames):
+            _refuse("the explore marker needs a plain test function that takes the sim_env fixture")
+        item.stash[_TEST_FUNCTION] = item.obj
     with _simulating(item):
         yield
     if (run := item.stash.get(_RUN, None)) and len(run.scheduler.tasks) > 1:
@@ -143,25 +148,37 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
             undo_what_mocks_restored()
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    marker = pyfuncitem.get_closest_marker("explore")
-    if marker is None:
-        return None
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    """Give pytest a plain function to call, which plugins for `async def` tests leave alone."""
+    if (marker := pyfuncitem.get_closest_marker("explore")) is None:
+        return (yield)
+    original = pyfuncitem.obj
+    pyfuncitem.obj = functools.partial(_explore, pyfuncitem, marker)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = original
+
+
+def _explore(item: pytest.Function, marker: pytest.Mark, /, **arguments: object) -> None:
+    import asyncio
+
     from tfenv.testing._sim.exploration import explore
 
-    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-
-    reaching = _reaching_through_fsspec(pyfuncitem.config)
+    function, reaching = item.stash[_TEST_FUNCTION], _reaching_through_fsspec(item.config)
 
     def body(env: FakeEnv) -> object:
         with reaching(env):
-            return pyfuncitem.obj(**arguments | {"sim_env": env})
+            returned = function(**arguments | {"sim_env": env})
+            return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
 
     if RunningTest.current:
         RunningTest.current.marked_body = body
-    explore(body, *marker.args, **marker.kwargs)
-    return True
+    exploration = explore(body, *marker.args, **marker.kwargs)
+    if marker.kwargs.get("max_preemptions") is not None and not exploration.exhaustive:
+        message = f"the search stopped after {exploration.runs} runs, and was not exhaustive"
+        item.warn(pytest.PytestWarning(message))
 
 
 @contextlib.contextmanager
@@ -206,5 +223,5 @@ def _has_one_simulation(request: pytest.FixtureRequest) -> bool:
     return "sim_env" in request.fixturenames and not request.node.get_closest_marker("explore")
 
 
-def _refuse(reason: str) -> None:
+def _refuse(reason: str) -> NoReturn:
     pytest.fail(reason, pytrace=False)

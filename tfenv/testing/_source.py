@@ -5,7 +5,6 @@ import linecache
 import os
 import sys
 import sysconfig
-import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -16,6 +15,8 @@ _SIMULATOR = os.path.join(os.path.dirname(__file__), "_sim", "")
 _TFENV = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
+# This stand-in does all of the original's work, so no frame has the original's name.
+_REWRITTEN = {"event_wait": "Event.wait"}
 
 
 class Site(NamedTuple):
@@ -30,7 +31,11 @@ class Site(NamedTuple):
         return is_users(self.filename)
 
     def place(self) -> str:
-        return printable(f"{self.filename.removeprefix(_working_directory())}:{self.line}")
+        """Name the file from the working directory, or a library's from where it is installed."""
+        name = self.filename.rpartition(f"-packages{os.sep}")[2]
+        if not _is_installed(self.filename):
+            name = self.filename.removeprefix(_STANDARD_LIBRARY).removeprefix(_working_directory())
+        return printable(f"{name}:{self.line}")
 
     def text(self) -> str:
         return printable(linecache.getline(self.filename, self.line).strip())
@@ -69,6 +74,14 @@ def is_users(filename: str) -> bool:
     )
 
 
+def is_simulator(filename: str) -> bool:
+    return filename.startswith(_SIMULATOR)
+
+
+def is_other_package(filename: str) -> bool:
+    return _is_installed(filename) and not filename.startswith(_TFENV)
+
+
 def runs_users_code(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     if filename == "<string>":  # Generated code has this name, and so has `python -c`.
@@ -84,20 +97,16 @@ def site_of(frame: FrameType | None) -> Site | None:
         filename = each.f_code.co_filename
         if runs_users_code(each):
             return Site(filename, each.f_lineno, call)
-        if filename.startswith(_SIMULATOR):
-            continue
-        if fallback is None and _is_installed(filename) and not filename.startswith(_TFENV):
+        if fallback is None and is_other_package(filename):
             fallback = Site(filename, each.f_lineno, call)
-        call = each.f_code.co_qualname
+        call = name_of_call(each) or call
     return fallback
 
 
-def site_of_error(error: BaseException) -> Site | None:
-    """Return the innermost line of the user's in an exception's traceback."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if runs_users_code(frame):
-            return Site(frame.f_code.co_filename, line)
-    return None
+def name_of_call(frame: FrameType) -> str | None:
+    """Return the name that a reader knows a frame's function by. The simulator's own have none."""
+    name = frame.f_code.co_qualname
+    return _REWRITTEN.get(name) if is_simulator(frame.f_code.co_filename) else name
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -1,9 +1,13 @@
 """Racy programs. Each takes the env, and whether to run its mended form."""
 
+import asyncio
 import contextlib
 import queue
+import socket
 import threading
 import time
+
+import cachetools
 
 
 def run_all(**targets):
@@ -101,3 +105,109 @@ def check_then_create(env, mended=False):
 
     run_all(ann=elect, bob=elect)
     assert len(leaders) == 1
+
+
+def inside_a_package(env, mended=False):
+    """cachetools says that its classes need a lock."""
+    cache = cachetools.LRUCache(maxsize=1)
+    guard = threading.Lock() if mended else contextlib.nullcontext()
+
+    def insert(key):
+        with guard:
+            cache[key] = key
+
+    run_all(ann=lambda: insert("a"), bob=lambda: insert("b"))
+    assert len(cache) == 1
+
+
+def inside_a_line(env, mended=False):
+    guard, counter = threading.Lock() if mended else contextlib.nullcontext(), [0]
+
+    def increment():
+        with guard:
+            counter[0] += 1
+
+    run_all(ann=increment, bob=increment)
+    assert counter == [2]
+
+
+def sleep_for_join(env, mended=False):
+    done = []
+    thread = threading.Thread(target=done.append, args=[True], name="worker")
+    thread.start()
+    thread.join() if mended else time.sleep(0.1)
+    was_done = bool(done)
+    thread.join()
+    assert was_done
+
+
+def slow_callback(env, mended=False):
+    """A task is given a moment to register, and is then assumed to have done so."""
+
+    async def main():
+        registered = asyncio.Event()
+
+        async def register():
+            for _ in range(5):
+                await asyncio.sleep(0)
+            registered.set()
+
+        task = asyncio.create_task(register())
+        await (registered.wait() if mended else asyncio.sleep(0.01))
+        assert registered.is_set()
+        await task
+
+    asyncio.run(main())
+
+
+def tied_timers(env, mended=False):
+    """The reply is assumed to be too late, though it comes at the very deadline."""
+
+    async def main():
+        replied = asyncio.Event()
+
+        async def reply():
+            await asyncio.sleep(1.001 if mended else 1)
+            replied.set()
+
+        task = asyncio.create_task(reply())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await replied.wait()
+            raise AssertionError("the reply was in time")
+        await task
+
+    asyncio.run(main())
+
+
+def short_read(env, mended=False):
+    """One `recv` is taken for a whole message."""
+    ours, theirs = socket.socketpair()
+    received = []
+
+    def send():
+        theirs.sendall(b"head")
+        theirs.sendall(b"body")
+
+    def receive():
+        received.append(ours.recv(8, socket.MSG_WAITALL if mended else 0))
+
+    with ours, theirs:
+        run_all(sender=send, receiver=receive)
+    assert received == [b"headbody"]
+
+
+def one_moment_in_many(env, mended=False):
+    """The reader must come at just one of the writer's steps."""
+    lock, progress = threading.Lock(), [0]
+
+    def write():
+        for step in range(90):
+            with lock:
+                progress[0] = step
+
+    def read():
+        with lock:
+            assert mended or progress[0] != 77
+
+    run_all(writer=write, reader=read)

@@ -12,7 +12,7 @@ from types import FunctionType
 import pytest
 
 from tfenv.testing import DeadlockError, simulate
-from tfenv.testing._sim.core.scheduler import current_scheduler
+from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.stand_ins import callers, substitutions
 
 

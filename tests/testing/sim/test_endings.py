@@ -20,6 +20,7 @@ import pytest
 
 from tfenv import errors
 from tfenv.testing import DeadlockError, explore, simulate
+from tfenv.testing._sim.core import real, watchdog
 
 SUBSTITUTED = [
     *(_thread.LockType, _thread.RLock, queue.SimpleQueue, threading.Thread, threading.Event),
@@ -257,6 +258,24 @@ def test_a_block_on_something_real_is_stopped(call):
     os.close(read_end)
 
 
+def test_four_stuck_threads_cost_one_stuck_after_in_all(monkeypatch):
+    (read_end, write_end), ticks, threads = os.pipe(), [], []
+    # The watchdog makes this check once at each of its ticks, which are 0.05 s apart.
+    monkeypatch.setattr(watchdog, "_is_being_debugged", ticks.append)
+    with pytest.raises(errors.DeadlineExceededError) as caught, simulate(stuck_after=2):
+        go = threading.Event()
+        threads += [start(lambda: (go.wait(), os.read(read_end, 1))) for _ in range(4)]
+        time.sleep(1)
+        go.set()
+        time.sleep(1)
+    os.close(write_end)
+    for thread in threads:
+        thread.join()
+    os.close(read_end)
+    caught.match("is stuck")
+    assert 2 <= len(ticks) * 0.05 < 4
+
+
 def test_a_heartbeat_cannot_hide_a_deadlock():
     def heartbeat():
         while True:
@@ -392,7 +411,7 @@ def test_ctrl_c_as_the_watchdog_starts_stops_it_and_restores_its_signal(monkeypa
 
     handler = signal.getsignal(signal.SIGURG)
     with monkeypatch.context() as patch:
-        patch.setattr(_thread, "start_new_thread", start_and_interrupt)
+        patch.setattr(real, "start_new_thread", start_and_interrupt)
         with pytest.raises(KeyboardInterrupt), simulate():
             pytest.fail("the block began")
     assert signal.getsignal(signal.SIGURG) == handler

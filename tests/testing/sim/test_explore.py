@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 from tests.testing.sim import races
+from tests.testing.sim.failures import failure_of, replayed
 from tfenv import errors
-from tfenv.testing import DeadlockError, ScheduleFailure, explore, replay
+from tfenv.testing import DeadlockError, explore, replay
 from tfenv.testing._sim.stand_ins import substitutions
 
 RACES = [
@@ -26,18 +27,6 @@ RACES = [
     (races.check_then_create, "sync", AssertionError),
 ]
 each_race = pytest.mark.parametrize(("body", "preempt", "cause"), RACES)
-
-
-def failure_of(body, **options):
-    with pytest.raises(ScheduleFailure) as caught:
-        explore(body, **options)
-    return caught.value
-
-
-def replayed(body, token):
-    with pytest.raises(ScheduleFailure) as caught:
-        replay(body, token)
-    return caught.value
 
 
 @each_race
@@ -277,8 +266,17 @@ async def async_body(env):
     ("call", "cause"),
     [
         (lambda: explore(races.lock_order, runs=0), "runs"),
-        (lambda: explore(races.lock_order, preempt="opcodes"), "preempt"),
+        (lambda: explore(races.lock_order, preempt="bytes"), "preempt"),
         (lambda: explore(races.lock_order, seed=None), "seed"),
+        (lambda: explore(races.lock_order, packages=["no_such_package"]), "'no_such_package'"),
+        (lambda: explore(races.lock_order, packages=["no_such.module"]), "'no_such.module'"),
+        (lambda: explore(races.lock_order, packages=[threading]), "packages"),
+        (lambda: explore(races.lock_order, packages=None), "packages"),
+        (lambda: explore(races.lock_order, packages=["_thread"]), "no Python source"),
+        (lambda: explore(races.lock_order, jitter=-1), "jitter"),
+        (lambda: explore(races.lock_order, jitter="1s"), "jitter"),
+        (lambda: explore(races.lock_order, max_preemptions=-1), "max_preemptions"),
+        (lambda: explore(races.lock_order, now="today"), "now"),
         (lambda: explore(None), "body"),
         (lambda: explore(async_body), "asyncio.run"),
         (lambda: replay(races.lock_order, "nonsense"), "token"),

@@ -1,20 +1,17 @@
-"""tfenv's own cache, pool and timers under many schedules, preempted between their own lines."""
+"""Sound code, tfenv's own and the standard library's, raises no alarm in any mode."""
 
 import contextlib
-import os
+import queue
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
-import tfenv
 from tfenv.cache import ExpiringLRUCache
-from tfenv.testing import _source, explore
+from tfenv.testing import explore
 
-UNDER_TEST = tuple(
-    os.path.join(os.path.dirname(tfenv.__file__), name)
-    for name in ("cache", "threads", "_timer_thread.py")
-)
+JITTER = 0.01
 
 
 def together(env, *functions):
@@ -100,7 +97,7 @@ def no_task_waits_while_a_worker_idles(env):
         for _ in range(3):
             for future in together(env, *[lambda: pool.submit(meeting.wait)] * 2):
                 future.result()
-    assert env.monotonic() == start
+    assert env.monotonic() - start < 1
 
 
 def nested_parallel_for_covers_everything_once(env):
@@ -140,7 +137,40 @@ def a_cancelled_periodic_timer_stops(env):
     assert len(ticks) in (1, 2)
 
 
-@pytest.mark.parametrize("preempt", ["sync", "lines"])
+def a_bounded_queue_delivers_everything_in_order(env):
+    items = queue.Queue(1)
+
+    def consume():
+        for _ in range(3):
+            yield items.get()
+            items.task_done()
+
+    def produce():
+        for item in range(3):
+            items.put(item)
+        items.join()
+
+    assert together(env, lambda: list(consume()), produce)[0] == [0, 1, 2]
+
+
+def an_executor_runs_or_cancels_each_task(env):
+    ran = []
+    with ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(ran.append, n) for n in range(3)]
+        is_cancelled = futures[2].cancel()
+        assert len(list(as_completed(futures))) == 3
+    assert sorted(ran) == [0, 1, 2][: 3 - is_cancelled]
+
+
+MODES = {
+    "sync": {},
+    "lines": {"preempt": "lines"},
+    "opcodes": {"preempt": "opcodes"},
+    "jitter": {"preempt": "lines", "jitter": JITTER},
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "body",
     [
@@ -156,12 +186,12 @@ def a_cancelled_periodic_timer_stops(env):
         a_timer_is_either_cancelled_or_fired,
         a_timer_set_as_the_timer_thread_leaves_still_fires,
         a_cancelled_periodic_timer_stops,
+        a_bounded_queue_delivers_everything_in_order,
+        an_executor_runs_or_cancels_each_task,
     ],
 )
-def test_no_schedule_fails(body, preempt, monkeypatch):
-    is_users = _source.is_users
-    monkeypatch.setattr(_source, "is_users", lambda f: f.startswith(UNDER_TEST) or is_users(f))
-    explore(body, runs=150, preempt=preempt)
+def test_no_schedule_fails(body, mode):
+    explore(body, runs=100, packages=["tfenv", "queue", "concurrent.futures"], **MODES[mode])
 
 
 def test_threads_share_a_binary_reader():

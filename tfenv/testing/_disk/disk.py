@@ -26,10 +26,6 @@ class DiskLock:
         self.mutex = threading.RLock()
         self._collecting: list[bool] = []
 
-    def for_use(self, file: File | None, *, writes: bool) -> DiskLock:
-        """Say what this hold touches: one file, or any part. Only the simulator listens."""
-        return self
-
     def __enter__(self) -> None:
         self.mutex.acquire()
         self._collecting.append(gc.isenabled())
@@ -86,8 +82,6 @@ class Disk:
         mount, wanted, length = file.device.mount, len(data), len(file.data)
         if mount.read_only:
             raise from_errno(errno.EROFS, path)
-        if mount.capacity is not None or self.model.journal:
-            self.lock.for_use(None, writes=True)  # All files share the room and the journal.
         if mount.capacity is not None:
             room = length + max(mount.capacity - file.device.used, 0) - offset
             data = data[: max(room, 0)]

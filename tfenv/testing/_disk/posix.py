@@ -92,14 +92,14 @@ class PosixFileSystem(FileSystem):
             return PosixWriter(self._disk, file, path, appends=mode == "a")
 
     def stat(self, path: str) -> FileStatistics:
-        with self._disk.lock.for_use(None, writes=False):
+        with self._disk.lock:
             node = self._find(path)
             if isinstance(node, File):
                 return FileStatistics(len(node.data), node.mtime, False)
             return FileStatistics(0, node.mtime, True)
 
     def file_info(self, path: str) -> FileInfo:
-        with self._disk.lock.for_use(None, writes=False):
+        with self._disk.lock:
             node = self._find(path)
             if not isinstance(node, File):
                 return FileInfo(path, 0, node.mtime, True)
@@ -109,7 +109,7 @@ class PosixFileSystem(FileSystem):
             return FileInfo(path, len(node.data), node.mtime, False, version)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        with self._disk.lock.for_use(None, writes=False):
+        with self._disk.lock:
             entries = self._directory(path).entries
             return [DirEntry(name, isinstance(node, Directory)) for name, node in entries.items()]
 
@@ -181,7 +181,7 @@ class PosixFileSystem(FileSystem):
         return unlock
 
     def permissions(self, path: str) -> int:
-        with self._disk.lock.for_use(None, writes=False):
+        with self._disk.lock:
             return self._file(path).permissions
 
     def mount(self, path: str, mount: Mount) -> None:
@@ -196,7 +196,7 @@ class PosixFileSystem(FileSystem):
             self._disk.mount(self._directory(path), mount)
 
     def try_read(self, path: str) -> bytes:
-        with self._disk.lock.for_use(None, writes=False):
+        with self._disk.lock:
             return bytes(self._file(path).data)
 
     def try_open_update(self, path: str, mode: UpdateMode) -> PosixWriter:

@@ -27,11 +27,11 @@ class PosixReader(_Handle):
     """A `Reader`."""
 
     def read(self, offset: int, n: int) -> bytes:
-        with self._disk.lock.for_use(self._file, writes=False):
+        with self._disk.lock:
             return bytes(self._file.data[offset : offset + n])
 
     def size(self) -> int:
-        with self._disk.lock.for_use(self._file, writes=False):
+        with self._disk.lock:
             return len(self._file.data)
 
 
@@ -48,7 +48,7 @@ class PosixWriter(PosixReader):
         self._position = len(file.data)
 
     def write(self, data: bytes | memoryview) -> None:
-        with self._disk.lock.for_use(self._file, writes=True):
+        with self._disk.lock:
             offset = len(self._file.data) if self._appends else self._position
             self._disk.write(self._file, offset, bytes(data), self._path)
             self._position += len(data)

@@ -68,12 +68,12 @@ class FakeStore(Store):
             self._names = sorted(self._root.entries)
 
     def head(self, name: str) -> Object:
-        with self._request("head", name, writes=False):
+        with self._request("head", name):
             return _described(name, self._existing(name), with_attributes=True)
 
     def page(self, prefix: str, *, recursive: bool, limit: int | None, token: object) -> Page:
         found: list[Object] = []
-        with self._request("list", prefix, writes=False):
+        with self._request("list", prefix):
             names = self._names
             index = bisect.bisect_left(names, prefix if token is None else str(token))
             while index < len(names) and (name := names[index]).startswith(prefix):
@@ -91,12 +91,12 @@ class FakeStore(Store):
         return Page(found)
 
     def read(self, found: Object, start: int, end: int) -> bytes:
-        with self._request("read", found.name, end - start, writes=False):
+        with self._request("read", found.name, end - start):
             self._check(found.name, found)
             return bytes(self._existing(found.name).data[start:end])
 
     def read_all(self, name: str) -> bytes:
-        with self._request("read", name, writes=False) as entry:
+        with self._request("read", name) as entry:
             data = bytes(self._existing(name).data)
             if entry:
                 entry.byte_count = len(data)
@@ -104,7 +104,7 @@ class FakeStore(Store):
 
     def upload(self, name: str, condition: Condition, attributes: Attributes) -> _Upload:
         def put(data: bytes) -> Object:
-            with self._request("write", name, len(data), writes=True):
+            with self._request("write", name, len(data)):
                 self._check(name, condition)
                 return self.publish(name, data, attributes)
 
@@ -123,7 +123,7 @@ class FakeStore(Store):
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
         failures = {}
         for name in names:
-            with self._request("delete", name, writes=True):
+            with self._request("delete", name):
                 if name not in self._root.entries:
                     continue
                 if name in versions and not self._holds(name, versions[name]):
@@ -144,14 +144,14 @@ class FakeStore(Store):
         return container if account in ("", self._account) else f"{container}@{account}"
 
     def _request(
-        self, operation: str, name: str, byte_count: int = 0, *, writes: bool
+        self, operation: str, name: str, byte_count: int = 0
     ) -> contextlib.AbstractContextManager[logged_request | None]:
         """Hold the disk's lock for one request, and log that if anyone listens."""
         lock = self._disk.lock
         if logger.isEnabledFor(logging.DEBUG):
             entry = logged_request(operation, f"{self._scheme}://{name}", byte_count)
-            return _logged_hold(lock, entry, writes=writes)
-        return lock if writes else lock.for_use(None, writes=False)
+            return _logged_hold(lock, entry)
+        return lock
 
     def describe(self) -> FsInfo:
         from tfenv.fs import FsInfo
@@ -181,10 +181,8 @@ class FakeStore(Store):
 
 
 @contextlib.contextmanager
-def _logged_hold(
-    lock: DiskLock, entry: logged_request, *, writes: bool
-) -> Iterator[logged_request]:
-    with entry, lock.for_use(None, writes=writes):
+def _logged_hold(lock: DiskLock, entry: logged_request) -> Iterator[logged_request]:
+    with entry, lock:
         yield entry
 
 

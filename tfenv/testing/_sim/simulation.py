@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import gc
 import random
 import sys
 from collections.abc import Iterator
 
 from tfenv._checks import check_seed, whole_number
-from tfenv.clock import NANOS_PER_SECOND, Duration, to_nanos
+from tfenv.clock import NANOS_PER_SECOND, Duration, signed_nanos, to_nanos
 from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_env import FakeEnv
+from tfenv.testing._sim import packages
 from tfenv.testing._sim.core import internals
-from tfenv.testing._sim.core.scheduler import Policy, Scheduler, active
+from tfenv.testing._sim.core.active import active
+from tfenv.testing._sim.core.policy import Policy
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.core.settings import Settings
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.report import messages
 from tfenv.testing._sim.search.policies import RandomPolicy
-from tfenv.testing._sim.stand_ins import interrupts, substitutions, threads
+from tfenv.testing._sim.stand_ins import interrupts, substitutions, threads, trio_state
 from tfenv.testing._sim.stand_ins.clock import SimulatedClock
 
 __tracebackhide__ = True
 
 # Preemption is frequent enough for seeds to differ, and rare enough to keep long simulations quick.
 _PREEMPT_PROBABILITY = 0.05
-_OUTSIDE_SECONDS = 1.0
+START = 946_684_800  # This is 2000-01-01 UTC.
 
 # While the simulator is set up, the one entry here is the line that did it. `setdefault` is atomic.
 _claim: dict[str, list[_source.Site | None]] = {}
@@ -35,13 +40,22 @@ _claim: dict[str, list[_source.Site | None]] = {}
 
 @contextlib.contextmanager
 def simulate(
-    seed: int = 0, *, stuck_after: Duration = 5, max_steps: int = 1_000_000
+    seed: int = 0,
+    *,
+    stuck_after: Duration = 5,
+    max_steps: int = 1_000_000,
+    jitter: Duration = 0,
+    now: Duration | datetime.datetime = START,
 ) -> Iterator[FakeEnv]:
     """Run a `with` block, and every thread started from it, on virtual time and one at a time.
 
-    It yields a `FakeEnv` that starts at 2000-01-01 UTC and is `Env.default()`. Code that uses
-    `time`, `datetime`, `threading`, `queue`, `concurrent.futures` or `asyncio` needs no change.
+    It yields a `FakeEnv` that is `Env.default()`. Code that uses `time`, `datetime`, `threading`,
+    `queue`, `concurrent.futures`, `asyncio` or sockets between its own threads needs no change.
     Time jumps when every thread waits. `seed` fixes the order of threads, and seeds `random`.
+
+    The clock starts at `now`, a `datetime` or seconds since the Unix epoch, which is 2000-01-01
+    UTC by default. With `jitter`, work takes time: between two waits, a thread or an event loop may
+    be held up for that many virtual seconds in all. Nothing happens early.
 
     However the block ends, its threads are unwound and the standard library is put back.
 
@@ -54,17 +68,17 @@ def simulate(
         UnimplementedError: This interpreter lacks an internal that the simulator patches.
         BaseException: Whatever a thread or a timer raised and did not catch.
     """
-    seconds, max_steps = check_options(seed, stuck_after, max_steps)
+    settings = checked_settings(seed, stuck_after, max_steps, jitter, now)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
-    with set_up(seconds) as watchdog, Run(watchdog, seed, policy, max_steps) as run:
-        run.scheduler.outside_seconds = min(_OUTSIDE_SECONDS, seconds / 2)
+    with set_up(settings) as watchdog, Run(watchdog, seed, policy, settings) as run:
         yield run.env
 
 
 @contextlib.contextmanager
-def set_up(stuck_after_seconds: float) -> Iterator[Watchdog]:
+def set_up(settings: Settings) -> Iterator[Watchdog]:
     """Set up what any number of runs can share: the stand-ins, and a watchdog."""
     internals.check()
+    paths = packages.paths_of(settings.packages)
     claim = [_source.site_of(sys._getframe())]
     if (holder := _claim.setdefault("holder", claim)) is not claim:
         raise messages.nested(outer=holder[0], inner=claim[0])
@@ -73,7 +87,8 @@ def set_up(stuck_after_seconds: float) -> Iterator[Watchdog]:
         with (
             interrupts.kept_from_finalizers(),
             substitutions.installed(),
-            Watchdog(stuck_after_seconds) as watchdog,
+            packages.following(paths),
+            Watchdog(settings.stuck_after_seconds) as watchdog,
         ):
             yield watchdog
     finally:
@@ -84,10 +99,10 @@ def set_up(stuck_after_seconds: float) -> Iterator[Watchdog]:
 class Run:
     """A `with` block on one schedule, with a fresh Env. Leaving it raises the run's failure."""
 
-    def __init__(self, watchdog: Watchdog, seed: int, policy: Policy, max_steps: int) -> None:
+    def __init__(self, watchdog: Watchdog, seed: int, policy: Policy, settings: Settings) -> None:
         self._watchdog = watchdog
         self._seed = seed
-        self.scheduler = Scheduler(policy, messages, max_steps)
+        self.scheduler = Scheduler(policy, messages, settings)
         self.env = FakeEnv._on_clock(SimulatedClock(self.scheduler), seed=seed)
         self._default_env = use_env(self.env)
         self.is_finished = False
@@ -95,6 +110,7 @@ class Run:
     def __enter__(self) -> Run:
         self._default_env.__enter__()
         random.seed(self._seed)
+        self._restore_trio = trio_state.set_aside(self._seed)
         self.scheduler.collects_garbage = gc.isenabled()
         gc.disable()
         active.scheduler, active.run = self.scheduler, self
@@ -133,6 +149,7 @@ class Run:
         finally:
             self.pause()
             active.scheduler = active.run = None
+            self._restore_trio()
             if scheduler.collects_garbage:
                 gc.enable()
         outcome = _outcome(scheduler, error)
@@ -161,9 +178,24 @@ def _outcome(scheduler: Scheduler, root_error: BaseException | None) -> BaseExce
     return outcome
 
 
-def check_options(seed: int, stuck_after: Duration, max_steps: int) -> tuple[float, int]:
-    """Check what `simulate` and `explore` share. Return `stuck_after` in seconds, and the steps."""
+def checked_settings(
+    seed: int,
+    stuck_after: Duration,
+    max_steps: int,
+    jitter: Duration,
+    now: Duration | datetime.datetime,
+) -> Settings:
+    """Check the arguments that `simulate` and `explore` share."""
     check_seed(seed)
     if not (nanos := to_nanos(stuck_after, "stuck_after")):
         raise InvalidArgumentError(f"stuck_after must be more than 0, not {stuck_after!r}")
-    return nanos / NANOS_PER_SECOND, whole_number(max_steps, "max_steps", at_least=1)
+    max_steps = whole_number(max_steps, "max_steps", at_least=1)
+    if isinstance(now, datetime.datetime):
+        now = now.astimezone(datetime.UTC) - datetime.datetime.fromtimestamp(0, datetime.UTC)
+    return Settings(
+        max_steps,
+        stuck_after_seconds=nanos / NANOS_PER_SECOND,
+        now_nanos=signed_nanos(now, "now"),
+        jitter_nanos=to_nanos(jitter, "jitter"),
+        patience_steps=max_steps // 10,
+    )

@@ -15,16 +15,16 @@ _NAMES = {
     "threading": ["_counter", "_active_limbo_lock"],
     "concurrent.futures._base": ["_AcquireFutures"],
     "concurrent.futures.thread": ["_threads_queues", "ThreadPoolExecutor._counter"],
-    "asyncio": ["BaseEventLoop._run_once", "BaseEventLoop._write_to_self"],
+    "asyncio": ["BaseEventLoop._run_once", "BaseEventLoop._write_to_self", "Handle._run"],
 }
 # Making instances has side effects, so their attributes are sought in the code of their methods.
 _INSTANCE_ATTRIBUTES = {
     "Thread": {"_daemonic", "_ident", "_started"},
-    "Event": {"_cond"},
-    "Condition": {"_lock"},
+    "Event": {"_cond", "_flag"},
+    "Condition": {"_lock", "_waiters"},
     "ThreadPoolExecutor": {"_threads"},
     "AcquireFutures": {"futures"},
-    "EventLoop": {"_selector"},
+    "EventLoop": {"_selector", "_ready", "_scheduled"},
 }
 
 

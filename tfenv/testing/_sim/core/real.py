@@ -1,13 +1,20 @@
 """The standard library's own primitives, in a form that substitution cannot reach."""
 
+import _socket
 import _thread
 import asyncio.selector_events
 import concurrent.futures
 import datetime as datetime_module
+import functools
 import gc
+import multiprocessing.process
 import pkgutil
 import queue
+import select as select_module
 import selectors
+import socket
+import ssl
+import subprocess
 import threading
 import time as time_module
 from types import BuiltinFunctionType, SimpleNamespace
@@ -37,6 +44,7 @@ def _built_in(kind: type) -> type:
 Lock = _snapshot(_thread.LockType)
 RLock = _snapshot(_thread.RLock)
 SimpleQueue = _snapshot(queue.SimpleQueue)
+Queue = _snapshot(queue.Queue)
 Thread = _snapshot(threading.Thread)
 Event = _snapshot(threading.Event)
 Condition = _snapshot(threading.Condition)
@@ -44,10 +52,25 @@ AcquireFutures = _snapshot(find("concurrent.futures._base", "_AcquireFutures") o
 Future = _snapshot(concurrent.futures.Future)
 ThreadPoolExecutor = _snapshot(concurrent.futures.ThreadPoolExecutor)
 EventLoop = _snapshot(asyncio.selector_events.BaseSelectorEventLoop)
+Handle = _snapshot(asyncio.Handle)
 Selector = _snapshot(selectors.DefaultSelector)
+Socket = _snapshot(socket.socket)
+TlsSocket = _snapshot(ssl.SSLSocket)
+Popen = _snapshot(subprocess.Popen)
+Process = _snapshot(multiprocessing.process.BaseProcess)
+# Linux has both kinds of object that watch descriptors, and other systems one or none.
+POLLERS = [_snapshot(type(select_module.poll()))] if hasattr(select_module, "poll") else []
+POLLERS += [_snapshot(select_module.epoll)] if hasattr(select_module, "epoll") else []
 ImportLock = _snapshot(find("importlib._bootstrap", "_ModuleLockManager") or object)
 date = _snapshot(_built_in(datetime_module.date))
 datetime = _snapshot(_built_in(datetime_module.datetime))
+
+# The search for aliases does not look inside a partial.
+select = functools.partial(select_module.select)
+socketpair = (
+    functools.partial(vars(_socket)["socketpair"]) if hasattr(_socket, "socketpair") else None
+)
+start_new_thread = functools.partial(_thread.start_new_thread)
 
 # A built-in function refers to its module, so it is found even while a mock has its name.
 time: Any = SimpleNamespace(**vars(time_module))

@@ -11,85 +11,38 @@ time stands still, nobody is preempted, and waits raise `Unwind` until only the 
 from __future__ import annotations
 
 import gc
+import os
 import sys
 import threading
 import weakref
-from _thread import get_ident
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from tfenv.clock import Clock
-from tfenv.testing._sim.core import one_cpu, real
-from tfenv.testing._sim.core.steps import READS, UNKNOWN, WRITES, Action, Step, Wait
-from tfenv.testing._sim.core.task import Hold, Task, Use
+from tfenv.testing._sim.core import ending, jitter, one_cpu, real
+from tfenv.testing._sim.core.network import Network
+from tfenv.testing._sim.core.outside import Outside
+from tfenv.testing._sim.core.policy import Policy
+from tfenv.testing._sim.core.polling import Polling
+from tfenv.testing._sim.core.settings import Settings
+from tfenv.testing._sim.core.steps import READS, UNKNOWN, WRITES, Action, Wait
+from tfenv.testing._sim.core.task import Hold, Task
 from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.waits import Waits
 from tfenv.testing._sim.failures import Unwind
 
 __tracebackhide__ = True
 
+T = TypeVar("T")
+
 # A thread yields after this many steps in a row, so that a polling thread starves no other.
-_TIME_SLICE_STEPS = 200
+TIME_SLICE_STEPS = 200
 _STEPS_PER_COLLECTION = 10_000
-_MAX_UNWINDS = 100
-# A thread that never waits gets Unwind at a switch point, after this many steps of the ending.
-# Lines wait longer and releases are absent, since an exception there can leave a lock taken.
-_STEPS_BEFORE_UNWIND = {
-    Action.ACQUIRE: 1000,
-    Action.CALL: 1000,
-    Action.YIELD: 1000,
-    Action.LINE: 2000,
-}
 _POLL_SECONDS = 0.002
 
 _acquire = real.Lock.acquire
 _release = real.Lock.release
 _YIELD = Action.YIELD  # Each step needs this member, and an Enum is slow to look one up.
-
-
-class _Active:
-    """Holds the run in progress. Setting attributes of a class instead would slow that class."""
-
-    scheduler: Scheduler | None = None
-    run: Any = None  # The pytest plugin finds the scheduler's `Run` here.
-    tracer_lock: object = None  # coverage's lock stays real, as it is taken even in the scheduler.
-
-
-active = _Active()
-
-
-def current_scheduler() -> Scheduler | None:
-    """Return the scheduler that runs the calling thread, or None if real primitives serve it."""
-    scheduler = active.scheduler
-    if scheduler is None:
-        return None
-    task = scheduler.running
-    return scheduler if task.simulated and task.ident == get_ident() else None
-
-
-class Policy(ABC):
-    """Chooses which thread goes next. `task` is always the running one.
-
-    A policy that needs to know what threads touch defines `on_touch`. Each thread that stands at
-    a switch point then has its `step`, and `on_touch` hears of every touch as it happens. That
-    includes the touches between switch points, such as those inside `Condition.wait`. Under
-    `preempt="sync"` no touch stands for the variables that the user's code shares.
-    """
-
-    # The arguments are the task, and a target, `writes` and a file as in `Step`.
-    on_touch: Callable[[Task, object, bool, object], None] | None = None
-
-    @abstractmethod
-    def preempt(self, task: Task, others: Sequence[Task]) -> int | None:
-        """Return the index of the thread to switch to, or None to let `task` go on."""
-
-    @abstractmethod
-    def pick(self, task: Task, candidates: Sequence[Task]) -> int:
-        """Return the index of the thread to run or to wake. The first has waited longest.
-
-        If `task` is yielding, it is the last candidate.
-        """
 
 
 class Messages(Protocol):
@@ -105,19 +58,17 @@ class Messages(Protocol):
 class Scheduler:
     """One run of one schedule. The thread that makes it is the root.
 
-    Before it reports a deadlock, it gives whatever is outside the simulation `outside_seconds` of
-    real time to wake a thread. `on_step`, if it is set, sees every step up to the ending.
+    `on_step`, if it is set, sees every step up to the ending.
     """
 
-    def __init__(self, policy: Policy, messages: Messages, max_steps: int) -> None:
+    def __init__(self, policy: Policy, messages: Messages, settings: Settings) -> None:
         self._policy = policy
-        self._on_touch = policy.on_touch
-        self.outside_seconds = 0.0
+        self.observer = policy.observer
         self.messages = messages
-        self.max_steps = max_steps
-        self.on_step: Callable[[Scheduler, Action], None] | None = None
+        self.settings = settings
+        self.max_steps, self.jitter_nanos = settings.max_steps, settings.jitter_nanos
+        self.on_step: Callable[[Scheduler, Action, Wait | None], None] | None = None
         self._waits = Waits()
-        self._woken_from_outside: dict[int, object] = {}
         self._unjoined: threading.Thread | None = None
         self._next_collection = _STEPS_PER_COLLECTION
         self._serials: dict[str, int] = {}
@@ -126,40 +77,48 @@ class Scheduler:
         self.tasks = {id(self.root.thread): self.root}  # A task leaves this dict when it ends.
         self.started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.holds: dict[object, Hold] = {}  # The key is the lock.
-        self.declared: dict[object, Use] = {}  # A lock's next hold will have this use.
-        self.time = VirtualTime()
+        self.time = VirtualTime(settings.now_nanos)
+        self.polling = Polling(self.time, settings.patience_steps)
+        self.outside = Outside(settings)
+        self.network: Network | None = None
         self.clock: Clock | None = None
         self.steps = 0
-        self.preempts_lines = False
+        self._pid = os.getpid()
         self.collects_garbage = False
         self.ending = False
         self.failure: BaseException | None = None
         self.hit_limit = False  # The failure is that a thread was stuck, or ran out of steps.
         self.interrupted = False  # The failure came from a signal handler.
         self.abandoned: list[str] = []
+        if self.observer:
+            self.observer.begin_stride(self.root, self.time.monotonic_nanos)
 
     # The stand-ins call these methods, on the running thread.
 
-    def switch(self, action: Action, target: object, writes: bool, file: object = None) -> None:
-        """Give other threads a chance to run before a `Step`, or after one that is a release."""
+    def switch(self, action: Action, target: object = None, writes: bool = READS) -> None:
+        """Give other threads a chance to run. The caller goes on to touch `target`."""
         task = self.running
-        if task.no_preempt_depth:
-            self.touch(target, writes, file)
-            return
-        # Making a Step is a large part of a switch, so it is done only for a policy that asks.
-        self._step(task, action, self._on_touch and Step(action, target, writes, file=file), None)
-        if self.ending:
-            task.steps_while_ending += 1
-            if task.steps_while_ending > _STEPS_BEFORE_UNWIND.get(action, sys.maxsize):
+        if not task.no_preempt_depth:
+            self._step(task, action, None)
+            if self.jitter_nanos:
+                self.take_time()
+            if self.ending and ending.has_run_too_long(task, action):
                 self._unwind(task)
+        if self.observer:
+            self.observer.touch(target, writes)
 
     def wait(self, wait: Wait) -> bool:
         """Block, and return False at the deadline. After True, check again what was awaited."""
         task = self.running
         if wait.deadline_nanos is not None and wait.deadline_nanos <= self.time.monotonic_nanos:
-            self.switch(Action.YIELD, wait.target, wait.writes)
+            self.poll(wait.action)
             return False
-        self._step(task, wait.action, self._on_touch and wait, wait)
+        task.first_poll = task.polled_at_tick = None
+        self._step(task, wait.action, wait)
+        task.timed_out_in = wait.action if wait.timed_out else None
+        if self.jitter_nanos:
+            task.delay_nanos = task.points_since_wait = 0
+            self.take_time()
         # A thread that has just got a lock is not unwound, as it needs that to leave a Condition.
         if task.must_unwind or (
             self.ending and not task.unwinds and wait.action is not Action.LOCK
@@ -167,21 +126,57 @@ class Scheduler:
             self._unwind(task)
         return not wait.timed_out
 
-    def touch(self, target: object, writes: bool, file: object = None) -> None:
-        """Tell the policy what the running thread touches now, and let no other thread run."""
-        if self._on_touch is not None:
-            self._on_touch(self.running, target, writes, file)
-            if self.preempts_lines:  # The rest of the user's line runs with no step of its own.
-                self._on_touch(self.running, UNKNOWN, WRITES, None)
+    def poll(self, action: Action, own_deadline_nanos: int | None = None) -> None:
+        """Yield, in place of a wait that has no time left."""
+        if not self.ending:
+            self.unsimulated(self._note_poll, action, own_deadline_nanos)
+        self.switch(_YIELD)
 
-    def wake_one(self, target: object, writes: bool, file: object = None) -> None:
+    def take_time(self) -> None:
+        """Let jitter hold the running thread up here."""
+        task = self.running
+        if self.ending or task.no_preempt_depth:
+            return
+        if nanos := jitter.next_delay(task, self.jitter_nanos, self.choose):
+            delay = Wait(Action.HELD_UP, None, self.time.monotonic_nanos + nanos)
+            self._step(task, delay.action, delay)
+            task.must_unwind = False  # An exception here could leave a lock taken.
+
+    def choose(self, what: Action, count: int) -> int:
+        self.running.steps += 1  # A replay finds each choice by its step's number.
+        if count == 1 or self.ending:
+            return 0
+        choice = self._policy.choose(self.running, what, count)
+        if choice and what is Action.TIMERS and self.on_step:
+            self.unsimulated(self.on_step, self, what, None)
+        return choice
+
+    def touch(self, target: object, writes: bool) -> None:
+        """Say what the running thread touches now, and let no other thread run."""
+        if self.observer:
+            self.observer.touch(target, writes)
+
+    def wake_one(self, target: object) -> None:
         """Note a release of `target`, and make ready one of the threads that wait for it."""
-        if self._on_touch is not None:
-            self.touch(target, writes, file)
+        if self.observer:
+            self.observer.touch(target, WRITES)
         if waiters := self._waits.by_target.get(id(target)):
             if len(waiters) > 1:
-                self.running.steps += 1  # A replay finds each choice by its step's number.
-            self._waits.end(waiters[self._pick(self.running, waiters)])
+                self.running.steps += 1
+            self.unsimulated(self._waits.end, waiters[self._pick(self.running, waiters)])
+
+    def wake_polled(self) -> None:
+        """Make ready the threads whose sockets the running one has just given work."""
+        self.unsimulated(self._waits.poll)
+
+    def unsimulated(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a function with the real primitives, and no switch point."""
+        task = self.running
+        task.simulated = False
+        try:
+            return function(*arguments)
+        finally:
+            task.simulated = True
 
     def next_serial(self, kind: str) -> int:
         """Count from 1 for each kind, afresh in each run."""
@@ -193,17 +188,19 @@ class Scheduler:
 
     def add_task(self, task: Task) -> None:
         """Make ready a task whose thread has started and is parked on its baton."""
-        task.step = self._on_touch and Step(Action.CALL, task.thread, READS)
-        self.touch(task.thread, WRITES)
+        if self.observer:
+            self.observer.started(task)
         self.tasks[id(task.thread)] = task
         self.started.add(task.thread)
         self._waits.end(task)
 
     def begin_first_turn(self, task: Task) -> None:
         self._take_turn(task)
-        task.step = None
-        self.touch(task.thread, READS)
+        if self.observer:
+            self.observer.begin_stride(task, self.time.monotonic_nanos)
         task.simulated = True
+        if self.jitter_nanos:
+            self.take_time()
 
     def end_task(self, task: Task) -> None:
         """Hand the baton on for good, as the last act of the running thread."""
@@ -212,7 +209,7 @@ class Scheduler:
             self.touch(task.thread, WRITES)
             self.steps += 1
             task.steps += 1
-            self._check_step(Action.END)
+            self._check_step(Action.END, None)
             self._unjoined = task.thread
             self._leave(task)
 
@@ -231,67 +228,59 @@ class Scheduler:
         root.simulated = False
         self._reclaim_baton(root)
         if not self.ending and self.leftovers():
-            idle = Wait(Action.IDLE, UNKNOWN, WRITES)
-            self._step(root, idle.action, self._on_touch and idle, idle)
+            self._step(root, Action.IDLE, Wait(Action.IDLE, UNKNOWN))
             root.simulated = False
             if not self.ending and self.leftovers():
                 self.fail(self.messages.leftovers(self))
         self.ending = True
+        self.touch(UNKNOWN, WRITES)  # The ending cuts short whatever a daemon is doing.
         del self.tasks[id(root.thread)]
         self._waits = Waits(self.tasks.values())
         self._pass_baton(root, self._next_task(root))
 
-    # Any thread may call these methods.
-
     def fail(self, error: BaseException, *, hit_limit: bool = False) -> None:
-        """Begin the ending. The block raises the first error given here."""
+        """Begin the ending. The block raises the first error given here, by any thread."""
         if self.failure is None:
             self.failure = error
             self.hit_limit = hit_limit
         self.ending = True
 
-    def wake_from_outside(self, target: object) -> None:
-        """Have the threads that wait for `target` check it again."""
-        self._woken_from_outside[id(target)] = target
-
     # These methods take a step and pass the baton.
 
-    def _step(self, task: Task, action: Action, step: Step | None, wait: Wait | None) -> None:
+    def _step(self, task: Task, action: Action, wait: Wait | None) -> None:
         if self.steps >= self._next_collection and self.collects_garbage:
             # Automatic collection is off, since it would run finalizers at unrepeatable moments.
             self._next_collection += _STEPS_PER_COLLECTION
             gc.collect(0)
         task.simulated = False
         try:
-            task.step = step
             self.steps += 1
             task.steps += 1
             if self.on_step is not None or self.steps > self.max_steps:
-                self._check_step(action)
+                self._check_step(action, wait)
             if wait is not None:
                 self._waits.begin(task, wait)
                 self._pass_baton(task, self._next_task(task))
             elif self._waits.ready and not self.ending:
                 self._offer_baton(task, action)
-            if step is not None:
-                self.touch(step.target, step.writes, step.file)
+            if self.observer:
+                self.observer.begin_stride(task, self.time.monotonic_nanos)
         except BaseException as error:
             self._recover(task, error)
             raise
         finally:
-            task.step = None
             task.simulated = True
 
-    def _check_step(self, action: Action) -> None:
+    def _check_step(self, action: Action, wait: Wait | None) -> None:
         if not self.ending and self.on_step is not None:
-            self.on_step(self, action)
+            self.on_step(self, action, wait)
         if not self.ending and self.steps > self.max_steps:
             self.fail(self.messages.out_of_steps(self), hit_limit=True)
 
     def _offer_baton(self, task: Task, action: Action) -> None:
         ready = self._waits.ready
         task.steps_in_a_row += 1
-        if action is _YIELD or task.steps_in_a_row >= _TIME_SLICE_STEPS:
+        if action is _YIELD or task.steps_in_a_row >= TIME_SLICE_STEPS:
             ready.append(task)
             self._pass_baton(task, self._next_task(task))
         elif (index := self._policy.preempt(task, ready)) is not None:
@@ -318,7 +307,7 @@ class Scheduler:
 
     def _bring_to_this_cpu(self, successor: Task) -> None:
         # During the ending the successor may never run, and after a fork it is the parent's thread.
-        if not self.ending and active.scheduler is self:
+        if not self.ending and os.getpid() == self._pid:
             one_cpu.confine(successor)
 
     def _take_turn(self, task: Task) -> None:
@@ -332,12 +321,13 @@ class Scheduler:
 
     def _next_task(self, task: Task) -> Task:
         ready = self._waits.ready
-        if self._woken_from_outside:
-            self._admit_outside_wakes()
+        if self.outside.woken:
+            self.outside.admit(self._waits)
         if not ready and not self.ending:
             self._when_all_wait()
         if not ready:
-            self._choose_one_to_unwind()
+            unwound = ending.next_to_unwind(self.tasks, self.holds) if self.tasks else self.root
+            self._waits.end(unwound)
         return ready.pop(self._pick(task, ready))
 
     def _pick(self, task: Task, candidates: list[Task]) -> int:
@@ -347,62 +337,34 @@ class Scheduler:
         """Do the first that applies: poll, end a `wait_idle`, move time, or call a deadlock."""
         waits = self._waits
         waits.poll()
-        if not waits.ready:
+        if not waits.ready and id(UNKNOWN) in waits.by_target and not self._is_any_held_up():
             waits.end_all_for(UNKNOWN)  # Only `wait_idle` waits for no object in particular.
-        if not waits.ready and (deadline_nanos := waits.time_out_earliest()) is not None:
+        if not waits.ready and waits.polled:
+            self.outside.wait_for_peers(waits, self.time.monotonic_nanos, lambda: self.ending)
+        if not waits.ready and (deadline_nanos := waits.earliest_nanos()) is not None:
             self.time.jump_to(deadline_nanos)
-        if not waits.ready and self._outside_could_help():
-            self._wait_for_outside()
+            waits.time_out(deadline_nanos)
+        if not waits.ready:
+            self.outside.wait_before_a_deadlock(waits, self.tasks.values(), lambda: self.ending)
         if not waits.ready:
             self.fail(self.messages.deadlock(self))
 
-    def _outside_could_help(self) -> bool:
-        waits = [task.wait for task in self.tasks.values() if task.wait is not None]
-        if any(wait.poll is not None for wait in waits):
-            return True
-        # The watchdog's thread is outside too, but wakes nobody.
-        outside_threads = len(sys._current_frames()) - len(self.tasks) - 1
-        return outside_threads > 0 and any(
-            wait.action in (Action.NOTIFICATION, Action.ITEM) for wait in waits
-        )
+    def _is_any_held_up(self) -> bool:
+        return any(t.wait and t.wait.action is Action.HELD_UP for t in self.tasks.values())
 
-    def _wait_for_outside(self) -> None:
-        give_up = real.time.monotonic() + self.outside_seconds
-        while not self._waits.ready and not self.ending and real.time.monotonic() < give_up:
-            real.time.sleep(_POLL_SECONDS)
-            self._admit_outside_wakes()
-            self._waits.poll()
-
-    def _admit_outside_wakes(self) -> None:
-        for key in tuple(self._woken_from_outside):
-            self._waits.end_all_for(self._woken_from_outside.pop(key))
+    def _note_poll(self, action: Action, own_deadline_nanos: int | None) -> None:
+        self.outside.admit(self._waits)
+        self.polling.on_poll(self.running, action, self.steps, self._waits, own_deadline_nanos)
 
     # These methods end the simulation.
 
     def leftovers(self) -> list[Task]:
         return [t for t in self.tasks.values() if t is not self.root and not t.thread.daemon]
 
-    def _choose_one_to_unwind(self) -> None:
-        if not self.tasks:
-            self._waits.end(self.root)
-            return
-        # Holders are unwound before the threads that wait for their locks. Others take turns.
-        tasks = self.tasks.values()
-        chosen = next((t for t in tasks if not self._waits_for_a_holder(t)), next(iter(tasks)))
-        self.tasks[id(chosen.thread)] = self.tasks.pop(id(chosen.thread))
-        chosen.must_unwind = True
-        self._waits.end(chosen)
-
-    def _waits_for_a_holder(self, task: Task) -> bool:
-        if task.wait is None or task.wait.action is not Action.LOCK:
-            return False
-        hold = self.holds.get(task.wait.target)
-        return hold is not None and hold[0] is not task and id(hold[0].thread) in self.tasks
-
     def _unwind(self, task: Task) -> None:
         task.must_unwind = False
         task.unwinds += 1
-        if task.unwinds > _MAX_UNWINDS and task is not self.root:
+        if task.unwinds > ending.MAX_UNWINDS and task is not self.root:
             self.abandon(task)
             _acquire(task.baton)  # The thread parks for ever, as it would only catch Unwind again.
         raise Unwind

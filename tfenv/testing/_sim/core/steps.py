@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 class Action(enum.Enum):
@@ -13,6 +13,7 @@ class Action(enum.Enum):
     RELEASE = "release"
     CALL = "call"
     LINE = "line"
+    OPCODE = "opcode"
     YIELD = "yield"
     # In these actions the thread waits, and the value says for what.
     LOCK = "a lock"
@@ -20,36 +21,28 @@ class Action(enum.Enum):
     ITEM = "an item in a queue"
     JOIN = "a thread to end"
     SLEEP = "time to pass"
+    SOCKET = "a socket"
     EVENT_LOOP = "work for its event loop"
     IDLE = "the other threads to block"
+    HELD_UP = "the end of a delay from jitter"
     # After this action the thread is gone.
     END = "end"
+    # This action is no switch point: an event loop runs its timers in another order.
+    TIMERS = "timers"
 
 
-# A step that may touch anything, such as a line of the user's code, has this target.
+# A step that may touch anything, such as a turn of an event loop, has this target.
 UNKNOWN = object()
 READS, WRITES = False, True
 
 
 @dataclass(slots=True, eq=False)
-class Step:
-    """An action, and the lock, queue, thread or other object that it touches.
-
-    The order of two steps can matter only if either target is `UNKNOWN`, or if they have the very
-    same target, one of them writes it, and they do not name two different files.
-    """
-
-    action: Action
-    target: object  # The target is None if the step touches nothing, as a sleep does.
-    writes: bool
-    # If the target is the lock of a fake disk, the step may keep to this one of its files.
-    file: object = field(default=None, kw_only=True)
-
-
-@dataclass(slots=True, eq=False)
-class Wait(Step):
+class Wait:
     """A step that blocks. It ends by a wake-up on `target`, by `poll`, or at the deadline."""
 
+    action: Action
+    target: object
     deadline_nanos: int | None = None
     poll: Callable[[], object] | None = None
+    is_partly_outside: bool = False  # It also watches a descriptor that leads out of the block.
     timed_out: bool = False

@@ -4,7 +4,7 @@ import threading
 from types import CodeType
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.steps import Step, Wait
+from tfenv.testing._sim.core.steps import Action, Wait
 from tfenv.testing._source import Site
 
 
@@ -19,7 +19,6 @@ class Task:
         self.origin = origin  # This line started the thread.
         self.baton = real.held_lock()  # Releasing this lock lets the thread run.
         self.own_cpus: set[int] | None = None  # `one_cpu` must give this affinity back.
-        self.step: Step | None = None  # Only a policy that has `on_touch` gets steps.
         self.wait: Wait | None = None  # A thread that is ready or running has no wait.
         self.deadline_serial = 0  # This number cancels the deadline of `wait`.
         self.steps = 0  # With `number`, this count names a point in a schedule.
@@ -31,9 +30,12 @@ class Task:
         self.must_unwind = False
         self.unwinds = 0
         self.steps_while_ending = 0
+        # `polling` and `jitter` keep these, and each wait that blocks begins them afresh.
+        self.timed_out_in: Action | None = None
+        self.first_poll: tuple[int, int] | None = None  # These are its step and its time.
+        self.polled_at_tick: int | None = None
+        self.delay_nanos = self.points_since_wait = 0
 
 
-# A use says whether a lock's holder writes what it guards, and which one file, if any, it keeps to.
-Use = tuple[bool, object]
-# A hold says who took a lock, for what use, and at what offset in what code. Lines are slow to get.
-Hold = tuple[Task, Use, CodeType, int]
+# A hold says who took a lock, and at what offset in what code. Lines are slow to get.
+Hold = tuple[Task, CodeType, int]

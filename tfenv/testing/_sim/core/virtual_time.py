@@ -3,15 +3,13 @@
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._fake_clock import MONOTONIC_ORIGIN_NANOS
 
-_YEAR_2000_NANOS = 946_684_800 * NANOS_PER_SECOND
-
 
 class VirtualTime:
     """Monotonic and wall time in whole nanoseconds. Only the scheduler moves monotonic time."""
 
-    def __init__(self) -> None:
+    def __init__(self, now_nanos: int) -> None:
         self.monotonic_nanos = MONOTONIC_ORIGIN_NANOS
-        self.wall_offset_nanos = _YEAR_2000_NANOS - MONOTONIC_ORIGIN_NANOS
+        self.wall_offset_nanos = now_nanos - MONOTONIC_ORIGIN_NANOS
         self._extra_seconds = 0.0
 
     def wall_nanos(self) -> int:

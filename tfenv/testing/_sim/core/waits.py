@@ -13,7 +13,7 @@ class Waits:
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         self.ready: list[Task] = []  # The first task has been ready longest.
         self.by_target: dict[int, list[Task]] = {}  # An id is safe, as a Wait holds its target.
-        self._polls: dict[Task, Callable[[], object]] = {}
+        self.polled: dict[Task, Callable[[], object]] = {}
         self._deadlines: Deadlines[Task] = Deadlines()
         for task in tasks:
             if task.wait is None:
@@ -26,7 +26,7 @@ class Waits:
         if wait.target is not None:
             self.by_target.setdefault(id(wait.target), []).append(task)
         if wait.poll is not None:
-            self._polls[task] = wait.poll
+            self.polled[task] = wait.poll
         if wait.deadline_nanos is not None:
             task.deadline_serial = self._deadlines.add(wait.deadline_nanos, task)
 
@@ -39,7 +39,7 @@ class Waits:
                 if not waiters:
                     del self.by_target[id(wait.target)]
             if wait.poll is not None:
-                del self._polls[task]
+                del self.polled[task]
             if not wait.timed_out and wait.deadline_nanos is not None:
                 self._deadlines.cancel(task.deadline_serial)
         self.ready.append(task)
@@ -49,17 +49,18 @@ class Waits:
             self.end(task)
 
     def poll(self) -> None:
-        """End the waits for things outside the simulation that have happened."""
-        for task, has_happened in tuple(self._polls.items()):
+        """End the waits for things that wake nobody, such as sockets, if they have happened."""
+        for task, has_happened in tuple(self.polled.items()):
             if has_happened():
                 self.end(task)
 
-    def time_out_earliest(self) -> int | None:
-        """End all the waits that share the earliest deadline, and return it."""
-        earliest_nanos = self._deadlines.earliest_nanos()
-        while earliest_nanos is not None and (due := self._deadlines.pop_due(earliest_nanos)):
+    def earliest_nanos(self) -> int | None:
+        return self._deadlines.earliest_nanos()
+
+    def time_out(self, now_nanos: int) -> None:
+        """End all the waits that are due."""
+        while due := self._deadlines.pop_due(now_nanos):
             task = due[1]
             assert task.wait is not None
             task.wait.timed_out = True
             self.end(task)
-        return earliest_nanos

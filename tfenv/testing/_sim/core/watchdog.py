@@ -19,6 +19,8 @@ __tracebackhide__ = True
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
 # Once a run has failed, a stuck thread gets only this long, since the outcome is known.
 _GRACE_SECONDS = 0.5
+# Once a thread has been abandoned, others are likely to be stuck in the same way.
+_LAST_GRACE_SECONDS = 0.1
 # SIGURG is chosen because it is ignored by default, and hardly anything else uses it.
 _SIGNAL = getattr(signal, "SIGURG", None)
 
@@ -33,7 +35,7 @@ class Watchdog:
     def __init__(self, stuck_after_seconds: float) -> None:
         self.scheduler: Scheduler | None = None
         self._limit_seconds = stuck_after_seconds
-        self._tick_seconds = min(stuck_after_seconds / 4, 0.1)
+        self._tick_seconds = min(stuck_after_seconds / 4, 0.05)
         self._stop = real.held_lock()
         self._stopped = real.held_lock()
         self._pid = os.getpid()
@@ -46,7 +48,7 @@ class Watchdog:
             self._previous_handler = signal.signal(self._signal, self._on_signal)
         started = real.held_lock()
         try:
-            _thread.start_new_thread(self._watch, (started,))
+            real.start_new_thread(self._watch, (started,))
             real.Lock.acquire(started)
         except BaseException:
             self._stop_watching()
@@ -75,7 +77,8 @@ class Watchdog:
                     last_seen, still_seconds, told_to_unwind = seen, 0.0, False
                     continue
                 still_seconds += self._tick_seconds
-                if still_seconds >= (_GRACE_SECONDS if scheduler.failure else self._limit_seconds):
+                grace = _LAST_GRACE_SECONDS if scheduler.abandoned else _GRACE_SECONDS
+                if still_seconds >= (grace if scheduler.failure else self._limit_seconds):
                     self._intervene(scheduler, told_to_unwind)
                     still_seconds, told_to_unwind = 0.0, True
         finally:

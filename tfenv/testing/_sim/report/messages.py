@@ -10,6 +10,7 @@ from typing import Any
 
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 from tfenv.testing import _source
+from tfenv.testing._sim import packages
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import Action
 from tfenv.testing._sim.core.task import Task
@@ -23,7 +24,7 @@ def deadlock(scheduler: Scheduler) -> DeadlockError:
     message = f"deadlock: every thread waits, and no deadline is left\n{_threads(scheduler)}"
     if any(task.wait and task.wait.poll for task in scheduler.tasks.values()):
         message += (
-            "\nThe simulation does not wait for sockets, processes or threads from before it."
+            "\nThe simulation does not wait for long on processes, or threads from before it."
         )
     return DeadlockError(message)
 
@@ -48,8 +49,8 @@ def stuck(task: Task, seconds: float) -> DeadlineExceededError:
     return DeadlineExceededError(
         f"thread {task.thread.name!r} is stuck: it ran or blocked for stuck_after={seconds:g} real"
         " seconds without a switch. It may be spinning, or blocked on something real, such as a"
-        " socket, a process or a thread from before the simulation; if the work is just long,"
-        f" raise stuck_after\n{_lines(task, _source.frame_of(task.ident))}"
+        " pipe, a process, or a socket or a thread outside the simulation; if the work is just"
+        f" long, raise stuck_after\n{_lines(task, _source.frame_of(task.ident))}"
     )
 
 
@@ -64,7 +65,7 @@ def raised_in(thread: threading.Thread, origin: Site | None) -> str:
 
 
 def also_raised(thread: threading.Thread, error: BaseException) -> str:
-    site = _source.site_of_error(error)
+    site = packages.site_of_error(error)
     return f"Simulated thread {thread.name!r} also raised {error!r}" + (
         f" at {site}" if site else ""
     )
@@ -114,18 +115,20 @@ def _doing(scheduler: Scheduler, task: Task, site: Site | None) -> str:
 def _held(scheduler: Scheduler, waiter: Task, lock: object) -> str:
     if (hold := scheduler.holds.get(lock)) is None:
         return "that was taken outside the simulation"
-    holder, _, code, offset = hold
+    holder, code, offset = hold
     held = f"held by {'itself' if holder is waiter else _name(scheduler, holder)}"
     if id(holder.thread) not in scheduler.tasks:
         held += ", which has ended"
     line = next((line for _, end, line in code.co_lines() if offset < end), None)
     site = Site(code.co_filename, line or 0)
-    return f"{held} (taken at {site.place()})" if site.is_users else held
+    return f"{held} (taken at {site.place()})" if packages.is_shown(site.filename) else held
 
 
 def _lines(task: Task, frame: FrameType | None) -> str:
     site = _source.site_of(frame)
     lines = [f"at {site}"] if site else []
+    if site and site.is_users and (inner := packages.library_site(frame)):
+        lines.append(f"in {inner}")
     if task.wait is not None and task.wait.action is Action.EVENT_LOOP:
         lines += [f"a task awaits at {each}" for each in _awaiting_sites(frame)[:_MAX_LISTED]]
     if task.origin is not None:

@@ -4,7 +4,8 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tfenv.testing._sim.core.scheduler import Policy
+from tfenv.testing._sim.core.policy import Policy
+from tfenv.testing._sim.core.steps import Action
 from tfenv.testing._sim.core.task import Task
 
 
@@ -23,6 +24,12 @@ class RandomPolicy(Policy):
     def pick(self, task: Task, candidates: Sequence[Task]) -> int:
         # Only random() is promised to give the same numbers on every version of Python.
         return int(self._random.random() * len(candidates))
+
+    def choose(self, task: Task, what: Action, count: int) -> int:
+        is_delay = what is Action.HELD_UP
+        if is_delay and self._random.random() >= self._preempt_probability / 2:
+            return 0
+        return _any_choice(self._random, what, count)
 
 
 class PctPolicy(Policy):
@@ -50,6 +57,11 @@ class PctPolicy(Policy):
         self._count_choice(task, yielding=candidates[-1] is task)
         return self._best(candidates)
 
+    def choose(self, task: Task, what: Action, count: int) -> int:
+        is_due = self._choices in self._demotion_points
+        self._choices += 1
+        return _any_choice(self._random, what, count) if is_due or what is Action.TIMERS else 0
+
     def _count_choice(self, task: Task, yielding: bool) -> None:
         if self._choices >= self._fair_from:
             self._priorities.clear()
@@ -65,8 +77,14 @@ class PctPolicy(Policy):
         return priorities.index(max(priorities))
 
 
+def _any_choice(generator: random.Random, what: Action, count: int) -> int:
+    """Return any order of timers, or any delay other than none."""
+    least = int(what is Action.HELD_UP)
+    return least + int(generator.random() * (count - least))
+
+
 class ForcedSwitch(NamedTuple):
-    """A departure from the plain order: at this step of this thread, choose that one."""
+    """A departure from the plain order at one step of a thread: a thread to run, or a `choose`."""
 
     thread: int
     step: int
@@ -83,13 +101,21 @@ class ScriptPolicy(Policy):
         self._chosen = {(thread, step): chosen for thread, step, chosen in switches}
 
     def preempt(self, task: Task, others: Sequence[Task]) -> int | None:
-        chosen = self._chosen.get((task.number, task.steps))
-        if chosen is None:
-            return None
-        return next((i for i, other in enumerate(others) if other.number == chosen), None)
+        return self._index_of_chosen(task, others)
 
     def pick(self, task: Task, candidates: Sequence[Task]) -> int:
-        return self.preempt(task, candidates) or 0
+        return self._index_of_chosen(task, candidates) or 0
+
+    def choose(self, task: Task, what: Action, count: int) -> int:
+        return max(self.chosen_at(task), 0) % count
+
+    def chosen_at(self, task: Task) -> int:
+        return self._chosen.get((task.number, task.steps), -1)
+
+    def _index_of_chosen(self, task: Task, others: Sequence[Task]) -> int | None:
+        if (chosen := self.chosen_at(task)) < 0:
+            return None
+        return next((i for i, other in enumerate(others) if other.number == chosen), None)
 
 
 class ScriptWriter(Policy):
@@ -97,7 +123,7 @@ class ScriptWriter(Policy):
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self.on_touch = policy.on_touch
+        self.observer = policy.observer
         self.switches: list[ForcedSwitch] = []
         self.choices = 0
 
@@ -114,6 +140,12 @@ class ScriptWriter(Policy):
         if index != 0:
             self.switches.append(ForcedSwitch(task.number, task.steps, candidates[index].number))
         return index
+
+    def choose(self, task: Task, what: Action, count: int) -> int:
+        self.choices += 1
+        if choice := self._policy.choose(task, what, count):
+            self.switches.append(ForcedSwitch(task.number, task.steps, choice))
+        return choice
 
 
 # A spec is a policy's name and arguments, as plain data that fits in a token.

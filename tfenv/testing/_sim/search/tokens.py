@@ -6,9 +6,10 @@ import zlib
 from typing import NamedTuple
 
 from tfenv.errors import InvalidArgumentError
+from tfenv.testing._sim.core.settings import Settings
 from tfenv.testing._sim.search.policies import PolicySpec, make_policy
 
-_PREFIX = "v1."
+_PREFIX = "v2."
 _MAX_LENGTH = 10_000
 
 
@@ -17,13 +18,11 @@ class Plan(NamedTuple):
 
     seed: int
     spec: PolicySpec
-    preempts_lines: bool
-    max_steps: int
+    settings: Settings
 
 
 class Token(NamedTuple):
     plan: Plan
-    stuck_after_seconds: float
     fingerprint: int  # A replay is faithful if its steps and failure give this checksum.
     exploration_id: int  # Under pytest, only the exploration with this id replays the token.
 
@@ -37,10 +36,10 @@ def decode(text: str) -> Token:
         if not text.startswith(_PREFIX) or len(text) > _MAX_LENGTH:
             raise ValueError
         packed = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
-        plan, *rest = json.loads(zlib.decompress(packed))
-        token = Token(Plan(*plan), *rest)
+        (seed, spec, settings), *rest = json.loads(zlib.decompress(packed))
+        token = Token(Plan(seed, spec, Settings(*settings)), *rest)
         make_policy(token.plan.spec)
-    except (AttributeError, KeyError, TypeError, ValueError, zlib.error):
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError, zlib.error):
         raise InvalidArgumentError(
             f"not a replay token, or one that was cut short: {text!r:.80}"
         ) from None

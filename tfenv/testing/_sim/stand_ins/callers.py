@@ -4,7 +4,8 @@ import sys
 from types import FrameType
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
+from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import Action
 
 __tracebackhide__ = True
@@ -16,12 +17,11 @@ _SIMULATOR = "tfenv.testing._sim."
 _KNOWN_FRAMES = 2
 # These modules take locks from inside a trace function, and so at any point in the scheduler.
 _TRACERS = frozenset(f"coverage.{part}" for part in ("collector", "pytracer", "sqldata", "sysmon"))
-# These modules time real things: processes, sockets and the test run itself.
+# These modules time real things: processes, and the test run itself.
 _ON_REAL_TIME = _TRACERS | {
     "_pytest.timing",
     "multiprocessing.connection",
     "multiprocessing.queues",
-    "socketserver",
     "subprocess",
 }
 # How often these modules lock depends on what ran before, so switches there would break replays.
@@ -49,11 +49,21 @@ def treatment_of(caller: FrameType) -> str:
     return NOT_PREEMPTED if module in _NEVER_PREEMPTED else PREEMPTIBLE
 
 
-def scheduler_for_time() -> Scheduler | None:
+def is_on_real_time(scheduler: Scheduler, caller: FrameType) -> bool:
+    module = caller.f_globals.get("__name__")
+    if module == "socketserver":  # A server times its `select`, which is real on an outside socket.
+        server, network = caller.f_locals.get("self"), scheduler.network
+        return not (server and network and network.has(server.fileno()))
+    return module in _ON_REAL_TIME
+
+
+def scheduler_for_time(*, reads_clock: bool = False) -> Scheduler | None:
     """Return the scheduler whose time the caller sees, or None if it should get real time."""
     scheduler = current_scheduler()
-    if scheduler is None or find_caller().f_globals.get("__name__") in _ON_REAL_TIME:
+    if scheduler is None or is_on_real_time(scheduler, caller := find_caller()):
         return None
+    if reads_clock and scheduler.jitter_nanos and treatment_of(caller) is PREEMPTIBLE:
+        scheduler.take_time()
     return scheduler
 
 
@@ -64,6 +74,12 @@ def switch_point(action: Action, target: object, writes: bool) -> None:
             scheduler.switch(action, target, writes)
         else:
             scheduler.touch(target, writes)
+
+
+def poll_point(action: Action) -> None:
+    """Yield after a try that failed, on the same terms."""
+    if (scheduler := current_scheduler()) and treatment_of(find_caller()) is PREEMPTIBLE:
+        scheduler.poll(action)
 
 
 def exempt_coverage_lock() -> None:
@@ -93,8 +109,3 @@ def end_import(manager: object, *exception: object) -> None:
 def on_collection(phase: str, info: object) -> None:
     """Stop preemption in a collection, whose finalizers may belong to garbage of earlier runs."""
     hold_off_preemption(1 if phase == "start" else -1)
-
-
-def after_fork_in_child() -> None:
-    """Put a forked child on real time, since the other threads do not exist there."""
-    active.scheduler = None

@@ -9,8 +9,9 @@ from tfenv.clock import NANOS_PER_SECOND, SystemClock
 from tfenv.errors import FailedPreconditionError
 from tfenv.testing._fake_clock import FakeClock
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
-from tfenv.testing._sim.core.steps import READS, UNKNOWN, WRITES, Action, Wait
+from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
 from tfenv.testing._sim.stand_ins import threads
 
 __tracebackhide__ = True
@@ -30,9 +31,11 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
         scheduler.clock = self
 
     def now_nanos(self) -> int:
+        self._take_time()
         return self._time.wall_nanos()
 
     def monotonic_nanos(self) -> int:
+        self._take_time()
         return self._time.monotonic_nanos
 
     def sleep_nanos(self, nanos: int) -> None:
@@ -41,18 +44,18 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
             return
         scheduler, deadline_nanos = self._scheduler_to("sleep"), self._time.monotonic_nanos + nanos
         if not _cancellation.is_possible():
-            scheduler.wait(Wait(Action.SLEEP, None, READS, deadline_nanos))
+            scheduler.wait(Wait(Action.SLEEP, None, deadline_nanos))
             return
         is_cancelled = False
 
         def wake() -> None:
             nonlocal is_cancelled
             is_cancelled = True
-            scheduler.wake_one(wake, WRITES)
+            scheduler.wake_one(wake)
 
         with _cancellation.ended_by(wake):
             if not is_cancelled:
-                scheduler.wait(Wait(Action.SLEEP, wake, READS, deadline_nanos))
+                scheduler.wait(Wait(Action.SLEEP, wake, deadline_nanos))
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
         scheduler = self._scheduler_to("set a timer")
@@ -69,7 +72,7 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
         return self._timer_thread.call_at(deadline_nanos, call)
 
     def wait_idle(self) -> None:
-        self._scheduler_to("call wait_idle").wait(Wait(Action.IDLE, UNKNOWN, WRITES))
+        self._scheduler_to("call wait_idle").wait(Wait(Action.IDLE, UNKNOWN))
 
     def _advance_nanos(self, nanos: int) -> None:
         self._scheduler_to("advance time")
@@ -90,6 +93,10 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
             raise FailedPreconditionError(
                 f"all other threads are blocked, and only {asleep} of {count} are asleep"
             )
+
+    def _take_time(self) -> None:
+        if self._scheduler.jitter_nanos and current_scheduler() is self._scheduler:
+            self._scheduler.take_time()
 
     def _scheduler_to(self, purpose: str) -> Scheduler:
         if current_scheduler() is not self._scheduler:

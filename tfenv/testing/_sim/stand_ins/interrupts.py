@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import active
+from tfenv.testing._sim.core.active import active
 
 __tracebackhide__ = True
 

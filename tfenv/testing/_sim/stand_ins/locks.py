@@ -12,7 +12,8 @@ from types import FrameType
 from typing import Any
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
+from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import READS, WRITES, Action, Wait
 from tfenv.testing._sim.stand_ins import callers
 from tfenv.testing._sim.stand_ins.callers import PREEMPTIBLE, REAL, find_caller, treatment_of
@@ -22,7 +23,8 @@ __tracebackhide__ = True
 _CONDITION_WAIT = getattr(real.Condition.wait, "__code__", None)
 # A thread from outside the simulation gets this much real time to leave a critical section.
 _OUTSIDE_HOLDER_SECONDS = 0.25
-_ANY_USE = WRITES, None  # Unless told otherwise, a holder may write all that its lock guards.
+_LONGEST_WAIT = _thread.TIMEOUT_MAX
+_real_acquire, _real_release = real.Lock.acquire, real.Lock.release
 # Each use of a lock needs these members, and an Enum is slow to look one up.
 _ACQUIRE, _RELEASE, _NOTIFICATION = Action.ACQUIRE, Action.RELEASE, Action.NOTIFICATION
 
@@ -40,7 +42,10 @@ def lock_acquire(lock: object, blocking: bool = True, timeout: float = -1) -> An
         return real.Lock.acquire(lock, blocking, timeout)
     caller = find_caller()
     if caller.f_code is _CONDITION_WAIT:
-        return _await_notification(scheduler, lock, blocking, timeout)
+        if not blocking:
+            timeout = 0
+        deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout)
+        return _await_notification(scheduler, lock, deadline_nanos)
     return _acquire(scheduler, caller, real.Lock, lock, blocking, timeout)
 
 
@@ -79,20 +84,6 @@ def rlock_acquire_restore(lock: object, state: tuple[int, int]) -> None:
         rlock_acquire(lock)
 
 
-def declare_use(disk_lock: Any, file: object, *, writes: bool) -> Any:
-    """Say what the caller touches in its next or present hold of the RLock `disk_lock.mutex`.
-
-    It touches only `file`, or if that is None, any part of the disk. A hold that is not declared
-    counts as writing all of the disk. Return `disk_lock`, for a `with`.
-    """
-    scheduler = current_scheduler()
-    if scheduler and real.RLock._is_owned(disk_lock.mutex):
-        scheduler.touch(disk_lock.mutex, writes, file)
-    elif scheduler:
-        scheduler.declared[disk_lock.mutex] = writes, file
-    return disk_lock
-
-
 def queue_put(items: object, item: object, block: bool = True, timeout: object = None) -> None:
     callers.switch_point(Action.CALL, items, WRITES)
     real.SimpleQueue.put(items, item)
@@ -105,13 +96,28 @@ def queue_get(items: object, block: bool = True, timeout: float | None = None) -
         return real.SimpleQueue.get(items, block, timeout)
     deadline_nanos = deadline_of(scheduler, timeout) if block and timeout is not None else None
     callers.switch_point(Action.CALL, items, WRITES)
+    is_poll = not block
     while block and real.SimpleQueue.empty(items):
-        block = scheduler.wait(Wait(Action.ITEM, items, WRITES, deadline_nanos))
+        block = scheduler.wait(Wait(Action.ITEM, items, deadline_nanos))
+        scheduler.touch(items, WRITES)
     try:
         return real.SimpleQueue.get_nowait(items)
     except queue.Empty:
         # An item may still arrive before the caller acts on having found none.
-        callers.switch_point(_RELEASE, items, READS)
+        if is_poll:
+            callers.poll_point(Action.ITEM)
+        else:
+            callers.switch_point(_RELEASE, None, READS)
+        raise
+
+
+def locking_queue_get(items: object, block: bool = True, timeout: float | None = None) -> Any:
+    """Stand in for `Queue.get`, which gives up with no wait when it has no time."""
+    try:
+        return real.Queue.get(items, block, timeout)
+    except queue.Empty:
+        if not block or timeout == 0:
+            callers.poll_point(Action.ITEM)
         raise
 
 
@@ -132,6 +138,35 @@ def event_is_set(event: Any) -> Any:
     return real.Event.is_set(event)
 
 
+def event_wait(event: Any, timeout: float | None = None) -> Any:
+    """Wait as the original does, but in fewer steps, since periodic threads do little else."""
+    scheduler, condition = current_scheduler(), event._cond
+    is_plain = timeout is None or (type(timeout) in (int, float) and 0 < timeout < _LONGEST_WAIT)
+    if scheduler is None or not is_plain:
+        return real.Event.wait(event, timeout)
+    lock = condition._lock
+    scheduler.switch(_ACQUIRE, lock, WRITES)
+    if not _real_acquire(lock, False):
+        return real.Event.wait(event, timeout)
+    try:
+        if event._flag:
+            return True
+        condition._waiters.append(waiter := real.held_lock())
+    finally:
+        _real_release(lock)
+    deadline_nanos = None if timeout is None else scheduler.time.deadline_after(timeout)
+    is_notified = False
+    try:
+        is_notified = _await_notification(scheduler, waiter, deadline_nanos)
+    finally:
+        if not is_notified:
+            try:  # noqa: SIM105
+                condition._waiters.remove(waiter)
+            except ValueError:  # `set` came just after the timeout.
+                pass
+    return is_notified
+
+
 def reading(kind: object, name: str) -> dict[str, object]:
     """Return a stand-in, by name, for a method that only looks and is no switch point."""
 
@@ -150,13 +185,15 @@ def _acquire(
     if treatment is REAL:
         return kind.acquire(lock, blocking, timeout)
     deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout, blocking)
-    writes, file = use = scheduler.declared.pop(lock, _ANY_USE)
     if treatment is PREEMPTIBLE:
-        scheduler.switch(_ACQUIRE, lock, writes, file)
+        scheduler.switch(_ACQUIRE, lock, WRITES)
     else:
-        scheduler.touch(lock, writes, file)
+        scheduler.touch(lock, WRITES)
+    is_poll = not blocking and treatment is PREEMPTIBLE
     while not kind.acquire(lock, False):
         if not blocking:
+            if is_poll:
+                scheduler.poll(Action.LOCK)
             return False
         poll = None
         if lock not in scheduler.holds:
@@ -166,8 +203,9 @@ def _acquire(
             # no simulated thread. So the scheduler has to poll the lock.
             poll = functools.partial(_is_free, kind, lock)
         # After a timeout there is one more try, since the lock may come free at the same instant.
-        blocking = scheduler.wait(Wait(Action.LOCK, lock, WRITES, deadline_nanos, poll))
-    scheduler.holds[lock] = (scheduler.running, use, caller.f_code, caller.f_lasti)
+        blocking = scheduler.wait(Wait(Action.LOCK, lock, deadline_nanos, poll))
+        scheduler.touch(lock, WRITES)
+    scheduler.holds[lock] = (scheduler.running, caller.f_code, caller.f_lasti)
     return True
 
 
@@ -178,16 +216,19 @@ def _is_free(kind: Any, lock: object) -> bool:
     return True
 
 
-def _await_notification(scheduler: Scheduler, lock: object, blocking: bool, timeout: float) -> bool:
-    """Take the private lock that `Condition.wait` sleeps on. It is a signal, and has no holder."""
-    deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout)
-    while not real.Lock.acquire(lock, False):
-        if not blocking:
+def _await_notification(scheduler: Scheduler, lock: object, deadline_nanos: int | None) -> bool:
+    """Take the private lock that a waiter sleeps on. It is a signal, and has no holder."""
+    has_time = True
+    while True:
+        if scheduler.observer:
+            scheduler.observer.touch(lock, WRITES)
+        if _real_acquire(lock, False):
+            return True
+        if not has_time:
             # A notification may still arrive between a timeout and the return from the wait.
             scheduler.switch(_RELEASE, lock, WRITES)
             return False
-        blocking = scheduler.wait(Wait(_NOTIFICATION, lock, WRITES, deadline_nanos))
-    return True
+        has_time = scheduler.wait(Wait(_NOTIFICATION, lock, deadline_nanos))
 
 
 def _after_release(target: object, caller: FrameType | None) -> None:
@@ -198,12 +239,11 @@ def _after_release(target: object, caller: FrameType | None) -> None:
     scheduler = active.scheduler
     if scheduler is None:
         return
-    hold = scheduler.holds.pop(target, None)
+    scheduler.holds.pop(target, None)
     treatment = REAL if caller is None else treatment_of(caller)
     if treatment is REAL:
-        scheduler.wake_from_outside(target)
+        scheduler.outside.woken[id(target)] = target
         return
-    writes, file = _ANY_USE if hold is None else hold[1]
-    scheduler.wake_one(target, writes, file)
+    scheduler.wake_one(target)
     if treatment is PREEMPTIBLE:
-        scheduler.switch(_RELEASE, target, writes, file)
+        scheduler.switch(_RELEASE)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import current_scheduler
+from tfenv.testing._sim.core.active import current_scheduler
 
 
 class Future(concurrent.futures.Future[Any]):

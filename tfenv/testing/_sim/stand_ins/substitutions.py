@@ -1,10 +1,11 @@
 """The one table of what the simulator substitutes in the standard library."""
 
+import _socket
+import _thread
 import contextlib
-import functools
 import gc
 import logging
-import os
+import select
 import sys
 import threading
 import time
@@ -12,15 +13,18 @@ from collections.abc import Iterator
 
 from tfenv.clock import SystemClock
 from tfenv.fs._files import read_streams
-from tfenv.testing._disk.disk import DiskLock
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.stand_ins import (
+    built_ins,
     callers,
     clock,
     event_loop,
     interrupts,
     locks,
+    processes,
     repeatable,
+    selects,
+    sockets,
     streams,
     threads,
     times,
@@ -64,7 +68,9 @@ def table() -> dict[object, dict[str, object]]:
             "_counter": repeatable.counter("thread", vars(threading)["_counter"]),
             **interrupts.bookkeeping_locks(),
         },
-        real.Event.cls: {"is_set": locks.event_is_set},
+        _thread: built_ins.for_module(_thread, start_new_thread=threads.start_new_thread),
+        real.Queue.cls: {"get": locks.locking_queue_get},
+        real.Event.cls: {"is_set": locks.event_is_set, "wait": locks.event_wait},
         real.Thread.cls: {
             "start": threads.start,
             "join": threads.join,
@@ -77,8 +83,18 @@ def table() -> dict[object, dict[str, object]]:
             "utcnow": classmethod(times.datetime_utcnow),
         },
         real.Selector.cls: {"select": event_loop.select},
-        real.EventLoop.cls: {"_write_to_self": event_loop.write_to_self},
-        DiskLock: {"for_use": locks.declare_use},
+        real.EventLoop.cls: {
+            "_run_once": event_loop.run_once,
+            "_write_to_self": event_loop.write_to_self,
+        },
+        real.Handle.cls: {"_run": event_loop.run_callback},
+        _socket: built_ins.for_module(_socket, socketpair=sockets.socketpair),
+        real.Socket.cls: sockets.for_sockets(),
+        real.TlsSocket.cls: sockets.for_tls_sockets(),
+        select: built_ins.for_module(select, select=selects.select),
+        **{kind.cls: selects.for_poller(kind) for kind in real.POLLERS},
+        real.Popen.cls: {"__init__": processes.noticed(real.Popen.__init__)},
+        real.Process.cls: {"start": processes.noticed(real.Process.start)},
         SystemClock: {"call_at": clock.system_call_at},
         read_streams: {"BufferedReader": streams.BufferedReader},
         # The remaining stand-ins exist only to make a schedule repeat.
@@ -92,24 +108,16 @@ def table() -> dict[object, dict[str, object]]:
     }
 
 
-# Fork hooks cannot be removed, so they are added once, and do nothing outside a simulation.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=functools.partial(callers.hold_off_preemption, 1),
-        after_in_parent=functools.partial(callers.hold_off_preemption, -1),
-        after_in_child=callers.after_fork_in_child,
-    )
-
-
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     """Put every stand-in in place, and take them all away afterwards."""
     callers.exempt_coverage_lock()
     with contextlib.ExitStack() as undo:
         rebinding = Rebinding(table(), ignored=vars(real.time))
+        undo.callback(built_ins.restore_in_new_modules, set(sys.modules))
         undo.callback(rebinding.undo)
-        undo.callback(times.restore_in_new_modules, set(sys.modules))
         rebinding.apply()
+        undo.enter_context(times.uuid_times_apart())
 
         gc.callbacks.append(callers.on_collection)
         undo.callback(gc.callbacks.remove, callers.on_collection)

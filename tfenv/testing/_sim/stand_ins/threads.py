@@ -8,7 +8,8 @@ from typing import Any
 
 from tfenv.testing import _source
 from tfenv.testing._sim.core import one_cpu, real
-from tfenv.testing._sim.core.scheduler import Scheduler, active, current_scheduler
+from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import READS, Action, Wait
 from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.failures import Unwind
@@ -41,7 +42,16 @@ def start(thread: threading.Thread) -> None:
     finally:
         parent.simulated = True
         one_cpu.release(parent)
-    scheduler.switch(Action.CALL, thread, READS)
+    scheduler.switch(Action.CALL)
+
+
+def start_new_thread(function: Callable[..., object], args: Any, *rest: Any) -> Any:
+    is_valid = callable(function) and isinstance(args, tuple) and [*map(type, rest)] in ([], [dict])
+    if current_scheduler() is None or not is_valid:
+        return real.start_new_thread(function, args, *rest)
+    thread = threading.Thread(None, function, None, args, *rest, daemon=True)
+    thread.start()
+    return thread.ident
 
 
 def join(thread: threading.Thread, timeout: float | None = None) -> None:
@@ -49,19 +59,17 @@ def join(thread: threading.Thread, timeout: float | None = None) -> None:
     if scheduler is None or thread is scheduler.running.thread:
         real.Thread.join(thread, timeout)
         return
-    task = scheduler.running
     deadline_nanos = None if timeout is None else deadline_of(scheduler, max(timeout, 0))
-    scheduler.touch(thread, READS)
+    if scheduler.observer:
+        scheduler.observer.joins(thread, is_timed=timeout is not None)
     if id(thread) not in scheduler.tasks:  # The thread has ended, or is not a simulated one.
-        scheduler.switch(Action.CALL, thread, READS)
-        task.simulated = False
-        try:
-            real.Thread.join(thread, timeout)
-        finally:
-            task.simulated = True
+        scheduler.switch(Action.CALL)
+        scheduler.unsimulated(real.Thread.join, thread, timeout)
     while id(thread) in scheduler.tasks:
-        if not scheduler.wait(Wait(Action.JOIN, thread, READS, deadline_nanos)):
+        if not scheduler.wait(Wait(Action.JOIN, thread, deadline_nanos)):
             return
+    if scheduler.observer:
+        scheduler.observer.joined(thread)
 
 
 def is_alive(thread: threading.Thread) -> Any:

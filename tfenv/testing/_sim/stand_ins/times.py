@@ -1,17 +1,18 @@
 """Stand-ins for `time` and `datetime`."""
 
+import contextlib
 import datetime
 import functools
-import pkgutil
-import sys
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.steps import READS, Action, Wait
+from tfenv.testing._sim.core.steps import Action, Wait
 from tfenv.testing._sim.core.virtual_time import VirtualTime
+from tfenv.testing._sim.stand_ins import built_ins
 from tfenv.testing._sim.stand_ins.callers import scheduler_for_time
 from tfenv.testing._sim.stand_ins.locks import deadline_of
 
@@ -28,31 +29,23 @@ _READINGS: dict[str, Callable[[VirtualTime], float]] = {
 _CLOCK_NAMES = {value: name for name, value in vars(time).items() if name.startswith("CLOCK_")}
 
 
-class _TimeFunction(staticmethod):  # type: ignore[type-arg]
-    """Acts like the built-in that it stands in for: it pickles, and never binds as a method."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"time:{self.__name__}",)
-
-
 def for_time_module() -> dict[str, object]:
-    """Return the stand-ins for the functions of `time` that this platform has."""
     written_out = (sleep, clock_gettime, clock_gettime_ns, get_clock_info, asctime, strftime)
     functions: dict[str, Any] = {function.__name__: function for function in written_out}
     functions |= {name: functools.partial(_read, name) for name in _READINGS}
     functions |= {n: functools.partial(_convert, n) for n in ("gmtime", "localtime", "ctime")}
-    for name, function in functions.items():
-        function.__name__ = function.__qualname__ = name
-    return {name: _TimeFunction(each) for name, each in functions.items() if hasattr(time, name)}
+    return built_ins.for_module(time, **functions)
 
 
-def restore_in_new_modules(older_modules: set[str]) -> None:
-    """Undo a `from time import sleep` that ran inside the block."""
-    for module_name in sys.modules.keys() - older_modules:
-        names = getattr(sys.modules.get(module_name), "__dict__", {})
-        for name, value in tuple(names.items()):
-            if type(value) is _TimeFunction:
-                names[name] = getattr(real.time, value.__name__)
+@contextlib.contextmanager
+def uuid_times_apart() -> Iterator[None]:
+    """`uuid` never lets its time go back, so it must not carry one into the block, or out."""
+    latest = {name: value for name, value in vars(uuid).items() if name.startswith("_last_time")}
+    vars(uuid).update(dict.fromkeys(latest))
+    try:
+        yield
+    finally:
+        vars(uuid).update(latest)
 
 
 def sleep(seconds: float, /) -> None:
@@ -60,7 +53,7 @@ def sleep(seconds: float, /) -> None:
     if scheduler is None or seconds < 0:
         real.time.sleep(seconds)
     else:
-        scheduler.wait(Wait(Action.SLEEP, None, READS, deadline_of(scheduler, seconds)))
+        scheduler.wait(Wait(Action.SLEEP, None, deadline_of(scheduler, seconds)))
 
 
 def clock_gettime(clock_id: int, /) -> Any:
@@ -106,7 +99,7 @@ def date_today(cls: Any) -> Any:
 
 
 def _read(name: str) -> Any:
-    scheduler = scheduler_for_time()
+    scheduler = scheduler_for_time(reads_clock=True)
     return getattr(real.time, name)() if scheduler is None else _READINGS[name](scheduler.time)
 
 
@@ -118,7 +111,7 @@ def _convert(name: str, seconds: float | None = None, /) -> Any:
 
 
 def _read_clock(clock_id: int) -> int | None:
-    scheduler, name = scheduler_for_time(), _CLOCK_NAMES.get(clock_id)
+    scheduler, name = scheduler_for_time(reads_clock=True), _CLOCK_NAMES.get(clock_id)
     if scheduler and name in ("CLOCK_REALTIME", "CLOCK_TAI"):
         return scheduler.time.wall_nanos()
     if scheduler and name in ("CLOCK_MONOTONIC", "CLOCK_MONOTONIC_RAW", "CLOCK_BOOTTIME"):
@@ -128,5 +121,5 @@ def _read_clock(clock_id: int) -> int | None:
 
 def _wall_seconds_for_datetime() -> float | None:
     """Return virtual time rounded down to a microsecond, as `datetime.now` rounds, or None."""
-    scheduler = scheduler_for_time()
+    scheduler = scheduler_for_time(reads_clock=True)
     return None if scheduler is None else scheduler.time.wall_nanos() // 1000 / 1_000_000

@@ -1,0 +1,58 @@
+"""Where a block meets things that outlast it: low-level threads, `uuid`, and real files."""
+
+import _thread
+import contextlib
+import datetime
+import logging.handlers
+import queue
+import sqlite3
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tfenv.testing import simulate
+
+
+def test_a_thread_from_the_low_level_module_is_simulated():
+    with simulate():
+        start, woke_at = time.monotonic(), queue.SimpleQueue()
+        _thread.start_new_thread(lambda: (time.sleep(3600), woke_at.put(time.monotonic())), ())
+        assert woke_at.get() - start == 3600
+
+
+def test_uuid_times_are_virtual_inside_and_real_again_outside():
+    def year():
+        return 1582.79 + uuid.uuid1(1).time / (365.2425 * 86_400 * 10**7)
+
+    before = year()
+    for simulated in (2080, 2001):
+        with simulate(now=datetime.datetime(simulated, 7, 1)):
+            assert int(year()) == simulated
+        assert year() == pytest.approx(before, abs=0.01)
+
+
+def test_a_log_on_a_real_file_rotates_if_the_clock_starts_at_the_real_time(tmp_path):
+    (tmp_path / "log").touch()
+    with simulate(now=time.time()):
+        handler = logging.handlers.TimedRotatingFileHandler(tmp_path / "log", "H")
+        for _ in range(3):
+            time.sleep(3601)
+            handler.emit(logging.makeLogRecord({"msg": "an hour has passed"}))
+        handler.close()
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_sqlites_own_lock_is_not_simulated_and_the_manual_says_so(tmp_path):
+    def write():
+        with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0.01)) as database:
+            database.execute("begin immediate")
+            time.sleep(1)
+
+    with pytest.raises(sqlite3.OperationalError) as caught, simulate() as env:
+        with env.start_thread(write), env.start_thread(write):
+            pass
+        pytest.fail("a writer must raise")
+    manual = (Path(__file__).parents[3] / "docs" / "simulator.md").read_text()
+    assert str(caught.value) in manual.partition("## What the simulator cannot see")[2]

@@ -1,0 +1,246 @@
+"""Stand-ins for the methods of sockets, with TLS or without.
+
+The sockets stay real. If both ends are inside the block, a simulated thread tries the real call
+without blocking, and waits in the scheduler if that fails. Any other socket blocks for real.
+"""
+
+import _socket
+import errno
+import functools
+import os
+import select
+import socket
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.active import current_scheduler
+from tfenv.testing._sim.core.network import Network
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
+from tfenv.testing._sim.stand_ins import callers
+
+__tracebackhide__ = True
+
+_READABLE, _WRITABLE = 0x1, 0x4  # These are POLLIN and POLLOUT.
+# Each method has the place of its flags among its arguments.
+_RECEIVING = {"recv": 1, "recv_into": 2, "recvfrom": 1, "recvfrom_into": 2}
+_RECEIVING |= {"recvmsg": 2, "recvmsg_into": 2}
+_SENDING = {"send": 1, "sendmsg": 2}
+_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
+_set_timeout = _socket.socket.settimeout
+
+
+def for_sockets() -> dict[str, object]:
+    stand_ins: dict[str, object] = {
+        name: _transfer(getattr(real.Socket, name), events, place)
+        for places, events in ((_RECEIVING, _READABLE), (_SENDING, _WRITABLE))
+        for name, place in places.items()
+        if hasattr(real.Socket, name)
+    }
+    written_out = (bind, listen, connect, connect_ex, accept, sendall, sendto, sendfile, shutdown)
+    return stand_ins | {each.__name__: each for each in (*written_out, _real_close)}
+
+
+def for_tls_sockets() -> dict[str, object]:
+    """The other methods of `SSLSocket` come down to these."""
+    names = ("read", "write", "send", "do_handshake", "unwrap")
+    return {name: _tls_call(getattr(real.TlsSocket, name)) for name in names}
+
+
+def scheduler_of(sock: Any) -> Scheduler | None:
+    """Return the scheduler if the calling thread is simulated and the socket is inside."""
+    scheduler = current_scheduler()
+    if scheduler and scheduler.network and scheduler.network.has(sock.fileno()):
+        return scheduler
+    return None
+
+
+def socketpair(*arguments: Any) -> Any:
+    assert real.socketpair
+    pair = real.socketpair(*arguments)
+    if network := _network():
+        for each in pair:
+            network.add(each)
+    return pair
+
+
+def bind(sock: Any, address: Any, /) -> None:
+    real.Socket.bind(sock, address)
+    if sock.type == socket.SOCK_DGRAM and (network := _network()):
+        network.serves(sock)
+
+
+def listen(sock: Any, *backlog: int) -> None:
+    real.Socket.listen(sock, *backlog)
+    if network := _network():
+        # A client that finds the queue full would wait a real second for the kernel to retry.
+        real.Socket.listen(sock, max(socket.SOMAXCONN, *backlog, 0))
+        network.serves(sock)
+
+
+def connect(sock: Any, address: Any, /) -> None:
+    _connect(real.Socket.connect, sock, address)
+
+
+def connect_ex(sock: Any, address: Any, /) -> Any:
+    return _connect(real.Socket.connect_ex, sock, address)
+
+
+def accept(listener: Any) -> Any:
+    if (scheduler := scheduler_of(listener)) is None:
+        return real.Socket.accept(listener)
+    sock, peer = _call(scheduler, listener, _READABLE, lambda: real.Socket.accept(listener))
+    assert scheduler.network
+    scheduler.network.accepted(listener, sock, peer)
+    return sock, peer
+
+
+def sendto(sock: Any, *arguments: Any) -> Any:
+    send = functools.partial(real.Socket.sendto, sock, *arguments)
+    scheduler = current_scheduler()
+    if scheduler and scheduler.network and arguments and sock.type == socket.SOCK_DGRAM:
+        network = scheduler.network
+        if network.aims(sock, arguments[-1]):
+            sent = _call(scheduler, sock, _WRITABLE, send)
+            network.serves(sock)  # Sending has given it an address, at which it may be answered.
+            return sent
+    return send()
+
+
+def sendall(sock: Any, data: Any, flags: int = 0, /) -> None:
+    if (scheduler := scheduler_of(sock)) is None:
+        real.Socket.sendall(sock, data, flags)
+        return
+    rest = memoryview(data).cast("B")
+
+    def send() -> None:
+        nonlocal rest
+        while rest := rest[real.Socket.send(sock, rest, flags) :]:
+            pass
+
+    _call(scheduler, sock, _WRITABLE, send, flags)
+
+
+def sendfile(sock: Any, file: Any, offset: int = 0, count: int | None = None) -> Any:
+    send = real.Socket._sendfile_use_send if scheduler_of(sock) else real.Socket.sendfile
+    return send(sock, file, offset, count)
+
+
+def shutdown(sock: Any, how: int, /) -> None:
+    _change(sock, lambda: real.Socket.shutdown(sock, how))
+
+
+def _real_close(sock: Any) -> None:
+    _change(sock, lambda: real.Socket._real_close(sock))
+
+
+def _network() -> Network | None:
+    if (scheduler := current_scheduler()) is None:
+        return None
+    scheduler.network = scheduler.network or Network()
+    return scheduler.network
+
+
+def _connect(original: Callable[..., Any], sock: Any, address: Any) -> Any:
+    scheduler = current_scheduler()
+    if not (scheduler and (network := scheduler.network) and network.aims(sock, address)):
+        return original(sock, address)
+    callers.switch_point(Action.CALL, UNKNOWN, WRITES)
+    try:
+        return original(sock, address)  # The kernel answers for the listener, so it cannot block.
+    finally:
+        if sock.fileno() >= 0:
+            network.connected(sock, address)
+        scheduler.wake_polled()
+
+
+def _change(sock: Any, change: Callable[[], object]) -> None:
+    scheduler = scheduler_of(sock)
+    change()
+    if scheduler:
+        scheduler.touch(UNKNOWN, WRITES)
+        scheduler.wake_polled()
+
+
+def _transfer(original: Callable[..., Any], events: int, place_of_flags: int) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def transfer(sock: Any, *args: Any, **kwargs: Any) -> Any:
+        if (scheduler := scheduler_of(sock)) is None:
+            return original(sock, *args, **kwargs)
+        flags = args[place_of_flags] if len(args) > place_of_flags else kwargs.get("flags", 0)
+        attempt = functools.partial(original, sock, *args, **kwargs)
+        is_blocking_stream = sock.type == socket.SOCK_STREAM and sock.gettimeout() is None
+        if is_blocking_stream and not flags & _DONT_WAIT:
+            # Unlike those of a socket with a timeout, these calls move all that is asked.
+            if original is real.Socket.send:
+                sendall(sock, *args)
+                return memoryview(args[0]).nbytes
+            if original is real.Socket.recv and flags == socket.MSG_WAITALL:
+                return _receive_all(sock, args[0])
+        return _call(scheduler, sock, events, attempt, flags)
+
+    return transfer
+
+
+def _receive_all(sock: Any, size: int) -> bytes:
+    received = bytearray()
+    while len(received) < size and (more := sock.recv(size - len(received))):
+        received += more
+    return bytes(received)
+
+
+def _tls_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def call(sock: Any, *args: Any, **kwargs: Any) -> Any:
+        attempt = functools.partial(original, sock, *args, **kwargs)
+        scheduler = scheduler_of(sock)
+        return _call(scheduler, sock, _READABLE, attempt) if scheduler else attempt()
+
+    return call
+
+
+def _call(
+    scheduler: Scheduler, sock: Any, events: int, attempt: Callable[[], Any], flags: int = 0
+) -> Any:
+    """Repeat a call until it would not block, within the socket's timeout."""
+    timeout = 0 if flags & _DONT_WAIT else sock.gettimeout()
+    deadline_nanos = None if timeout is None else scheduler.time.deadline_after(timeout)
+    callers.switch_point(Action.CALL, UNKNOWN, WRITES)
+    has_time = True
+    while True:
+        try:
+            return scheduler.unsimulated(_without_blocking, sock, attempt)
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
+            if timeout == 0:
+                callers.poll_point(Action.SOCKET)
+                raise
+            wanted = _WRITABLE if isinstance(error, ssl.SSLWantWriteError) else events
+        finally:
+            scheduler.wake_polled()
+        if not has_time:
+            raise TimeoutError("timed out")
+        is_ready = functools.partial(_is_ready, sock, wanted)
+        has_time = scheduler.wait(Wait(Action.SOCKET, sock, deadline_nanos, is_ready))
+        scheduler.touch(UNKNOWN, WRITES)
+
+
+def _without_blocking(sock: Any, attempt: Callable[[], Any]) -> Any:
+    timeout = sock.gettimeout()
+    if sock.fileno() < 0:
+        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+    _set_timeout(sock, 0)
+    try:
+        return attempt()
+    finally:
+        if sock.fileno() >= 0:
+            _set_timeout(sock, timeout)
+
+
+def _is_ready(sock: Any, events: int) -> bool:
+    if sock.fileno() < 0:
+        return False  # As on Linux, a close by another thread does not end the wait.
+    poller = select.poll()
+    poller.register(sock, events)
+    return bool(poller.poll(0))
