@@ -1,5 +1,7 @@
-"""The simulator: a day of heartbeats, schedules a second, and ten times the threads."""
+"""The simulator: a day of heartbeats, the cost of a schedule, and ten times the threads."""
 
+import contextlib
+import os
 import statistics
 import threading
 import time
@@ -9,7 +11,7 @@ from benchmarks.harness import Row, ratio, seconds
 from tfenv.testing import explore, simulate
 
 BEATS = 8 * 86_400 // 30
-RUNS = 3000
+RUNS = 2000
 
 
 def run_all(targets):
@@ -79,19 +81,42 @@ def empty_block():
         pass
 
 
+@contextlib.contextmanager
+def on_one_cpu():
+    """Pin new threads too, since the cost of a hand-off between CPUs varies threefold by machine."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def day():
+    heartbeats(8, BEATS // 8)
+
+
+def schedules():
+    explore(two_thread_race, runs=RUNS)
+
+
+def on_real_threads():
+    for _ in range(RUNS):
+        two_thread_race(None)
+
+
+def pinned(work):
+    return on_one_cpu()(work)
+
+
 def rows():
-    yield ratio(
-        "simulator: a day of 8 heartbeats",
-        lambda: heartbeats(8, BEATS // 8),
-        "bare lock hand-offs",
-        bare_hand_offs,
-        at_most=3,
-        rounds=5,
-    )
-    taken = statistics.median(
-        seconds(lambda: explore(two_thread_race, runs=RUNS)) for _ in range(5)
-    )
-    yield Row("simulator: a two-thread race", RUNS / taken, "schedules/s", at_least=1500)
+    name = "simulator: a day of 8 heartbeats"
+    yield ratio(name, pinned(day), "bare lock hand-offs", pinned(bare_hand_offs), at_most=3)
+    yield ratio(f"{name}, on any CPU", day, "on one", pinned(day))
+    name = "simulator: a schedule of a two-thread race"
+    peer = pinned(on_real_threads)
+    yield ratio(name, pinned(schedules), "real threads", peer, at_most=2, items=RUNS)
+    yield ratio(f"{name}, on any CPU", schedules, "on one", pinned(schedules), items=RUNS)
     taken = statistics.median(seconds(empty_block) for _ in range(9))
     yield Row("simulator: enter and leave a block", taken * 1000, "ms")
     yield ratio(

@@ -28,6 +28,7 @@ Body = Callable[[FakeEnv], object]
 _NOT_FAILURES = {"BdbQuit", "Exit", "SkipTest", "Skipped", "XFailed"}
 # With more switches than this, a token names the policy and its seed, to fit on a command line.
 _MAX_SWITCHES_IN_TOKEN = 200
+_MOST_DELAYS_MERGED = 20
 
 
 class Result(NamedTuple):
@@ -104,6 +105,10 @@ def _plans_to_show(watchdog: Watchdog, body: Body, plan: Plan, first: Result) ->
 
     if not first.scheduler.hit_limit:  # Shrinking such a run would wait out the limit each time.
         switches = shrink(first.script.switches, still_fails)
+        if plan.settings.jitter_nanos and 1 < len(switches) <= _MOST_DELAYS_MERGED:
+            # One delay of the whole jitter, which is choice 1, often does the work of several.
+            alone = (still_fails([switch._replace(chosen=1)]) for switch in switches)
+            switches = next(filter(None, alone), switches)
         if len(switches) <= _MAX_SWITCHES_IN_TOKEN:
             yield plan._replace(spec=("script", switches))
     yield plan

@@ -13,7 +13,11 @@ _Function = ast.FunctionDef | ast.Lambda
 def by_line(code: CodeType, filename: str) -> dict[int, ast.AST | None]:
     """Return the statements of a function. A line that holds several has None, or no entry."""
     functions = _functions("".join(linecache.getlines(filename)))
-    function = functions.get((code.co_firstlineno, code.co_name))
+    found = functions.get((code.co_firstlineno, code.co_name), [])
+    if len(found) > 1:
+        spans = set(code.co_positions())
+        found = [f for f in found if isinstance(f, ast.Lambda) and _span(f.body) in spans]
+    function = found[0] if len(found) == 1 else None
     statements: dict[int, ast.AST | None] = {}
     if isinstance(function, ast.Lambda):
         lines = range(function.lineno, (function.end_lineno or 0) + 1)
@@ -28,18 +32,22 @@ def by_line(code: CodeType, filename: str) -> dict[int, ast.AST | None]:
 
 
 @functools.lru_cache(maxsize=64)
-def _functions(source: str) -> dict[tuple[int, str], _Function | None]:
+def _functions(source: str) -> dict[tuple[int, str], list[_Function]]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:
         return {}
-    functions: dict[tuple[int, str], _Function | None] = {}
+    functions: dict[tuple[int, str], list[_Function]] = {}
     for node in nodes:
         if isinstance(node, _Function):
             first = (getattr(node, "decorator_list", None) or [node])[0]
             key = first.lineno, getattr(node, "name", "<lambda>")
-            functions[key] = None if key in functions else node
+            functions.setdefault(key, []).append(node)
     return functions
+
+
+def _span(node: ast.expr) -> object:
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
 
 
 def _statements(node: ast.AST) -> Iterator[ast.stmt]:

@@ -12,8 +12,9 @@ from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.search import effects, statements
 from tfenv.testing._sim.search.footprint import Footprint
 
-# `effects` accounts for what these modules do when the user's code calls them, or they call it.
-_ACCOUNTED_FOR = ("threading", "queue", "contextlib", "tfenv.env", "tfenv.threads.")
+# `effects` accounts for what these modules do when the user's code calls them.
+_ACCOUNTED_FOR = ("_weakrefset", "contextlib", "queue", "tfenv.env", "tfenv.threads.", "threading")
+# These modules call a thread's function, and share nothing else until it is joined.
 _RUNNERS = ("threading", "tfenv.threads._thread", "tfenv.threads._launch")
 
 
