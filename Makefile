@@ -8,7 +8,7 @@ demo: $(VENV)/.with-test
 	$(BIN)/python examples/tour.py
 
 test: $(VENV)/.with-dev
-	$(BIN)/pytest -n 2 --dist worksteal -rs $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -rsfE $(ARGS)
 
 lint: $(VENV)/.with-dev $(VENV)/.with-lint
 	$(BIN)/ruff check .

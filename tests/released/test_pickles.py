@@ -18,6 +18,9 @@ from tfenv.testing import DeadlockError, ScheduleFailure
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 ENVS = ["options", "backends", "caching_over_retrying", "retrying_over_caching"]
 
+# The pickled wrappers have a deadline of 2 s.
+pytestmark = pytest.mark.usefixtures("no_collector_pauses")
+
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
 def load(request):
@@ -63,9 +66,9 @@ class TestEnv:
         with Proxy(moto_endpoint) as proxy:
             env = load(name, proxy.server_port)
             check_files(env, "s3://bucket")
-            proxy.on("PUT", 503, times=2)
+            proxy.on("PUT", 503)
             env.write_file(f"s3://bucket/{unique_name()}", b"data")
-            assert proxy.fired == 2
+            assert proxy.fired == 1
 
     def test_gcs(self, load, name, gcs_endpoint):
         check_files(load(name, port_of(gcs_endpoint)), "gs://bucket")

@@ -358,7 +358,7 @@ def test_ctrl_c_at_any_moment():
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
-        sleep, cpus = time.sleep, os.sched_getaffinity(0)
+        sleep = time.sleep
         for in_root in [beat, beat, threading.Event().wait, spin] * 15:
             try:
                 with simulate(max_steps=10**9, stuck_after=1000):
@@ -369,7 +369,6 @@ def test_ctrl_c_at_any_moment():
                     in_root()
             except KeyboardInterrupt:
                 assert threading.active_count() == 1 and time.sleep is sleep
-                assert os.sched_getaffinity(0) == cpus
             else:
                 sys.exit("not interrupted")
     """)

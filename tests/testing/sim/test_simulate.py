@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import datetime
 import importlib
-import os
 import pickle
 import queue
 import random
@@ -115,29 +114,6 @@ def test_thread_options_take_effect():
     with simulate() as env:
         options = ThreadOptions(stack_size=1 << 20, daemon=True)
         assert env.start_thread(lambda: threading.current_thread().daemon, options=options).join()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="affinity is Linux's")
-def test_each_thread_keeps_its_own_affinity():
-    allowed, seen = os.sched_getaffinity(0), []
-
-    def watch(cpus):
-        for _ in range(20):
-            seen.append(os.sched_getaffinity(0) == cpus)
-            time.sleep(1)
-
-    def pin_and_watch(cpus):
-        os.sched_setaffinity(0, cpus)
-        with env.start_thread(watch, cpus):
-            watch(cpus)
-
-    with simulate() as env, env.start_thread(watch, allowed):
-        with env.start_thread(pin_and_watch, {min(allowed)}):
-            watch(allowed)
-        with env.start_thread(pin_and_watch, {max(allowed)}):
-            watch(allowed)
-    assert seen == [True] * 140
-    assert os.sched_getaffinity(0) == allowed
 
 
 def history(seed):

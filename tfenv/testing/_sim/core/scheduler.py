@@ -11,7 +11,6 @@ time stands still, nobody is preempted, and waits raise `Unwind` until only the 
 from __future__ import annotations
 
 import gc
-import os
 import sys
 import threading
 import weakref
@@ -19,7 +18,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from tfenv.clock import Clock
-from tfenv.testing._sim.core import ending, jitter, one_cpu, real
+from tfenv.testing._sim.core import ending, jitter, real
 from tfenv.testing._sim.core.network import Network
 from tfenv.testing._sim.core.outside import Outside
 from tfenv.testing._sim.core.policy import Policy
@@ -73,7 +72,6 @@ class Scheduler:
         self._next_collection = _STEPS_PER_COLLECTION
         self._serials: dict[str, int] = {}
         self.root = self.running = Task(0, threading.current_thread(), None)
-        self.root.native_id = threading.get_native_id()  # A fork leaves the Thread's id stale.
         self.tasks = {id(self.root.thread): self.root}  # A task leaves this dict when it ends.
         self.started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.holds: dict[object, Hold] = {}  # The key is the lock.
@@ -83,7 +81,6 @@ class Scheduler:
         self.network: Network | None = None
         self.clock: Clock | None = None
         self.steps = 0
-        self._pid = os.getpid()
         self.collects_garbage = False
         self.ending = False
         self.failure: BaseException | None = None
@@ -195,7 +192,7 @@ class Scheduler:
         self._waits.end(task)
 
     def begin_first_turn(self, task: Task) -> None:
-        self._take_turn(task)
+        self._join_ended_thread()
         if self.observer:
             self.observer.begin_stride(task, self.time.monotonic_nanos)
         task.simulated = True
@@ -290,32 +287,24 @@ class Scheduler:
     def _pass_baton(self, task: Task, successor: Task) -> None:
         task.steps_in_a_row = 0
         if successor is not task:
-            self._bring_to_this_cpu(successor)
             # No signal handler can run between these two lines, which `_reclaim_baton` relies on.
             self.running = successor
             _release(successor.baton)
             _acquire(task.baton)
-            self._take_turn(task)
+            self._join_ended_thread()
 
     def _leave(self, task: Task) -> None:
         self.tasks.pop(id(task.thread), None)
         self._waits.end_all_for(task.thread)
         successor = self._next_task(task)
-        self._bring_to_this_cpu(successor)
         self.running = successor
         _release(successor.baton)
 
-    def _bring_to_this_cpu(self, successor: Task) -> None:
-        # During the ending the successor may never run, and after a fork it is the parent's thread.
-        if not self.ending and os.getpid() == self._pid:
-            one_cpu.confine(successor)
-
-    def _take_turn(self, task: Task) -> None:
+    def _join_ended_thread(self) -> None:
         # A thread that has ended still runs its real clean-up, which must not overlap this turn.
         thread, self._unjoined = self._unjoined, None
         if thread is not None:
             real.Thread.join(thread)
-        one_cpu.release(task)
 
     # These methods choose who is next.
 
@@ -384,4 +373,4 @@ class Scheduler:
         while self.running is not task:
             _acquire(task.baton, True, _POLL_SECONDS)
         _acquire(task.baton, False)  # An exception may have left the released baton untaken.
-        self._take_turn(task)
+        self._join_ended_thread()

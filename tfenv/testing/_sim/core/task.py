@@ -15,10 +15,8 @@ class Task:
         self.number = number  # Tasks count up as they start, so a replay has the same numbers.
         self.thread = thread
         self.ident = thread.ident
-        self.native_id = 0  # The kernel's id is known once the thread has started.
         self.origin = origin  # This line started the thread.
         self.baton = real.held_lock()  # Releasing this lock lets the thread run.
-        self.own_cpus: set[int] | None = None  # `one_cpu` must give this affinity back.
         self.wait: Wait | None = None  # A thread that is ready or running has no wait.
         self.deadline_serial = 0  # This number cancels the deadline of `wait`.
         self.steps = 0  # With `number`, this count names a point in a schedule.

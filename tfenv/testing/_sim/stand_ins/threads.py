@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfenv.testing import _source
-from tfenv.testing._sim.core import one_cpu, real
+from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import READS, Action, Wait
@@ -35,13 +35,10 @@ def start(thread: threading.Thread) -> None:
     child = Task(scheduler.next_serial("task"), thread, origin)
     parent.simulated = False
     try:
-        one_cpu.confine(parent)
-        child.own_cpus = parent.own_cpus  # The child inherits the narrowed affinity.
         _start_parked(scheduler, child)
         scheduler.add_task(child)
     finally:
         parent.simulated = True
-        one_cpu.release(parent)
     scheduler.switch(Action.CALL)
 
 
@@ -136,7 +133,7 @@ def _start_parked(scheduler: Scheduler, task: Task) -> None:
         real.Lock.release(task.baton)
         raise
     _restore(thread, own_run, daemon)
-    task.ident, task.native_id = thread.ident, thread.native_id or 0
+    task.ident = thread.ident
 
 
 def _restore(thread: threading.Thread, own_run: object, daemon: bool) -> None:
