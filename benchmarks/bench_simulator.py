@@ -83,7 +83,7 @@ def empty_block():
 
 @contextlib.contextmanager
 def on_one_cpu():
-    """Pin new threads too, since the cost of a hand-off between CPUs varies threefold by machine."""
+    """Pin new threads too, since a hand-off between CPUs varies threefold by machine."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(allowed)})
     try:

@@ -110,7 +110,7 @@ class Run:
     def __enter__(self) -> Run:
         self._default_env.__enter__()
         random.seed(self._seed)
-        self._restore_trio = trio_state.set_aside(self._seed)
+        self._trio_state = trio_state.set_aside(self._seed)
         self.scheduler.collects_garbage = gc.isenabled()
         gc.disable()
         active.scheduler, active.run = self.scheduler, self
@@ -149,7 +149,7 @@ class Run:
         finally:
             self.pause()
             active.scheduler = active.run = None
-            self._restore_trio()
+            trio_state.put_back(self._trio_state)
             if scheduler.collects_garbage:
                 gc.enable()
         outcome = _outcome(scheduler, error)

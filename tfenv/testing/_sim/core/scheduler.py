@@ -232,8 +232,9 @@ class Scheduler:
         self.ending = True
         self.touch(UNKNOWN, WRITES)  # The ending cuts short whatever a daemon is doing.
         del self.tasks[id(root.thread)]
-        self._waits = Waits(self.tasks.values())
-        self._pass_baton(root, self._next_task(root))
+        if self.tasks:
+            self._waits = Waits(self.tasks.values())
+            self._pass_baton(root, self._next_task(root))
 
     def fail(self, error: BaseException, *, hit_limit: bool = False) -> None:
         """Begin the ending. The block raises the first error given here, by any thread."""

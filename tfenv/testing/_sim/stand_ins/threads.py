@@ -121,7 +121,9 @@ def _start_parked(scheduler: Scheduler, task: Task) -> None:
     # The thread starts as a daemon, so that it cannot hold up the exit if it is abandoned.
     attributes["_daemonic"] = True
     # The real start waits for `_started`, which is set before the thread reaches `_run`.
-    attributes["_started"].wait = functools.partial(real.Lock.acquire, parked)
+    started = attributes["_started"]
+    started.wait = functools.partial(real.Lock.acquire, parked)
+    started.set = functools.partial(setattr, started, "_flag", True)  # So it has nobody to wake.
     try:
         real.Thread.start(thread)
     except Exception:
@@ -138,7 +140,7 @@ def _start_parked(scheduler: Scheduler, task: Task) -> None:
 
 def _restore(thread: threading.Thread, own_run: object, daemon: bool) -> None:
     attributes = vars(thread)
-    del attributes["_started"].wait, attributes["run"]
+    del attributes["_started"].wait, attributes["_started"].set, attributes["run"]
     if own_run is not None:
         attributes["run"] = own_run
     attributes["_daemonic"] = daemon

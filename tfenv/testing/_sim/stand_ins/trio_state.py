@@ -3,36 +3,34 @@
 It has a pool of idle threads, which the end of a run would leave dead, and it shuffles its tasks.
 """
 
-import functools
 import random
 import sys
-from collections.abc import Callable
 from typing import Any
 
+_POOL, _LOOP = "trio._core._thread_cache", "trio._core._run"
 
-def set_aside(seed: int) -> Callable[[], None]:
-    """Give trio, if it is loaded, new state for one run. Return what ends that."""
-    return functools.partial(_put_back, _swap(_fresh(seed)))
-
-
-def _put_back(earlier: dict[tuple[str, str], object]) -> None:
-    if not earlier:  # If the run imported trio, only its threads must go.
-        earlier = {key: value for key, value in _fresh(0).items() if key[1] == "THREAD_CACHE"}
-    _swap(earlier)
+State = dict[tuple[str, str], object]
 
 
-def _fresh(seed: int) -> dict[tuple[str, str], object]:
-    pools: Any = sys.modules.get("trio._core._thread_cache")
-    if not hasattr(pools, "ThreadCache") or "trio._core._run" not in sys.modules:
+def set_aside(seed: int) -> State:
+    """Give trio, if it is loaded, new state for one run, and return what it had."""
+    if _LOOP not in sys.modules:
         return {}
-    return {
-        ("trio._core._thread_cache", "THREAD_CACHE"): pools.ThreadCache(),
-        ("trio._core._run", "_r"): random.Random(seed),
-        ("trio._core._run", "_ALLOW_DETERMINISTIC_SCHEDULING"): True,
-    }
+    order = {(_LOOP, "_r"): random.Random(seed), (_LOOP, "_ALLOW_DETERMINISTIC_SCHEDULING"): True}
+    return _swap(order | _new_pool())
 
 
-def _swap(values: dict[tuple[str, str], object]) -> dict[tuple[str, str], object]:
+def put_back(earlier: State) -> None:
+    if _LOOP in sys.modules:
+        _swap(earlier or _new_pool())  # The run itself may have imported trio.
+
+
+def _new_pool() -> State:
+    kind: Any = getattr(sys.modules.get(_POOL), "ThreadCache", None)
+    return {(_POOL, "THREAD_CACHE"): kind()} if kind else {}
+
+
+def _swap(values: State) -> State:
     earlier = {(module, name): vars(sys.modules[module]).get(name) for module, name in values}
     for (module, name), value in values.items():
         setattr(sys.modules[module], name, value)
