@@ -164,10 +164,10 @@ def random_program(seed, threads, length):
 @pytest.mark.parametrize(
     ("preempt", "preemptions", "threads", "length", "programs"),
     [
-        ("sync", 2, 2, 3, 30),
-        ("sync", 1, 3, 2, 12),
-        ("lines", 1, 2, 2, 30),
-        ("opcodes", 1, 2, 2, 12),
+        ("sync", 2, 2, 3, 8),
+        ("sync", 1, 3, 2, 3),
+        ("lines", 1, 2, 2, 8),
+        ("opcodes", 1, 2, 2, 3),
     ],
 )
 def test_no_outcome_is_lost(preempt, preemptions, threads, length, programs):

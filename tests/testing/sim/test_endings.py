@@ -402,7 +402,7 @@ def test_ctrl_c_while_another_thread_spins(default_ctrl_c):
 
 
 def test_ctrl_c_as_the_watchdog_starts_stops_it_and_restores_its_signal(monkeypatch):
-    start_new_thread, ended = _thread.start_new_thread, threading.Event()
+    start_new_thread, ended = real.start_new_thread, threading.Event()
 
     def start_and_interrupt(watch, args):
         start_new_thread(lambda: (watch(*args), ended.set()), ())

@@ -79,6 +79,18 @@ def test_a_package_counts_only_for_the_exploration_that_names_it():
     explore(races.inside_a_package, preempt="lines")
 
 
+def test_a_thread_may_stand_still_while_another_runs_hundreds_of_new_lines():
+    source = "def work(state):\n" + "    state[0] += 1\n" * 500
+    exec(compile(source, "long.py", "exec"), names := {})
+
+    def body(env):
+        state, seen = [0], []
+        races.run_all(worker=lambda: names["work"](state), reader=lambda: seen.append(state[0]))
+        assert not 300 < seen[0] < 400
+
+    failure_of(body, preempt="lines")
+
+
 TOTAL = 0
 
 

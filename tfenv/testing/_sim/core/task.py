@@ -21,6 +21,7 @@ class Task:
         self.deadline_serial = 0  # This number cancels the deadline of `wait`.
         self.steps = 0  # With `number`, this count names a point in a schedule.
         self.steps_in_a_row = 0
+        self.visited: set[object] = set()  # These are the lines and opcodes that it has reached.
         # The flag is False while the thread runs the simulator's code, which needs real primitives.
         self.simulated = False
         # While this count is above zero the thread may wait, but is not preempted.

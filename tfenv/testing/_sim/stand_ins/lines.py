@@ -53,11 +53,18 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
 def _switch(frame: FrameType, event: str, argument: object) -> Any:
     """Return None, so that the frame keeps the trace function that it has."""
     if event == "line":
-        if scheduler := current_scheduler():
-            scheduler.switch(Action.LINE)
-    elif event == "opcode" and frame.f_lasti in _offsets_to_switch_at(frame.f_code):  # noqa: SIM102
-        if scheduler := current_scheduler():
-            scheduler.switch(Action.OPCODE)
+        action = Action.LINE
+    elif event == "opcode" and frame.f_lasti in _offsets_to_switch_at(frame.f_code):
+        action = Action.OPCODE
+    else:
+        return
+    if scheduler := current_scheduler():
+        task, place = scheduler.running, (frame.f_code.co_qualname, frame.f_lasti)
+        if place not in task.visited:
+            # A thread that reaches new code is not spinning, so its time slice begins afresh.
+            task.visited.add(place)
+            task.steps_in_a_row = 0
+        scheduler.switch(action)
 
 
 @functools.lru_cache(maxsize=4096)
