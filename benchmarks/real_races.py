@@ -98,12 +98,20 @@ def with_tfenv(set_up, package, preempt, seed):
 def with_frontrun(set_up, package, preempt, seed):
     import frontrun
 
-    workers = [lambda state, n=n: state[0][n]() for n in range(len(set_up()[0]))]
+    def work(state, number):
+        # An exception would end frontrun's search without its count of runs.
+        try:
+            state[0][number]()
+        except Exception as error:
+            raised.append(error)
+
+    raised = []
+    workers = [lambda state, n=n: work(state, n) for n in range(len(set_up()[0]))]
     start = time.perf_counter()
     result = frontrun.explore(
         set_up,
         workers,
-        lambda state: state[1](),
+        lambda state: not raised and state[1](),
         trace_packages=[package, f"{package}.*"],
         detect_io=False,
         max_executions=MOST_RUNS,
