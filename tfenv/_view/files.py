@@ -14,9 +14,9 @@ from fsspec.compression import compr
 from fsspec.spec import AbstractBufferedFile
 
 from tfenv.errors import redact
-from tfenv.fs._files.finalizers import report_lost_work
 from tfenv.fs._files.read_streams import binary_reader
 from tfenv.fs._interface import Reader
+from tfenv.fs._ops.finalizers import report_lost_work
 
 if TYPE_CHECKING:
     from tfenv.fs._files.write_streams import BinaryWriter

@@ -7,8 +7,8 @@ import os
 from tfenv.env import Env
 from tfenv.errors import PermissionDeniedError
 from tfenv.fs import WritableFile
-from tfenv.fs._files.finalizers import clean_up
 from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._ops.finalizers import clean_up
 
 _LARGEST_PATCH_BYTES = 64 << 20
 

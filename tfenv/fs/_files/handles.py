@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Self, final
 
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
-from tfenv.fs._files.finalizers import clean_up, report_lost_work
 from tfenv.fs._ops.atomic import open_atomic
 from tfenv.fs._ops.copies import as_bytes
+from tfenv.fs._ops.finalizers import clean_up, report_lost_work
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer

@@ -19,7 +19,6 @@ import fsspec
 from tfenv import _cancellation
 from tfenv.clock import signed_nanos
 from tfenv.errors import OpError, UnimplementedError, from_errno
-from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import PerProcess, translating
 from tfenv.fs._interface import ABSENT, Progress
 from tfenv.fs._log import logged_request
@@ -35,6 +34,7 @@ from tfenv.fs._objects.store import (
 )
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._ops.finalizers import holding_up_requests
 from tfenv.fs._retrier import TRANSIENT, current_retrier
 from tfenv.fs._types import FsInfo
 

@@ -16,7 +16,6 @@ import fsspec.asyn
 
 from tfenv import _cancellation
 from tfenv.errors import DeadlineExceededError, OpError, UnavailableError
-from tfenv.fs._files.finalizers import this_thread
 from tfenv.fs._fsspec.activity import Activity, Line
 from tfenv.fs._fsspec.client import (
     PerProcess,
@@ -25,6 +24,7 @@ from tfenv.fs._fsspec.client import (
     translate_local,
     translating,
 )
+from tfenv.fs._ops.finalizers import this_thread
 from tfenv.fs._retrier import TRANSIENT, current_retrier
 
 T = TypeVar("T")

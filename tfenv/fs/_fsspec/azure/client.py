@@ -22,10 +22,10 @@ from adlfs import AzureBlobFileSystem
 
 from tfenv._checks import whole_number
 from tfenv.errors import InvalidArgumentError
-from tfenv.fs._files.finalizers import this_thread
 from tfenv.fs._fsspec.activity import Line, new_socket
 from tfenv.fs._fsspec.azure.accounts import PUBLIC_CLOUD, Account, names_an_account, split_host
 from tfenv.fs._fsspec.client import warn_of_idle_options
+from tfenv.fs._ops.finalizers import this_thread
 
 _CONNECTIONS = 64
 _CLOSING_SECONDS = 1

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import paramiko
 
 from tfenv import _cancellation, errors
-from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import translate_local
 from tfenv.fs._fsspec.sftp import login
 from tfenv.fs._fsspec.sftp.known_hosts import KnownHosts
 from tfenv.fs._fsspec.sftp.protocol import Client
+from tfenv.fs._ops.finalizers import holding_up_requests
 
 # These are fsspec's options for its caches and transactions, and tfenv uses neither.
 _FSSPEC_OPTIONS = (

@@ -11,11 +11,11 @@ from typing import Any
 
 from tfenv import _cancellation, errors
 from tfenv.errors import OpError
-from tfenv.fs._files.finalizers import holding_up_requests
 from tfenv.fs._fsspec.client import refuse_if_finalizing, translating
 from tfenv.fs._fsspec.sftp.connection import Connection, classify, connect
 from tfenv.fs._fsspec.sftp.protocol import Client
 from tfenv.fs._log import logged_request
+from tfenv.fs._ops.finalizers import holding_up_requests
 from tfenv.fs._retrier import TRANSIENT, current_retrier
 
 _SECONDS_BETWEEN_CHECKS = 0.05
