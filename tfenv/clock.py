@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import math
-import os
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -14,6 +13,7 @@ from types import BuiltinFunctionType
 from typing import final
 
 from tfenv import _cancellation
+from tfenv._fork import call_after_fork
 from tfenv._timer_thread import TimerThread
 from tfenv.errors import InvalidArgumentError
 
@@ -85,8 +85,7 @@ class SystemClock(Clock):
 
 SYSTEM_CLOCK = SystemClock()
 _system_timers = TimerThread(SYSTEM_CLOCK.monotonic_nanos)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_system_timers.reset)
+call_after_fork(TimerThread.reset, _system_timers)
 
 
 @final

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import fsspec
 
+from tfenv._fork import freed_in_child
 from tfenv._view.bulk import BulkCalls
 from tfenv._view.spellings import SPELLINGS, Spelling
 from tfenv.env import Env
@@ -98,7 +99,7 @@ def _restored_fake(pid: int, scheme: str, address: dict[str, Any], token: str) -
 
 # fsspec can add to its registry but not remove, and its package hides the module of that name.
 _classes: dict[str, type] = importlib.import_module("fsspec.registry")._registry
-_lock = threading.Lock()
+_lock = freed_in_child(threading.Lock())
 # Blocks on different threads may end in any order, so each scheme has a stack of classes.
 _stacks: dict[str, list[type | None]] = {}
 

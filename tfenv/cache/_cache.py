@@ -22,7 +22,7 @@ from tfenv._fork import call_after_fork
 from tfenv.cache._computation import MISSING, Computation
 from tfenv.cache._hooks import check_hooks, length
 from tfenv.cache._stale import NO_GRACE, Grace
-from tfenv.cache._table import CacheStats, EntryTable, Reason, Removal
+from tfenv.cache._table import INTERRUPTS, CacheStats, EntryTable, Reason, Removal
 from tfenv.clock import Clock, ClockSlot, Duration, default_slot, to_nanos_or_inf
 from tfenv.errors import InvalidArgumentError
 
@@ -294,8 +294,12 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         removed: list[Removal] = []
         try:
             with table.lock:
-                table.expire(now, removed)
-                yield table, removed
+                try:
+                    table.expire(now, removed)
+                    yield table, removed
+                except INTERRUPTS:
+                    table.start_empty()
+                    raise
         finally:
             self._call_on_evict(removed)
 
@@ -320,24 +324,29 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         value: V = MISSING
         while value is MISSING:  # A caller tries again if the computation was abandoned.
             table, now = self._table_and_time()
-            value, computation, ended = table.value_or_computation(key, now)
-            if computation is None:
-                break
             removed: list[Removal] = []
+            mine, computation = Computation(running := threading.Lock()), None
             try:
-                computation.begin_wait(key)
-                if ended is not None:
-                    ended.result()
-                else:
-                    with computation:
-                        self._keep_result(table, key, computation, compute(key), removed)
-                    table.fall_back(key, computation, removed)
+                with running:
+                    try:
+                        value, computation = table.value_or_computation(key, now, mine)
+                        if computation is mine:
+                            mine.begin_wait(key)
+                            with mine:
+                                self._keep_result(table, key, mine, compute(key), removed)
+                            table.fall_back(key, mine, removed)
+                    finally:
+                        mine.is_over = True  # A call here could be interrupted, or hit a limit.
+                if computation is None:
+                    break
+                if computation is not mine:
+                    computation.begin_wait(key)
+                    computation.wait()
             finally:
-                if ended is None:
-                    # `table.end` sets this too, but at the recursion limit that call may fail.
-                    computation.is_over = True
-                    table.end(key, computation)
-                computation.end_wait()
+                if computation is mine:
+                    table.end(key, mine)
+                if computation is not None:
+                    computation.end_wait()
             self._call_on_evict(removed)
             value = computation.outcome()
         return value
@@ -350,13 +359,13 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         value: V = MISSING
         while value is MISSING:  # A caller tries again if the computation was abandoned.
             table, now = self._table_and_time()
-            value, computation, ended = table.value_or_computation(key, now)
+            value, computation = table.value_or_computation(key, now, mine := Computation())
             if computation is None:
                 break
             try:
                 computation.begin_wait(key)
-                if ended is not None:
-                    await asyncio.wrap_future(ended)
+                if computation is not mine and computation.ended:
+                    await asyncio.wrap_future(computation.ended)
                 else:
                     work = self._compute_in_task(table, key, computation, compute)
                     task = computation.task = loop.create_task(work)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import threading
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, final
 
@@ -44,9 +45,13 @@ class Computation:
     """A computation ends with a value, an error, or neither if it was abandoned.
 
     `with computation:` marks the block that computes, and keeps its error for the callers.
+
+    A thread computes inside `with computation.running:`, and other threads wait for that lock.
+    Python releases it wherever Ctrl-C lands, so they cannot be left waiting.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, running: threading.Lock | None = None) -> None:
+        self.running = running
         self.value: Any = MISSING
         self.error: Exception | None = None
         self.callers = 1
@@ -56,11 +61,19 @@ class Computation:
         self._dependencies = _Dependencies()
 
     def add_caller(self) -> None:
-        """Add a caller, who is to wait for `ended`. The table's lock is held."""
+        """Add a caller, who is to `wait` or to await `ended`. The table's lock is held."""
         self.callers += 1
         if self.ended is None:
             self.ended = Future()
             self.ended.set_running_or_notify_cancel()  # No caller can cancel a running future.
+
+    def wait(self) -> None:
+        """Block until the computation has ended, after `add_caller`."""
+        if self.running:
+            with self.running:
+                return
+        assert self.ended
+        self.ended.result()
 
     def is_worth_waiting_for(self) -> bool:
         """Return False if the computation is over, or its task's event loop has stopped."""

@@ -7,7 +7,6 @@ import heapq
 import math
 import threading
 import weakref
-from concurrent.futures import Future
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Literal, final
@@ -24,6 +23,8 @@ Removal = tuple[Any, Any, Reason]  # A removal is the key, the value and why it 
 Entry = tuple[Any, float, int, int]
 
 _SMALL_HEAP = 64
+# Signal handlers raise these. They empty a table that is half changed, or later calls would fail.
+INTERRUPTS = KeyboardInterrupt, SystemExit
 
 
 @final
@@ -69,9 +70,9 @@ class EntryTable:
         self._max_size = max_size
         self._grace = grace
         self._serial = 0
-        self._start_empty()
+        self.start_empty()
 
-    def _start_empty(self) -> None:
+    def start_empty(self) -> None:
         # The LRUCache has no limit, because `put` enforces two and must report what it evicts.
         self.entries: cachetools.LRUCache[Any, Entry] = cachetools.LRUCache(math.inf)
         # Bound methods cost much less than operators. `use` renews recency, and `peek` does not.
@@ -93,27 +94,24 @@ class EntryTable:
             self.lock.release()
         else:
             self.lock = threading.RLock()
-            self._start_empty()
+            self.start_empty()
 
     def value_or_computation(
-        self, key: Any, now: int
-    ) -> tuple[Any, Computation | None, Future[None] | None]:
-        """Return the key's live value, or else `MISSING` and its computation, new if need be.
-
-        With a computation comes a future to wait for, or None if the caller is the one to compute.
-        """
+        self, key: Any, now: int, new: Computation
+    ) -> tuple[Any, Computation | None]:
+        """Return the key's live value, or else `MISSING` and its computation, or else `new`."""
         with self.lock:
             if self.has(key) and now <= (entry := self.use(key))[1]:
                 self.hits += 1
-                return entry[0], None, None
+                return entry[0], None
             computation = self.computations.get(key)
             if computation is not None and computation.is_worth_waiting_for():
                 self.hits += 1
                 computation.add_caller()
             else:
                 self.misses += 1
-                computation = self.computations[key] = Computation()
-            return MISSING, computation, computation.ended
+                computation = self.computations[key] = new
+            return MISSING, computation
 
     def stop_sharing(self, key: Any, computation: Computation) -> bool:
         """Let no new caller share a computation, and return whether its result is still wanted."""
@@ -129,7 +127,11 @@ class EntryTable:
             return
         now = clock.monotonic_nanos()
         with self.lock:
-            self.expire(now, removed)
+            try:
+                self.expire(now, removed)
+            except INTERRUPTS:
+                self.start_empty()
+                raise
             stale = self.stale.by_key.get(key)
         if stale is not None and not isinstance(error, CANCELLATIONS):
             computation.value, computation.error = stale.value, None
@@ -189,8 +191,8 @@ class EntryTable:
             if len(self._deadlines) > 2 * len(keys) + _SMALL_HEAP:
                 self._drop_unused_deadlines()
             heapq.heappush(self._deadlines, (deadline, serial))
-        except KeyboardInterrupt:  # A half-made write would make every later write fail.
-            self._start_empty()
+        except INTERRUPTS:
+            self.start_empty()
             raise
 
     def _drop_stale_to_fit(self, size: int, removed: list[Removal]) -> None:
@@ -237,7 +239,7 @@ class EntryTable:
     def clear(self, removed: list[Removal]) -> None:
         removed += [(key, value, "deleted") for key, value in self.snapshot().items()]
         removed += [(each.key, each.value, "expired") for each in self.stale.by_key.values()]
-        self._start_empty()
+        self.start_empty()
 
     def snapshot(self) -> dict[Any, Any]:
         return {key: self.peek(key)[0] for key in list(self.entries)}

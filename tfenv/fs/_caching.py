@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, final
 
 from tfenv._checks import whole_number
+from tfenv._fork import freed_in_child
 from tfenv.cache import ExpiringLRUCache
 from tfenv.clock import Clock, Duration
 from tfenv.errors import AbortedError
@@ -172,7 +173,7 @@ class _CachingReader:
         self._fs = fs
         self._path = path
         self._reader: Reader | None = None
-        self._opening = threading.Lock()
+        self._opening = freed_in_child(threading.Lock())
         self._has_answered = False
         self._file = fs._files.lookup_or_compute(fs._key(path), lambda _: self._open())
 

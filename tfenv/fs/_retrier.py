@@ -18,6 +18,7 @@ TRANSIENT = (UnavailableError, DeadlineExceededError)
 DEFAULT_DEADLINE_SECONDS = 60
 _FIRST_PAUSE_NANOS = NANOS_PER_SECOND // 10
 _LONGEST_PAUSE_NANOS = 8 * NANOS_PER_SECOND
+_LONGEST_STALL_SECONDS = 1_000_000  # Sockets and locks refuse a timeout that is much longer.
 
 
 class Retrier(NamedTuple):
@@ -29,7 +30,7 @@ class Retrier(NamedTuple):
     @property
     def stall_seconds(self) -> float:
         """How long a backend lets a request go without a sign of life."""
-        return self.deadline_nanos / 4 / NANOS_PER_SECOND
+        return min(self.deadline_nanos / 4 / NANOS_PER_SECOND, _LONGEST_STALL_SECONDS)
 
     def call(
         self,

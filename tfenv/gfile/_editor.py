@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-
+from tfenv._fork import call_after_fork
 from tfenv.env import Env
 from tfenv.errors import PermissionDeniedError
 from tfenv.fs import WritableFile
 from tfenv.fs._ops.copies import CHUNK_BYTES
-from tfenv.fs._ops.finalizers import clean_up
 
 _LARGEST_PATCH_BYTES = 64 << 20
 
@@ -25,7 +23,7 @@ class Editor:
         self.length = self._tail.tell()
         self.position = 0
         self._patch = bytearray()
-        self._pid = os.getpid()
+        call_after_fork(Editor._leave_patch_to_parent, self)
 
     def write(self, data: bytes | memoryview) -> None:
         if self._only_appends or (self.position == self.length and not self._patch):
@@ -64,9 +62,8 @@ class Editor:
             self._rewrite()
             self._patch = bytearray()
 
-    def publish_if_ours(self) -> None:
-        if os.getpid() == self._pid:  # A forked child would write its parent's buffer again.
-            clean_up(self.publish)
+    def _leave_patch_to_parent(self) -> None:
+        self._patch = bytearray()
 
     def abort(self, *exception: object) -> None:
         if self._tail:

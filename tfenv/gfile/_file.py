@@ -12,6 +12,7 @@ from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError, OutOfRangeError, PermissionDeniedError, redact
 from tfenv.fs._files.handles import ClosedFileError
 from tfenv.fs._ops.copies import as_bytes
+from tfenv.fs._ops.finalizers import clean_up
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.gfile._editor import Editor
 from tfenv.gfile._functions import clean
@@ -34,7 +35,7 @@ class GFile(io.IOBase):
     __slots__ = ("_binary", "_reader")  # Slots are quick to read, and each line reads them.
 
     def __init__(self, name: PathLike, mode: str = "r") -> None:
-        plain = mode.replace("b", "", 1)
+        plain = str(mode).replace("b", "", 1)
         if plain not in ("r", "w", "a", "r+", "w+", "a+"):
             raise InvalidArgumentError(f"Mode {mode!r} is not r, w or a, with an optional + and b")
         self._env = Env.default()
@@ -201,7 +202,7 @@ class GFile(io.IOBase):
         if self._write_from:
             editor.seek(self._write_from)
         # Unlike `__del__`, this also runs at exit while a network client can still work.
-        self._when_dropped = weakref.finalize(self, editor.publish_if_ours)
+        self._when_dropped = weakref.finalize(self, clean_up, editor.publish)
         return editor
 
     def _close_reader(self) -> None:

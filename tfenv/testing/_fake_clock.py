@@ -9,6 +9,7 @@ from typing import final
 from tfenv import _cancellation
 from tfenv._checks import whole_number
 from tfenv._deadlines import Deadlines
+from tfenv._fork import call_after_fork, freed_in_child
 from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos, to_nanos_or_inf
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 
@@ -32,12 +33,17 @@ class FakeClock(Clock):
         self.stall_timeout = to_nanos_or_inf(stall_timeout, "stall_timeout") / NANOS_PER_SECOND
         self._owner = threading.current_thread()
         # This lock guards the time, sleepers and timers. It is reentrant, as finalizers may cancel.
-        self._changed = threading.Condition()
+        self._changed = freed_in_child(threading.Condition())
         self._sleeper_deadlines: list[int] = []
         self._timers: Deadlines[Callable[[], None]] = Deadlines()
         self._advancing = threading.Lock()
         self._advancer: threading.Thread | None = None
         self._on_move: Callable[[], None] = lambda: None  # The hook runs before sleepers wake.
+        call_after_fork(FakeClock._forget_advancer, self)
+
+    def _forget_advancer(self) -> None:
+        if self._advancer is not threading.current_thread():
+            self._advancing, self._advancer = threading.Lock(), None
 
     def __repr__(self) -> str:
         return f"FakeClock(now={self.now_nanos() / NANOS_PER_SECOND})"

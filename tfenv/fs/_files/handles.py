@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import errno
 import operator
-import os
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Self, final
 
+from tfenv import _fork
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
 from tfenv.fs._ops.atomic import open_atomic
 from tfenv.fs._ops.copies import as_bytes
@@ -44,16 +44,22 @@ class WritableFile:
     The first error sticks: every later call raises it, and nothing more is published. After
     `close` or `abort`, a write is `FailedPreconditionError`. `with` closes the file, or aborts
     it if the block raises. One that is dropped while open is aborted, with a warning.
+
+    A forked child leaves its parent's bytes alone. It finds an atomic write or an object closed,
+    and may add its own bytes to a local file that is written in place.
     """
 
+    _is_inherited = False
+    _writer: Writer | None = None
+
     def __init__(self, writer: Writer, name: str) -> None:
-        self._writer: Writer | None = writer
         self._name = name
         self._shown_name = redact(name)  # At exit, a finalizer could not import `re`.
         self._pieces: list[bytes] = []
         self._room = self._buffer_bytes = _BUFFER_BYTES
         self._error: BaseException | None = None
-        self._pid = os.getpid()
+        self._writer = writer
+        _fork.call_after_fork(WritableFile._leave_to_parent, self)
 
     @property
     def name(self) -> str:
@@ -114,8 +120,22 @@ class WritableFile:
         if self._error is not None:
             raise self._error
         if self._writer is None:
-            raise ClosedFileError(filename=self._name)
+            raise self._closed_error()
         return self._writer
+
+    def _closed_error(self) -> ClosedFileError:
+        if self._is_inherited:
+            reason = "The file belongs to the process that this one was forked from"
+            return ClosedFileError(reason, filename=self._name)
+        return ClosedFileError(filename=self._name)
+
+    def _leave_to_parent(self) -> None:
+        if self._writer is None:
+            return
+        self._is_inherited, self._pieces, self._room = True, [], self._buffer_bytes
+        if self._writer.staged:
+            _fork.inherited.append(self._writer)
+            self._writer, self._room = None, 0
 
     def _drain(self, more: bytes | memoryview = b"") -> Writer:
         writer = self._usable_writer()
@@ -169,9 +189,8 @@ class WritableFile:
                 raised.add_note(f"The file had failed earlier: {self._error}")
 
     def __del__(self) -> None:
-        # A forked child must leave its parent's unfinished write alone.
-        if self._writer is not None and self._pid == os.getpid():
-            clean_up(self._abandon)
+        if self._writer is not None:
+            clean_up(self.abort if self._is_inherited else self._abandon)
 
     def _abandon(self) -> None:
         staged = self._usable_writer().staged
@@ -244,4 +263,5 @@ class _SharedReader:
         self.reader = reader
 
     def __del__(self) -> None:
-        clean_up(self.reader.close)
+        if hasattr(self, "reader"):  # Ctrl-C may have ended `__init__`.
+            clean_up(self.reader.close)

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from tfenv.fs._interface import FileSystem, UpdateMode, Writer
 
 
+class _ModeTypeError(InvalidArgumentError, TypeError):
+    """Also a `TypeError`, which is what the built-in `open` raises."""
+
+
 def open_stream(
     fs: FileSystem,
     path: str,
@@ -33,6 +37,8 @@ def open_stream(
     content_type: str | None,
     metadata: Mapping[str, str] | None,
 ) -> Stream[Any]:
+    if not isinstance(mode, str):
+        raise _ModeTypeError(f"mode must be text, such as 'rb', not {mode!r}")
     binary, updates = "b" in mode, "+" in mode
     action = cast("UpdateMode", mode.replace("b" if binary else "t", "", 1).replace("+", "", 1))
     if action not in ("r", "w", "a", "x"):

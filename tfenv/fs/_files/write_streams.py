@@ -10,7 +10,7 @@ import sys
 from typing import IO, TYPE_CHECKING, NoReturn, cast
 
 from tfenv.errors import InvalidArgumentError, UnimplementedError, naming, redact
-from tfenv.fs._files.handles import ClosedFileError, WritableFile
+from tfenv.fs._files.handles import WritableFile
 from tfenv.fs._files.read_streams import sought
 from tfenv.fs._interface import Editor, editor_of
 
@@ -58,12 +58,16 @@ class BinaryWriter(_Publishing, io.BufferedIOBase):
         self.name = redact(file.name)
         self.mode = action + "b"
         self.claims_to_seek = False
+        self._found_editor: list[Editor | None] = []
         if buffer_bytes is not None:
             file._room = file._buffer_bytes = buffer_bytes
 
-    @functools.cached_property
+    @property
     def _editor(self) -> Editor | None:
-        return editor_of(self._file._usable_writer())
+        # Python 3.11's `cached_property` has a lock for all instances, which a fork can leave held.
+        if not self._found_editor:
+            self._found_editor = [editor_of(self._file._usable_writer())]
+        return self._found_editor[0]
 
     @property
     def closed(self) -> bool:
@@ -227,7 +231,7 @@ class TextWriter(_Publishing, io.TextIOWrapper):
 
     def write(self, text: str) -> int:
         if self.closed:
-            raise ClosedFileError(filename=self._file.name)
+            raise self._file._closed_error()
         return super().write(text)
 
     def close(self) -> None:

@@ -284,6 +284,7 @@ class _SpooledUpload:
     def write(self, data: bytes | memoryview) -> None:
         with translating():
             self._spool.write(data)
+            self._spool.flush()  # A forked child would write the buffer again as it exits.
 
     def commit(self) -> Object:
         with translating(), self._spool:

@@ -14,6 +14,7 @@ from typing import Any
 
 from fsspec.implementations.memory import MemoryFile
 
+from tfenv._fork import freed_in_child
 from tfenv.clock import signed_nanos
 from tfenv.errors import OpError, from_errno
 from tfenv.fs._objects.store import Attributes, Condition, Expect, Object, Page, Store, conflict
@@ -21,16 +22,7 @@ from tfenv.fs._types import FsInfo
 
 # Every Env shares fsspec's store, and this lock makes a write's check and its effect one step.
 # It is re-entrant, since a dropped file's finalizer may write while it is held.
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+_lock = freed_in_child(threading.RLock())
 
 
 def _describe(name: str, file: Any) -> Object:

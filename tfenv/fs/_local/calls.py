@@ -8,6 +8,9 @@ import os
 import sys
 from collections.abc import Callable
 
+from tfenv._fork import call_after_fork
+from tfenv.fs._descriptors import Descriptor
+
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _renameat2 = (
@@ -15,6 +18,8 @@ _renameat2 = (
     if sys.platform == "linux"
     else None
 )
+# A program may discard the function that unlocks, to keep a lock for as long as it runs.
+_holding: set[Descriptor] = set()
 
 
 def rename_without_replacing(src: str, dst: str) -> None:
@@ -42,32 +47,31 @@ def lock_file(path: str, *, blocking: bool) -> Callable[[], None] | None:
     """Take an `flock`, which belongs to one descriptor and so excludes other threads too."""
     import fcntl
 
+    def unlock() -> None:
+        _holding.discard(file)
+        with file:
+            if file.fd >= 0:  # A child that has only just been forked still shares the descriptor.
+                fcntl.flock(file.fd, fcntl.LOCK_UN)
+
     while True:
         try:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            file = Descriptor(path, os.O_RDWR | os.O_CREAT)
         except PermissionError:  # Another user made the file. Only NFS needs it to be writable.
-            fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+            file = Descriptor(path, os.O_RDONLY | os.O_CREAT)
+        # A child's copy would keep the lock after its parent had been killed.
+        call_after_fork(Descriptor.release, file)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (0 if blocking else fcntl.LOCK_NB))
+            fcntl.flock(file.fd, fcntl.LOCK_EX | (0 if blocking else fcntl.LOCK_NB))
             # The last holder may have deleted the file, and a newcomer made another.
-            if os.path.samestat(os.fstat(fd), os.stat(path)):
-                break
+            if os.path.samestat(os.fstat(file.fd), os.stat(path)):
+                _holding.add(file)
+                return unlock
         except FileNotFoundError:
             pass
         except BaseException as error:
-            os.close(fd)
+            _holding.discard(file)
+            file.release()
             if isinstance(error, BlockingIOError):
                 return None
             raise
-        os.close(fd)
-    holder = os.getpid()
-
-    def unlock() -> None:
-        try:
-            # A forked child shares the lock: it must neither release it nor keep it alive.
-            if os.getpid() == holder:
-                fcntl.flock(fd, fcntl.LOCK_UN)
-        finally:
-            os.close(fd)
-
-    return unlock
+        file.release()

@@ -10,6 +10,7 @@ import sys
 
 from tfenv import _cancellation
 from tfenv.errors import FailedPreconditionError, OpError, from_os_error
+from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import Progress
 from tfenv.fs._local.files import READ_FLAGS, LocalWriter
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
@@ -42,15 +43,13 @@ def copy_to_free_name(src: str, dst: str, progress: Progress) -> None:
     sibling = f"{dst[: dst.rfind('/') + 1]}{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
     failing = src
     try:
-        source = os.open(src, READ_FLAGS | getattr(os, "O_NONBLOCK", 0))  # A pipe would block.
-        try:
-            found = os.fstat(source)
+        # A pipe would block.
+        with Descriptor(src, READ_FLAGS | getattr(os, "O_NONBLOCK", 0)) as source:
+            found = os.fstat(source.fd)
             if not stat.S_ISREG(found.st_mode):
                 raise FailedPreconditionError("Not a regular file", filename=src)
             failing = dst
-            _fill_and_rename(source, found, sibling, dst, progress)
-        finally:
-            os.close(source)
+            _fill_and_rename(source.fd, found, sibling, dst, progress)
     except OpError:
         raise
     except OSError as error:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 
 from tfenv.errors import from_errno, from_os_error
+from tfenv.fs._descriptors import Descriptor
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _FIRST_READ_BYTES = 1 << 14
@@ -31,7 +32,7 @@ def read_to_end(fd: int) -> bytes:
         return file.readall()
 
 
-class _Descriptor:
+class _Readable:
     fd: int
     _path: str
     _read_some: Callable[[int, int, int], bytes]
@@ -61,15 +62,15 @@ class _Descriptor:
             raise from_os_error(error, self._path) from error
 
 
-class LocalReader(_Descriptor):
+class LocalReader(Descriptor, _Readable):
     """A `Reader`. A pipe works too, for as long as it is read in order."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self.fd = os.open(path, READ_FLAGS)
+        super().__init__(path, READ_FLAGS)
         self._mode = os.fstat(self.fd).st_mode
         if stat.S_ISDIR(self._mode):
-            os.close(self.fd)
+            self.release()
             raise from_errno(errno.EISDIR)
         is_stream = stat.S_ISFIFO(self._mode) or os.isatty(self.fd)
         self._read_some = (
@@ -95,7 +96,7 @@ class LocalReader(_Descriptor):
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            os.close(self.fd)
+            self.release()
 
 
 class OwnedBits(int):
@@ -109,7 +110,7 @@ class OwnedBits(int):
     gid: int
 
 
-class LocalWriter:
+class LocalWriter(Descriptor):
     """A `Writer` that changes the file in place."""
 
     staged = False
@@ -117,7 +118,7 @@ class LocalWriter:
     def __init__(self, path: str, flags: int, permissions: int | None) -> None:
         self._path = path
         # Until the exact bits are set, only the owner may open the file.
-        self.fd = os.open(path, flags, 0o666 if permissions is None else permissions & 0o600)
+        super().__init__(path, flags, 0o666 if permissions is None else permissions & 0o600)
         self._flags = flags
         self._position = os.fstat(self.fd).st_size if flags & os.O_APPEND else 0
         if isinstance(permissions, OwnedBits):
@@ -160,19 +161,17 @@ class LocalWriter:
             raise from_os_error(error, self._path) from error
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1  # A descriptor is released even by a close that fails.
         try:
-            os.close(fd)
+            self.release()
         except OSError as error:
             raise from_os_error(error, self._path) from error
 
     def abort(self) -> None:
-        if self.fd >= 0:
-            with contextlib.suppress(OSError):
-                self.close()
+        with contextlib.suppress(OSError):
+            self.release()
 
 
-class _LocalEditor(_Descriptor):
+class _LocalEditor(_Readable):
     def __init__(self, writer: LocalWriter) -> None:
         self._writer, self.fd, self._path = writer, writer.fd, writer._path
         self.can_read = bool(writer._flags & os.O_RDWR)

@@ -10,12 +10,14 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 
+from tfenv._interrupts import unpacked_call
 from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     OpError,
     from_os_error,
 )
+from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import (
     DirEntry,
     FileStatistics,
@@ -83,15 +85,13 @@ def _scan(path: str) -> list[DirEntry]:
 
 
 def _sync_dir(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        # Some network and FUSE filesystems cannot sync a directory, and have no need to.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(fd)
+    with Descriptor(path, os.O_RDONLY | os.O_DIRECTORY) as directory:
+        try:
+            os.fsync(directory.fd)
+        except OSError as error:
+            # Some network and FUSE filesystems cannot sync a directory, and have no need to.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
 
 
 class LocalFileSystem(FileSystem):
@@ -160,7 +160,10 @@ class LocalFileSystem(FileSystem):
             return super().lock(path, blocking=blocking)
         from tfenv.fs._local.calls import lock_file
 
-        return _call(path, lock_file, path, blocking=blocking)
+        try:  # Through `_call`, Ctrl-C could drop the result.
+            return lock_file(path, blocking=blocking)
+        except _FAILURES as error:
+            raise _translate(error, path) from error
 
     def read_link(self, path: str) -> str | None:
         return _call(path, os.readlink, path) if os.path.islink(path) else None
@@ -175,11 +178,13 @@ class LocalFileSystem(FileSystem):
 
     def try_read(self, path: str) -> bytes:
         try:
-            fd = os.open(path, READ_FLAGS)
-            try:
+            fd = -1
+            try:  # A `Descriptor` would slow the read of a small file.
+                [fd] = unpacked_call(os.open, path, READ_FLAGS)
                 return read_to_end(fd)
             finally:
-                os.close(fd)
+                if fd >= 0:
+                    os.close(fd)
         except _FAILURES as error:
             raise _translate(error, path) from error
 

@@ -6,6 +6,7 @@ import io
 import threading
 from collections.abc import Iterable
 
+from tfenv import _fork
 from tfenv.errors import AbortedError, AlreadyExistsError, naming
 from tfenv.fs._objects.pending import Pending
 from tfenv.fs._objects.store import (
@@ -44,6 +45,11 @@ class ObjectReader:
         self._lock = threading.Lock()
         self._last_end = 0
         self._ahead: dict[int, Pending[bytes]] = {}
+        _fork.call_after_fork(ObjectReader._leave_requests_to_parent, self)
+
+    def _leave_requests_to_parent(self) -> None:
+        _fork.inherited.extend(self._ahead.values())
+        self._lock, self._ahead = threading.Lock(), {}
 
     def read(self, offset: int, n: int) -> bytes:
         store, found = self._store, self._found

@@ -43,9 +43,11 @@ class ObjectFileSystem(FileSystem):
     def store(self) -> Store:
         return self._store
 
-    @functools.cached_property
+    @property
     def _checks(self) -> ConflictChecks:
-        return ConflictChecks(self._store)
+        # Python 3.11's `cached_property` has a lock for all instances, which a fork can leave held.
+        checks: ConflictChecks | None = vars(self).get("_checks")
+        return checks or vars(self).setdefault("_checks", ConflictChecks(self._store))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_store": self._store}

@@ -12,6 +12,7 @@ from tfenv.fs._objects.store import Object, Store, marker
 
 # A segment like these cannot stand in a directory's listing.
 NOT_NAMES = ("", ".", "..")
+_MOST_SEGMENTS = 2048  # No path on Linux can have more.
 
 
 def prefix_of(name: str) -> str:
@@ -30,6 +31,8 @@ def is_root(store: Store, name: str) -> bool:
 def tidied_name(store: Store, path: str) -> str:
     """Return the name in a URL, less its empty and `.` segments."""
     parts = [p for p in _paths.split_scheme(path)[1].split("/") if p not in ("", ".")]
+    if len(parts) > _MOST_SEGMENTS:
+        raise InvalidArgumentError(f"A path may have at most {_MOST_SEGMENTS:,} segments")
     if ".." in parts:
         raise InvalidArgumentError("A key cannot have a '..' segment")
     if store.has_buckets:

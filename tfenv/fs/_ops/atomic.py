@@ -17,6 +17,8 @@ from tfenv.errors import (
 )
 from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, Editor, FileSystem, Writer, editor_of
+from tfenv.fs._ops.finalizers import clean_up
+from tfenv.fs._ops.locks import Hold
 from tfenv.fs._write_options import WriteMode, WriteOptions, mode_with
 
 TEMPORARY_PREFIX = ".tfenv-"
@@ -51,6 +53,8 @@ class SiblingWriter:
     """A `Writer` that replaces `path` on `close`. Without `durable` it skips both syncs."""
 
     staged = True
+    _owner = 0  # This process must remove the sibling, from before it is made until it is gone.
+    _sibling_is_open = False
 
     def __init__(
         self,
@@ -78,7 +82,12 @@ class SiblingWriter:
             self._temporary = _paths.join(self._directory, name)
             permissions = old_permissions if replaces else permissions
             create = mode_with("x", options.content_type, options.metadata or None)
-            self.sibling = fs.open_write(self._temporary, create, permissions=permissions)
+            self._owner = os.getpid()
+            try:
+                self.sibling = fs.open_write(self._temporary, create, permissions=permissions)
+            except Exception:
+                self._owner = 0
+                raise
         self._sibling_is_open = True
 
     def _inspect_target(self) -> tuple[bool, int | None]:
@@ -125,8 +134,7 @@ class SiblingWriter:
         # ignore the case of names, so the lock does too.
         key = zlib.crc32(os.fsencode(_paths.split(self._target)[1].casefold()))
         lock = _paths.join(self._directory, f"{TEMPORARY_PREFIX}lock-{key:08x}")
-        unlock = self._fs.lock(lock, blocking=True)
-        assert unlock
+        (hold := Hold()).take(self._fs, lock, blocking=True)
         try:
             self._check_version()
             yield
@@ -135,7 +143,7 @@ class SiblingWriter:
                 with contextlib.suppress(OpError):
                     self._fs.delete_file(lock)
             finally:
-                unlock()
+                hold.release()
 
     def write(self, data: bytes | memoryview) -> None:
         with naming(self._path):
@@ -161,11 +169,20 @@ class SiblingWriter:
             is_plain = self._if_version is None
             with contextlib.nullcontext() if is_plain else self._at_expected_version():
                 self._fs.rename_file(self._temporary, self._target, overwrite=not self._exclusive)
+            self._owner = 0
             if self._durable:
                 self._fs.sync_dir(self._directory)
 
     def abort(self) -> None:
+        if self._owner != os.getpid():
+            return
         if self._sibling_is_open:
             self.sibling.abort()
+            self._sibling_is_open = False
         with contextlib.suppress(OpError):
             self._fs.delete_file(self._temporary)
+        self._owner = 0
+
+    def __del__(self) -> None:
+        if self._owner:
+            clean_up(self.abort)

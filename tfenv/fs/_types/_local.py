@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from tfenv.errors import InvalidArgumentError, from_os_error
+from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._types import _mount_table, _statfs
 from tfenv.fs._types._info import FsInfo
 from tfenv.fs._types._magic import UNKNOWN, fs_type_from_magic
@@ -67,14 +68,11 @@ def _encode(path: str) -> bytes:
 
 
 def _type_in_mount_table(path: bytes) -> str | None:
-    descriptor = os.open(path, os.O_PATH)
-    try:
-        mount_id = _statfs.unique_mount_id(descriptor)
+    with Descriptor(path, os.O_PATH) as opened:
+        mount_id = _statfs.unique_mount_id(opened.fd)
         if mount_id is not None and (name := _type_of_mount_id.get(mount_id)):
             return name
-        mount = _mount_table.mount_of_descriptor(descriptor, path)
-    finally:
-        os.close(descriptor)
+        mount = _mount_table.mount_of_descriptor(opened.fd, path)
     if mount is None:
         return None
     name = type_of_mount(mount.type, mount.source)
@@ -88,12 +86,9 @@ def _type_in_mount_table(path: bytes) -> str | None:
 def _linux_info(path: bytes) -> FsInfo:
     # `statfs` comes first because it sets off an automount, which opening with O_PATH does not.
     magic = _statfs.read_magic(path)
-    descriptor = os.open(path, os.O_PATH)
-    try:
-        usage = os.fstatvfs(descriptor)
-        mount = _mount_table.mount_of_descriptor(descriptor, path)
-    finally:
-        os.close(descriptor)
+    with Descriptor(path, os.O_PATH) as opened:
+        usage = os.fstatvfs(opened.fd)
+        mount = _mount_table.mount_of_descriptor(opened.fd, path)
     name = fs_type_from_magic(magic)
     return _describe(
         type_of_mount(mount.type, mount.source) if mount and name in _AMBIGUOUS else name,

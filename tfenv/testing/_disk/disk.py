@@ -6,6 +6,7 @@ import errno
 import gc
 import threading
 
+from tfenv._fork import freed_in_child
 from tfenv.clock import Clock
 from tfenv.errors import from_errno
 from tfenv.testing._crash.model import CrashModel
@@ -23,7 +24,7 @@ class DiskLock:
     """
 
     def __init__(self) -> None:
-        self.mutex = threading.RLock()
+        self.mutex = freed_in_child(threading.RLock())
         self._collecting: list[bool] = []
 
     def __enter__(self) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
+import mmap
 import tempfile
-import threading
 from collections.abc import Awaitable, Callable
-from typing import IO, TypeVar
+from typing import TypeVar
 
 from tfenv.errors import AbortedError, UnavailableError, from_errno, naming
 from tfenv.fs._fsspec.client import status_of, translating
@@ -20,6 +19,7 @@ T = TypeVar("T")
 
 _NO_SUCH_RANGE = 416
 _COPY_IN_MEMORY_BYTES = 1 << 20
+_Copy = bytes | mmap.mmap
 
 
 def _probe(requests: Requests, url: str, use: Callable[[Reply], Awaitable[T | None]]) -> T:
@@ -84,8 +84,7 @@ class WebReader:
     def __init__(self, requests: Requests, url: str) -> None:
         self._requests = requests
         self._url = url
-        self._copy: IO[bytes] | None = None
-        self._lock = threading.Lock()
+        self._copy: _Copy | None = None
         self._wasted_bytes = 0
         self._resource = resource = _probe(requests, url, self._open)
         self.pinned_version = resource.version or resource
@@ -103,9 +102,8 @@ class WebReader:
         end, pieces = min(offset + n, self.size()), []
         while offset < end:
             if self._copy is not None:
-                with self._lock, naming(self._url), translating():
-                    self._copy.seek(offset)
-                    pieces.append(self._copy.read(end - offset))
+                with naming(self._url), translating():
+                    pieces.append(self._copy[offset:end])
                 break
             span = range(offset, end)
             take = functools.partial(self._take, span)
@@ -130,12 +128,8 @@ class WebReader:
 
     async def _keep_copy(self, reply: Reply) -> None:
         copy, resource = await _download(reply)
-        with contextlib.ExitStack() as unless_kept:
-            unless_kept.enter_context(copy)
-            self._check_version(resource)
-            if self._copy is None:  # Another thread's request may have made one meanwhile.
-                self._copy = copy
-                unless_kept.pop_all()
+        self._check_version(resource)
+        self._copy = copy
 
     def _check_version(self, later: Resource) -> None:
         if not self._resource.matches(later):
@@ -145,13 +139,15 @@ class WebReader:
         return self._resource.length or 0
 
     def close(self) -> None:
-        if self._copy is not None:
-            self._copy.close()
+        self._copy = None
 
 
-async def _download(reply: Reply) -> tuple[IO[bytes], Resource]:
-    with contextlib.ExitStack() as on_failure:
-        copy = on_failure.enter_context(tempfile.SpooledTemporaryFile(_COPY_IN_MEMORY_BYTES))
-        resource = reply.resource._replace(length=await reply.save(copy))
-        on_failure.pop_all()
-    return copy, resource
+async def _download(reply: Reply) -> tuple[_Copy, Resource]:
+    """Keep a large copy mapped, since threads and forked children would share a file's position."""
+    with tempfile.SpooledTemporaryFile(_COPY_IN_MEMORY_BYTES) as file:
+        length = await reply.save(file)
+        resource = reply.resource._replace(length=length)
+        file.seek(0)
+        if length <= _COPY_IN_MEMORY_BYTES:
+            return file.read(), resource
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), resource

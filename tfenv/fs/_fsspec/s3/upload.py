@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import contextlib
 import os
@@ -40,6 +41,7 @@ _COPIES_IN_FLIGHT = 4
 _MIN_PART_BYTES = 5 << 20
 _MAX_PART_BYTES = 5 << 30
 _MAX_PARTS = 10_000
+_SECONDS_FOR_A_LATE_REPLY = 1
 
 
 def part_bytes(parts_sent: int, first_bytes: int = _FIRST_PART_BYTES) -> int:
@@ -55,6 +57,35 @@ def copy_part_bytes(length: int) -> int:
 
 class _StartAgainError(AbortedError):
     """Stands for a 409 on completing an upload, which AWS says not to complete again."""
+
+
+class _Creation:
+    """Starts a multipart upload. Only the reply names it, so that outlasts an interrupted caller.
+
+    An upload whose creation gets no reply is left, empty: it cannot be told from a rival's.
+    """
+
+    def __init__(self, address: dict[str, str], headers: dict[str, Any]) -> None:
+        self._address = address
+        self._create = sender("create_multipart_upload", **address, **headers)
+        self._task: asyncio.Task[Any] | None = None
+
+    async def send(self, fs: Any, activity: Activity) -> str:
+        task = self._task = asyncio.create_task(self._create(fs, activity))
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            task.get_loop().call_later(_SECONDS_FOR_A_LATE_REPLY, task.cancel)
+            raise
+        return str(task.result()["UploadId"])
+
+    async def undo(self, fs: Any, activity: Activity) -> None:
+        if (task := self._task) is None:
+            return
+        await asyncio.wait([task])
+        if not task.cancelled() and not task.exception():
+            upload = {**self._address, "UploadId": task.result()["UploadId"]}
+            await sender("abort_multipart_upload", **upload)(fs, activity)
 
 
 class S3Upload:
@@ -77,6 +108,7 @@ class S3Upload:
         self._parts_in_flight = fs.storage_options.get("max_concurrency")
         self._parts = Parts()
         self._upload_id: str | None = None
+        self._creation: _Creation | None = None
         self._in_flight: collections.deque[Request[Any]] = collections.deque()
         self._sent: list[dict[str, Any]] = []
         self._copied = 0
@@ -138,7 +170,7 @@ class S3Upload:
         request = self._requests.start(send, work_seconds=self._length / _JOIN_BYTES_PER_SECOND)
         try:
             etag = request.result()["ETag"]
-            self._upload_id = None
+            self._upload_id = self._creation = None
         except (AbortedError, NotFoundError) as error:
             # Even a first attempt may be a repeat: aiohttp resends on a dropped connection.
             if (etag := self._own_etag()) is None:
@@ -153,12 +185,9 @@ class S3Upload:
         while self._in_flight:
             self._in_flight.pop().cancel()
         self._parts.take()
-        # An upload whose creation got no reply is left, empty: it cannot be told from a rival's.
-        upload_id, self._upload_id = self._upload_id, None
-        if upload_id is not None:
-            self._requests.clean_up(
-                sender("abort_multipart_upload", **self._address, UploadId=upload_id)
-            )
+        creation, self._creation, self._upload_id = self._creation, None, None
+        if creation is not None:
+            self._requests.clean_up(creation.undo)
 
     @property
     def _length(self) -> int:
@@ -185,9 +214,8 @@ class S3Upload:
                 " the storage option default_block_size makes them larger, up to 5 GiB"
             )
         if self._upload_id is None:
-            headers = self._headers(with_token=True)
-            send = sender("create_multipart_upload", **self._address, **headers)
-            self._upload_id = str(self._requests.run(send)["UploadId"])
+            self._creation = _Creation(self._address, self._headers(with_token=True))
+            self._upload_id = self._requests.run(self._creation.send)
         part = {"UploadId": self._upload_id, "PartNumber": self._parts_sent + 1}
         send = sender(method, **self._address, **part, **content)
         self._in_flight.append(self._requests.start(send, work_seconds=work_seconds))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfenv import _cancellation, errors
+from tfenv._interrupts import unpacked_call
 from tfenv.errors import OpError
 from tfenv.fs._fsspec.client import refuse_if_finalizing, translating
 from tfenv.fs._fsspec.sftp.connection import Connection, classify, connect
@@ -34,31 +35,33 @@ class Session:
         self._lock = threading.Lock()
         self._fs: Connection | None = None
         self._turns = 0
+        self._pid = os.getpid()
 
     @contextlib.contextmanager
     def client(self, url: str = "") -> Iterator[Client]:
         """Lend the connection for one short exchange about `url`. A broken one is replaced."""
         refuse_if_finalizing()
-        turns, stall_seconds = self._turns, current_retrier().stall_seconds
-        while not self._take_turn(stall_seconds):
-            if turns == self._turns:
-                raise errors.DeadlineExceededError("The server has stopped answering")
-            turns = self._turns
+        turns, stall_seconds, has_turn = self._turns, current_retrier().stall_seconds, False
         try:
+            while not has_turn:
+                for step in _cancellation.in_steps(stall_seconds, _SECONDS_BETWEEN_CHECKS):
+                    [has_turn] = unpacked_call(self._lock.acquire, True, step)
+                    if has_turn:
+                        break
+                if not has_turn and turns == self._turns:
+                    raise errors.DeadlineExceededError("The server has stopped answering")
+                turns = self._turns
             with holding_up_requests(), translating(classify):
                 yield self._connected(url, stall_seconds)
             self._turns += 1
         except BaseException as error:
             # After any error but a refusal, a reply may be unread, so the connection is dropped.
-            if isinstance(error, TRANSIENT) or not isinstance(error, OpError):
+            if has_turn and (isinstance(error, TRANSIENT) or not isinstance(error, OpError)):
                 self._drop()
             raise
         finally:
-            self._lock.release()
-
-    def _take_turn(self, seconds: float) -> bool:
-        steps = _cancellation.in_steps(seconds, _SECONDS_BETWEEN_CHECKS)
-        return any(self._lock.acquire(timeout=step) for step in steps)
+            if has_turn:
+                self._lock.release()
 
     def _connected(self, url: str, stall_seconds: float) -> Client:
         if self._fs is None or self._fs.ftp.sock.closed:
@@ -77,8 +80,8 @@ class Session:
             self._disconnect()
 
     def holds(self, client: Client) -> bool:
-        """Say whether `client` is still connected, as far as is known."""
-        connection = self._fs
+        """Say whether `client` is still connected, as far as is known, and is this process's."""
+        connection = self._fs if self._pid == os.getpid() else None
         return connection is not None and connection.ftp is client and not client.sock.closed
 
     def close_handle(self, owner: Client, handle: bytes, url: str) -> None:
