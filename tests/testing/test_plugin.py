@@ -309,3 +309,27 @@ def test_a_patch_that_outlives_the_simulation_leaves_no_stand_in(run):
             assert time.time is real[0]
     """)
     result.assert_outcomes(passed=2)
+
+
+def test_an_async_test_fails_on_what_asyncio_would_only_log(run):
+    result = run("""
+        import asyncio, pytest
+
+        @pytest.mark.explore
+        async def test_callback(sim_env):
+            loop = asyncio.get_running_loop()
+            future = loop.create_future()
+            loop.call_later(1, future.set_result, 1)
+            loop.call_later(1, future.cancel)
+            await asyncio.sleep(2)
+
+        @pytest.mark.explore
+        async def test_task(sim_env):
+            async def job():
+                raise KeyError("lost")
+            asyncio.create_task(job())
+            await asyncio.sleep(1)
+    """)
+    result.assert_outcomes(failed=2)
+    result.stdout.fnmatch_lines(["*failed with InvalidStateError*", "*failed with KeyError*"])
+    result.stdout.no_fnmatch_line("*MainThread*_pytest*")

@@ -162,16 +162,15 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
 
 def _explore(item: pytest.Function, marker: pytest.Mark, /, **arguments: object) -> None:
-    import asyncio
-
     from tfenv.testing._sim.exploration import explore
+    from tfenv.testing._sim.stand_ins.event_loop import run_strictly
 
     function, reaching = item.stash[_TEST_FUNCTION], _reaching_through_fsspec(item.config)
 
     def body(env: FakeEnv) -> object:
         with reaching(env):
             returned = function(**arguments | {"sim_env": env})
-            return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+            return run_strictly(returned) if inspect.iscoroutine(returned) else returned
 
     if RunningTest.current:
         RunningTest.current.marked_body = body

@@ -15,6 +15,7 @@ _SIMULATOR = os.path.join(os.path.dirname(__file__), "_sim", "")
 _TFENV = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
+_TEST_RUNNER = ("_pytest", "execnet", "pluggy", "pytest", "xdist")
 # This stand-in does all of the original's work, so no frame has the original's name.
 _REWRITTEN = {"event_wait": "Event.wait"}
 
@@ -79,7 +80,9 @@ def is_simulator(filename: str) -> bool:
 
 
 def is_other_package(filename: str) -> bool:
-    return _is_installed(filename) and not filename.startswith(_TFENV)
+    """Tell whether a file is an installed package's, other than tfenv's and the test runner's."""
+    is_runner = any(f"{os.sep}{name}{os.sep}" in filename for name in _TEST_RUNNER)
+    return _is_installed(filename) and not (is_runner or filename.startswith(_TFENV))
 
 
 def runs_users_code(frame: FrameType) -> bool:

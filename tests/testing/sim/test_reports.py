@@ -1,5 +1,6 @@
 """What a failed exploration shows of a library, and of a long run."""
 
+import asyncio
 import importlib
 import re
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from tests.testing.sim import races
 from tests.testing.sim.failures import failure_of
-from tfenv.testing import DeadlockError, simulate
+from tfenv.testing import DeadlockError, ScheduleFailure, replay, simulate
 
 LEDGER = """\
 import threading
@@ -91,3 +92,37 @@ def test_a_failure_in_a_named_package_is_placed_on_its_line():
 def test_a_delay_and_a_tie_are_marked():
     assert re.search(r"<- held up for [\d.]+ s", str(failure_of(races.sleep_for_join, jitter=1)))
     assert "<- timers that are due together" in str(failure_of(races.tied_timers))
+
+
+def test_asyncio_tasks_are_told_apart():
+    async def main():
+        order = []
+
+        async def job(name):
+            await asyncio.sleep(1)
+            order.append(name)
+
+        await asyncio.gather(job("a"), asyncio.create_task(job("b"), name="second"))
+        assert order == ["b", "a"]
+
+    def body(env):
+        asyncio.run(main())
+
+    names = re.findall(r"MainThread/(\S+) .*sleep\(1\) +goes on", str(failure_of(body)))
+    assert names == ["task-2", "second"]
+
+
+def test_a_long_report_has_each_threads_last_lines_and_a_replay_has_them_all():
+    def body(env):
+        state = []
+        env.start_thread(lambda: state.append("the cause"), name="early").join()
+        for number in range(100):
+            state.append(number)
+        assert len(state) == 100
+
+    failure = failure_of(body, preempt="lines")
+    assert re.search(r"early .*\(ends\)", str(failure))
+    assert "A replay shows every line" in str(failure)
+    with pytest.raises(ScheduleFailure) as whole:
+        replay(body, failure.token)
+    assert str(whole.value).count("state.append(number)") == 100

@@ -8,6 +8,7 @@ import select
 import selectors
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import threading
@@ -279,3 +280,42 @@ def test_sockets_from_a_block_are_ordinary_afterwards():
         assert (ours.gettimeout(), theirs.gettimeout(), ours.recv(1)) == (0.01, None, b"x")
         with pytest.raises(TimeoutError):
             ours.recv(1)
+
+
+@pytest.fixture
+def no_real_waits(monkeypatch):
+    from tfenv.testing._sim.core.outside import Outside
+
+    monkeypatch.setattr(Outside, "_wait", lambda *_: pytest.fail("real time was spent"))
+
+
+def test_an_idle_connection_to_a_trio_server_takes_no_real_time(no_real_waits):
+    async def main():
+        [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        client = await trio.open_tcp_stream(*listener.socket.getsockname())
+        async with listener, client, await listener.accept() as served:
+            with trio.move_on_after(600) as scope:
+                await served.receive_some()
+        return scope.cancelled_caught
+
+    with simulate():
+        assert trio.run(main)
+
+
+def test_a_pipe_that_wakes_a_server_is_no_way_out_of_the_block(no_real_waits):
+    with simulate(), socket.create_server(("127.0.0.1", 0)) as listener:
+        pipe, writer = os.pipe()
+        threading.Timer(600, os.write, [writer, b"x"]).start()
+        assert select.select([listener, pipe], [], [], 3600) == ([pipe], [], [])
+    os.close(pipe)
+    os.close(writer)
+
+
+def test_a_timeout_that_was_set_in_the_kernel_is_virtual():
+    with simulate():
+        ours, theirs = socket.socketpair()
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 600, 0))
+        start = time.monotonic()
+        with ours, theirs, pytest.raises(BlockingIOError):
+            ours.recv(1)
+        assert time.monotonic() - start == pytest.approx(600)

@@ -123,7 +123,7 @@ def replay(body: Body, token: str) -> None:
     decoded = tokens.decode(token)
     with simulation.set_up(decoded.plan.settings) as watchdog:
         for _attempt in range(_REPLAY_ATTEMPTS):
-            error, _, _, steps = schedules.run(watchdog, body, decoded.plan, shown=True)
+            error, _, _, steps = schedules.run(watchdog, body, decoded.plan, shown="whole")
             if error and steps and steps.fingerprint(error) == decoded.fingerprint:
                 raise schedules.failure_of(body, decoded, error, steps) from error
     outcome = "passed" if error is None else "failed in another way"

@@ -3,7 +3,7 @@
 import inspect
 import shlex
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 from tfenv._text import printable
 from tfenv.errors import InvalidArgumentError
@@ -39,7 +39,12 @@ class Result(NamedTuple):
 
 
 def run(
-    watchdog: Watchdog, body: Body, plan: Plan, policy: Policy | None = None, *, shown: bool = False
+    watchdog: Watchdog,
+    body: Body,
+    plan: Plan,
+    policy: Policy | None = None,
+    *,
+    shown: Literal["", "briefly", "whole"] = "",
 ) -> Result:
     """`policy`, if it is given, must choose as the plan's does. `shown` writes the steps down."""
     interrupts.raise_kept()
@@ -48,7 +53,7 @@ def run(
     scheduler = block.scheduler
     error = returned = interleaving = None
     if shown:
-        interleaving = Interleaving(script.switches.__len__)
+        interleaving = Interleaving(script.switches.__len__, is_replay=shown == "whole")
         scheduler.on_step = interleaving.on_step
     try:
         with block:
@@ -76,7 +81,7 @@ def report(watchdog: Watchdog, body: Body, token: Token, first: Result, which: s
     """Shrink a failed run, run it once more to write down its steps, and raise."""
     assert first.error is not None
     for plan in _plans_to_show(watchdog, body, token.plan, first):
-        error, _, _, interleaving = run(watchdog, body, plan, shown=True)
+        error, _, _, interleaving = run(watchdog, body, plan, shown="briefly")
         if error is not None and interleaving and _is_same(error, first.error):
             token = token._replace(plan=plan, fingerprint=interleaving.fingerprint(error))
             failure = failure_of(body, token, error, interleaving)

@@ -14,6 +14,7 @@ _INTERNET = (socket.AF_INET, socket.AF_INET6)
 class Network:
     def __init__(self) -> None:
         self._inodes: set[tuple[int, int]] = set()
+        self._pipes: set[tuple[int, int] | None] = set()
         self._hosts: dict[object, set[str]] = {}  # These are bound at each port or path.
         self._unaccepted: collections.Counter[object] = collections.Counter()
         # Each `poll` and `epoll` object is kept, under its id, with the descriptors in it.
@@ -23,8 +24,15 @@ class Network:
         return bool(self._inodes) and _inode(descriptor) in self._inodes
 
     def is_inside(self, descriptor: int) -> bool | None:
-        """Do as `has`, but return None if it is closed, which leaves it in no `epoll`."""
-        return None if (inode := _inode(descriptor)) is None else inode in self._inodes
+        """Do as `has`, but return None for what is neither inside nor a way out.
+
+        That is a closed descriptor, which is in no `epoll`, or a pipe that was made in the block.
+        """
+        inode = _inode(descriptor)
+        return None if inode is None or inode in self._pipes else inode in self._inodes
+
+    def add_pipe(self, descriptor: int) -> None:
+        self._pipes.add(_inode(descriptor))
 
     def add(self, sock: _socket.socket) -> None:
         if inode := _inode(sock.fileno()):

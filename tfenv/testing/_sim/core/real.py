@@ -8,6 +8,7 @@ import datetime as datetime_module
 import functools
 import gc
 import multiprocessing.process
+import os
 import pkgutil
 import queue
 import select as select_module
@@ -70,6 +71,7 @@ select = functools.partial(select_module.select)
 socketpair = (
     functools.partial(vars(_socket)["socketpair"]) if hasattr(_socket, "socketpair") else None
 )
+pipe = functools.partial(os.pipe)
 start_new_thread = functools.partial(_thread.start_new_thread)
 
 # A built-in function refers to its module, so it is found even while a mock has its name.

@@ -27,8 +27,9 @@ class Action(enum.Enum):
     HELD_UP = "the end of a delay from jitter"
     # After this action the thread is gone.
     END = "end"
-    # This action is no switch point: an event loop runs its timers in another order.
+    # These actions are no switch points. A loop reorders its timers, or runs an asyncio task.
     TIMERS = "timers"
+    RESUME = "resume"
 
 
 # A step that may touch anything, such as a turn of an event loop, has this target.

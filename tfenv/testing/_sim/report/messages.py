@@ -49,8 +49,9 @@ def stuck(task: Task, seconds: float) -> DeadlineExceededError:
     return DeadlineExceededError(
         f"thread {task.thread.name!r} is stuck: it ran or blocked for stuck_after={seconds:g} real"
         " seconds without a switch. It may be spinning, or blocked on something real, such as a"
-        " pipe, a process, or a socket or a thread outside the simulation; if the work is just"
-        f" long, raise stuck_after\n{_lines(task, _source.frame_of(task.ident))}"
+        " pipe, a process, a listener or a thread from before the simulation, or a socket that"
+        " leaves it; if the work is just long, raise stuck_after"
+        f"\n{_lines(task, _source.frame_of(task.ident))}"
     )
 
 
@@ -142,11 +143,12 @@ def _awaiting_sites(frame: FrameType | None) -> list[Site]:
     for each in _source.stack(frame):
         if each.f_code.co_qualname == "BaseEventLoop._run_once":
             for task in asyncio.all_tasks(each.f_locals["self"]):
-                sites += [site for site in _awaits(task.get_coro()) if site.is_users][-1:]
+                sites += [site for site in awaits(task.get_coro()) if site.is_users][-1:]
     return sorted(sites)
 
 
-def _awaits(coroutine: Any) -> Iterator[Site]:
+def awaits(coroutine: Any) -> Iterator[Site]:
+    """Yield the lines at which a coroutine is suspended, outermost first."""
     while (frame := getattr(coroutine, "cr_frame", None)) is not None:
         yield Site(frame.f_code.co_filename, frame.f_lineno)
         coroutine = coroutine.cr_await

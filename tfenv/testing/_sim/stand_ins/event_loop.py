@@ -4,6 +4,7 @@ import asyncio
 import functools
 import heapq
 import weakref
+from collections.abc import Coroutine
 from typing import Any
 
 from tfenv.testing._sim.core import real
@@ -73,6 +74,25 @@ class _Ties:
 _ties_by_selector: weakref.WeakKeyDictionary[object, _Ties] = weakref.WeakKeyDictionary()
 
 
+def run_strictly(coroutine: Coroutine[Any, Any, object]) -> object:
+    """Do as `asyncio.run`, but raise what a callback or a forgotten task raised."""
+    errors: list[BaseException] = []
+
+    def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "exception" in context and ("handle" in context or "future" in context):
+            errors.append(context["exception"])
+            errors[-1].add_note(f"asyncio would only have logged this: {context['message']}")
+        else:
+            loop.default_exception_handler(context)
+
+    with asyncio.Runner() as runner:
+        runner.get_loop().set_exception_handler(on_error)
+        returned = runner.run(coroutine)
+    if errors:
+        raise errors[0]
+    return returned
+
+
 def run_once(loop: Any) -> None:
     if current_scheduler() is None or not isinstance(loop._selector, real.Selector.cls):
         real.EventLoop._run_once(loop)
@@ -85,9 +105,15 @@ def run_once(loop: Any) -> None:
         ties.put_back()
 
 
-def run_callback(handle: object) -> None:
-    if (scheduler := current_scheduler()) and scheduler.jitter_nanos:
-        scheduler.take_time()
+def run_callback(handle: Any) -> None:
+    if scheduler := current_scheduler():
+        if scheduler.jitter_nanos:
+            scheduler.take_time()
+        if scheduler.on_step and not scheduler.ending:
+            owner = getattr(handle._callback, "__self__", None)
+            if isinstance(owner, asyncio.Task):
+                resumed = Wait(Action.RESUME, owner)
+                scheduler.unsimulated(scheduler.on_step, scheduler, Action.RESUME, resumed)
     real.Handle._run(handle)
 
 

@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ _RECEIVING = {"recv": 1, "recv_into": 2, "recvfrom": 1, "recvfrom_into": 2}
 _RECEIVING |= {"recvmsg": 2, "recvmsg_into": 2}
 _SENDING = {"send": 1, "sendmsg": 2}
 _DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
+_TIMEVAL = struct.Struct("ll")
 _set_timeout = _socket.socket.settimeout
 
 
@@ -39,7 +41,7 @@ def for_sockets() -> dict[str, object]:
         for name, place in places.items()
         if hasattr(real.Socket, name)
     }
-    written_out = (bind, listen, connect, connect_ex, accept, sendall, sendto, sendfile, shutdown)
+    written_out = (bind, listen, connect, connect_ex, _accept, sendall, sendto, sendfile, shutdown)
     return stand_ins | {each.__name__: each for each in (*written_out, _real_close)}
 
 
@@ -66,6 +68,13 @@ def socketpair(*arguments: Any) -> Any:
     return pair
 
 
+def pipe() -> tuple[int, int]:
+    ends: tuple[int, int] = real.pipe()
+    if network := _network():
+        network.add_pipe(ends[0])
+    return ends
+
+
 def bind(sock: Any, address: Any, /) -> None:
     real.Socket.bind(sock, address)
     if sock.type == socket.SOCK_DGRAM and (network := _network()):
@@ -88,13 +97,18 @@ def connect_ex(sock: Any, address: Any, /) -> Any:
     return _connect(real.Socket.connect_ex, sock, address)
 
 
-def accept(listener: Any) -> Any:
+def _accept(listener: Any) -> Any:
+    """This stands in below `accept`, since trio keeps that method from the time of its import."""
     if (scheduler := scheduler_of(listener)) is None:
-        return real.Socket.accept(listener)
-    sock, peer = _call(scheduler, listener, _READABLE, lambda: real.Socket.accept(listener))
+        return real.Socket._accept(listener)
+    fd, peer = _call(scheduler, listener, _READABLE, lambda: real.Socket._accept(listener))
     assert scheduler.network
-    scheduler.network.accepted(listener, sock, peer)
-    return sock, peer
+    sock = _socket.socket(listener.family, listener.type, listener.proto, fd)
+    try:
+        scheduler.network.accepted(listener, sock, peer)
+    finally:
+        sock.detach()
+    return fd, peer
 
 
 def sendto(sock: Any, *arguments: Any) -> Any:
@@ -206,7 +220,8 @@ def _call(
 ) -> Any:
     """Repeat a call until it would not block, within the socket's timeout."""
     timeout = 0 if flags & _DONT_WAIT else sock.gettimeout()
-    deadline_nanos = None if timeout is None else scheduler.time.deadline_after(timeout)
+    limit = _kernels_timeout(sock, events) if timeout is None else timeout
+    deadline_nanos = None if limit is None else scheduler.time.deadline_after(limit)
     callers.switch_point(Action.CALL, UNKNOWN, WRITES)
     has_time = True
     while True:
@@ -216,6 +231,8 @@ def _call(
             if timeout == 0:
                 callers.poll_point(Action.SOCKET)
                 raise
+            if timeout is None and not has_time:
+                raise
             wanted = _WRITABLE if isinstance(error, ssl.SSLWantWriteError) else events
         finally:
             scheduler.wake_polled()
@@ -224,6 +241,15 @@ def _call(
         is_ready = functools.partial(_is_ready, sock, wanted)
         has_time = scheduler.wait(Wait(Action.SOCKET, sock, deadline_nanos, is_ready))
         scheduler.touch(UNKNOWN, WRITES)
+
+
+def _kernels_timeout(sock: Any, events: int) -> float | None:
+    """Return the limit that `setsockopt` has put on a blocking socket, if any."""
+    option = socket.SO_RCVTIMEO if events == _READABLE else socket.SO_SNDTIMEO
+    seconds, microseconds = _TIMEVAL.unpack(
+        sock.getsockopt(socket.SOL_SOCKET, option, _TIMEVAL.size)
+    )
+    return float(seconds + microseconds / 1e6) or None
 
 
 def _without_blocking(sock: Any, attempt: Callable[[], Any]) -> Any:
