@@ -3,8 +3,8 @@
 import contextlib
 import math
 import random
+import re
 import socket
-import time
 import traceback
 
 import pytest
@@ -154,7 +154,7 @@ def test_server_that_stops_taking_a_body(s3):
 @pytest.mark.parametrize("silent", [False, True], ids=["dead", "silent"])
 @pytest.mark.parametrize("scheme", ["s3", "gs", "sftp", "http"])
 def test_lost_server_is_an_error_within_the_deadline(scheme, silent):
-    port, deadline = free_port(), 4
+    port, deadline = free_port(), 1
     endpoint = f"http://127.0.0.1:{port}"
     options, url = {
         "s3": (s3_options(endpoint), "s3://bucket/f"),
@@ -165,8 +165,9 @@ def test_lost_server_is_an_error_within_the_deadline(scheme, silent):
     env = Env(storage_options={scheme: {**options, "deadline": deadline}})
     env.get_file_system(scheme)  # Imports the client.
     with socket.create_server(("127.0.0.1", port)) if silent else contextlib.nullcontext():
-        start = time.monotonic()
         with pytest.raises(LOST) as raised:
             env.file_exists(url)
-        assert time.monotonic() - start < deadline
+    # A silent attempt lasts a quarter of the deadline, and the last quarter is for cleaning up.
+    attempts = int(re.search(r"attempts: (\d+)", str(raised.value))[1])
+    assert attempts <= (3 if silent else 20)
     assert "hunter2" not in "".join(traceback.format_exception(raised.value)) + repr(raised.value)

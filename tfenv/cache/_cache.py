@@ -138,10 +138,17 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
             table = self._table_for(clock)
         now = clock.monotonic_nanos()
         removed: list[Removal] = []
-        with table.lock:
+        lock = table.lock
+        try:  # As in `lookup`, `with lock` would be slower.
+            lock.acquire()
             if table.computations:
                 table.computations.pop(key, None)
             table.put(key, value, now, age, size, removed)
+        finally:
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:
+                pass
         if self._on_evict is not None:
             self._call_on_evict(removed)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import math
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -66,15 +67,15 @@ class EntryTable:
         self.lock = threading.RLock()
         self.computations: dict[Any, Computation] = {}
         self.hits = self.misses = self.evictions = self.expirations = 0
-        self._max_entries = max_entries
-        self._max_size = max_size
-        self._grace = grace
+        self._max_entries = max_entries or sys.maxsize
+        self._max_size = max_size or math.inf
+        self._grace, self._grace_nanos = grace, grace.nanos
         self._serial = 0
         self.start_empty()
 
     def start_empty(self) -> None:
         # The LRUCache has no limit, because `put` enforces two and must report what it evicts.
-        self.entries: cachetools.LRUCache[Any, Entry] = cachetools.LRUCache(math.inf)
+        self.entries: cachetools.LRUCache[Any, Entry] = cachetools.LRUCache(sys.maxsize)
         # Bound methods cost much less than operators. `use` renews recency, and `peek` does not.
         self.has = self.entries.__contains__
         self.use = self.entries.__getitem__
@@ -85,6 +86,7 @@ class EntryTable:
         # This heap is not a `Deadlines`, because calling one makes every insert 5% slower.
         # It holds only numbers, so an unused item in it keeps no key or value alive.
         self._deadlines: list[tuple[float, int]] = []
+        self._longest_heap = _SMALL_HEAP
         self._key_of_serial: dict[int, Any] = {}
 
     def after_fork(self) -> None:
@@ -123,7 +125,7 @@ class EntryTable:
     def fall_back(self, key: Any, computation: Computation, removed: list[Removal]) -> None:
         """Put the key's stale value, if it has one, in the place of a computation's error."""
         error, clock = computation.error, self.clock()
-        if error is None or clock is None or not self._grace.nanos:
+        if error is None or clock is None or not self._grace_nanos:
             return
         now = clock.monotonic_nanos()
         with self.lock:
@@ -160,12 +162,11 @@ class EntryTable:
         self, key: Any, value: Any, now: int, age: float, size: int, removed: list[Removal]
     ) -> None:
         """Replace a key's value. One that cannot be kept only takes the old one away."""
-        keys = self._key_of_serial
-        grace = self._grace.nanos
-        is_kept = (age > 0 or grace > 0) and not 0 < self._max_size < size
+        keys, deadlines, grace = self._key_of_serial, self._deadlines, self._grace_nanos
+        is_kept = (age > 0 or grace > 0) and (not size or size <= self._max_size)
         is_present = self.has(key)  # An unhashable key must fail before anything changes.
         try:
-            if grace or (self._deadlines and self._deadlines[0][0] < now):
+            if grace or (deadlines and deadlines[0][0] < now):
                 self.expire(now, removed)
                 self.stale.drop(key, removed)
                 is_present = self.has(key)
@@ -177,8 +178,12 @@ class EntryTable:
                 return
             if grace:
                 self._drop_stale_to_fit(size, removed)
-            while 0 < self._max_entries <= len(keys) or 0 < self._max_size < self.size + size:
-                self.remove_least_recent("evicted", removed)
+            while len(keys) >= self._max_entries or (size and self.size + size > self._max_size):
+                # This is `remove_least_recent`, whose call would slow each insert in a full cache.
+                old_key, (old_value, _, serial, old_size) = self.entries.popitem()
+                del keys[serial]
+                self.size -= old_size
+                removed.append((old_key, old_value, "evicted"))
                 self.evictions += 1
             if not age:
                 self.stale.add(StaleValue(key, value, now, size))
@@ -188,9 +193,9 @@ class EntryTable:
             self._set(key, (value, deadline, serial, size))
             keys[serial] = key
             self.size += size
-            if len(self._deadlines) > 2 * len(keys) + _SMALL_HEAP:
+            heapq.heappush(deadlines, (deadline, serial))
+            if len(deadlines) > self._longest_heap:
                 self._drop_unused_deadlines()
-            heapq.heappush(self._deadlines, (deadline, serial))
         except INTERRUPTS:
             self.start_empty()
             raise
@@ -198,15 +203,16 @@ class EntryTable:
     def _drop_stale_to_fit(self, size: int, removed: list[Removal]) -> None:
         stale = self.stale
         while stale.by_key and (
-            0 < self._max_entries <= len(self.entries) + len(stale.by_key)
-            or 0 < self._max_size < self.size + stale.size + size
+            self._max_entries <= len(self.entries) + len(stale.by_key)
+            or self._max_size < self.size + stale.size + size
         ):
             stale.drop(stale.oldest().key, removed)
 
     def _drop_unused_deadlines(self) -> None:
         keys = self._key_of_serial
-        self._deadlines = [each for each in self._deadlines if each[1] in keys]
+        self._deadlines[:] = [each for each in self._deadlines if each[1] in keys]
         heapq.heapify(self._deadlines)
+        self._longest_heap = 2 * len(keys) + _SMALL_HEAP
 
     def remove(self, key: Any, reason: Reason, removed: list[Removal]) -> None:
         """Drop an entry that is there."""
@@ -226,14 +232,14 @@ class EntryTable:
             serial = heapq.heappop(self._deadlines)[1]
             if serial in self._key_of_serial:
                 key = self._key_of_serial[serial]
-                if self._grace.nanos:
+                if self._grace_nanos:
                     value, deadline, _, size = self.peek(key)
                     self.remove(key, "expired", [])
                     self.stale.add(StaleValue(key, value, deadline, size))
                 else:
                     self.remove(key, "expired", removed)
                 self.expirations += 1
-        while self.stale.by_key and self.stale.oldest().expired_at + self._grace.nanos < now:
+        while self.stale.by_key and self.stale.oldest().expired_at + self._grace_nanos < now:
             self.stale.drop(self.stale.oldest().key, removed)
 
     def clear(self, removed: list[Removal]) -> None:
