@@ -164,9 +164,9 @@ def test_lost_server_is_an_error_within_the_deadline(scheme, silent):
     }[scheme]
     env = Env(storage_options={scheme: {**options, "deadline": deadline}})
     env.get_file_system(scheme)  # Imports the client.
-    with socket.create_server(("127.0.0.1", port)) if silent else contextlib.nullcontext():
-        with pytest.raises(LOST) as raised:
-            env.file_exists(url)
+    listener = socket.create_server(("127.0.0.1", port)) if silent else contextlib.nullcontext()
+    with listener, pytest.raises(LOST) as raised:
+        env.file_exists(url)
     # A silent attempt lasts a quarter of the deadline, and the last quarter is for cleaning up.
     attempts = int(re.search(r"attempts: (\d+)", str(raised.value))[1])
     assert attempts <= (3 if silent else 20)

@@ -337,3 +337,11 @@ def test_plus_modes_and_fsspecs_own_caches(fake_env):
         archive.writestr("inner", b"data")
     with fs.open("b/z.zip", cache_type="blockcache", block_size=16) as file:
         assert fsspec.filesystem("zip", fo=file).cat("inner") == b"data"
+
+
+def test_a_copy_does_not_drop_a_file_that_has_a_directorys_name_unsaid(fake_env):
+    for key in ("a", "a/x", "z"):
+        fake_env.put_object(f"s3://bucket/d/{key}", b"data")
+    with pytest.raises(IsADirectoryError, match="c/a"):
+        fake_env.as_fsspec("s3").copy("bucket/d", "bucket/c", recursive=True)
+    assert len(list(fake_env.list_files("s3://bucket/c"))) == 2

@@ -20,7 +20,7 @@ def name_of(line):
 
 
 def signature_of(line):
-    found = re.fullmatch(r"[\w.]+(\(.*\))( abstract)?", line)
+    found = re.fullmatch(r"[\w.]+(\(.*\))( abstract)?", line.replace("<factory>", "'a factory'"))
     return found and inspect.signature(eval(f"lambda {found[1][1:-1]}: None"))
 
 

@@ -12,8 +12,8 @@ from tests.support.proxy import Proxy
 from tests.support.servers import unique_name
 from tfenv import Env, ThreadOptions, errors
 from tfenv.cache import ExpiringLRUCache
-from tfenv.fs import DirEntry, FileStatistics, FsInfo
-from tfenv.testing import DeadlockError, ScheduleFailure
+from tfenv.fs import DirEntry, FileInfo, FileStatistics, FsInfo
+from tfenv.testing import DeadlockError, Exploration, ScheduleFailure
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 ENVS = ["options", "backends", "caching_over_retrying", "retrying_over_caching"]
@@ -159,3 +159,10 @@ def test_results(load):
     )
     assert (stats.hits, stats.misses, stats.entries) == (1, 0, 1)
     assert code is errors.Code.NOT_FOUND
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_results_since_1_1(release):
+    info, exploration = pickle.loads((release / "results_since_1_1.pickle").read_bytes())
+    assert info == FileInfo("s3://b/k", 3, 10**18, False, "v1", "text/plain", {"step": "7"})
+    assert exploration == Exploration(12, exhaustive=True)

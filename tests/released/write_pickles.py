@@ -13,8 +13,15 @@ import fsspec
 
 from tfenv import Env, ThreadOptions, errors
 from tfenv.cache import ExpiringLRUCache
-from tfenv.fs import CachingFileSystem, DirEntry, FileStatistics, FsInfo, RetryingFileSystem
-from tfenv.testing import DeadlockError, ScheduleFailure
+from tfenv.fs import (
+    CachingFileSystem,
+    DirEntry,
+    FileInfo,
+    FileStatistics,
+    FsInfo,
+    RetryingFileSystem,
+)
+from tfenv.testing import DeadlockError, Exploration, ScheduleFailure
 
 # Nothing connects here. The test puts the port of a real server in this one's place.
 PORT = 10101
@@ -117,5 +124,9 @@ if __name__ == "__main__":
         "cache": ExpiringLRUCache(30, 2, clock=Env().clock, max_size=10, size_of=len),
         "errors": every_error(),
         "results": results(),
+        "results_since_1_1": [
+            FileInfo("s3://b/k", 3, 10**18, False, "v1", "text/plain", {"step": "7"}),
+            Exploration(12, exhaustive=True),
+        ],
     }.items():
         Path(sys.argv[1], f"{name}.pickle").write_bytes(pickle.dumps(value))

@@ -101,7 +101,8 @@ class BulkCalls(SingleFiles):
             with contextlib.suppress(*[NotFoundError] * (on_error == "ignore")):
                 self.cp_file(src, dst)
 
-        self._transfer(copy_one, self._plan("copy", path1, path2, recursive, maxdepth))
+        pairs = self._plan("copy", path1, path2, recursive, maxdepth)
+        self._transfer(copy_one, pairs, self.isfile)
 
     def get(
         self,
@@ -113,7 +114,7 @@ class BulkCalls(SingleFiles):
         **options: Any,
     ) -> None:
         pairs = self._plan("get", rpath, lpath, recursive, maxdepth)
-        self._transfer(functools.partial(self.get_file, **options), pairs, callback)
+        self._transfer(functools.partial(self.get_file, **options), pairs, self.isfile, callback)
 
     def put(
         self,
@@ -125,7 +126,7 @@ class BulkCalls(SingleFiles):
         **options: Any,
     ) -> None:
         pairs = self._plan("put", lpath, rpath, recursive, maxdepth)
-        self._transfer(functools.partial(self.put_file, **options), pairs, callback)
+        self._transfer(functools.partial(self.put_file, **options), pairs, os.path.isfile, callback)
 
     def _plan(self, call: str, src: Any, dst: Any, recursive: bool, maxdepth: int | None) -> _Pairs:
         src, dst = (_paths.to_text(each) if is_one_path(each) else each for each in (src, dst))
@@ -139,7 +140,11 @@ class BulkCalls(SingleFiles):
         return planner.pairs
 
     def _transfer(
-        self, transfer: Callable[..., None], pairs: _Pairs, callback: Any = DEFAULT_CALLBACK
+        self,
+        transfer: Callable[..., None],
+        pairs: _Pairs,
+        is_file: Callable[[str], bool],
+        callback: Any = DEFAULT_CALLBACK,
     ) -> None:
         def run(src: str, dst: str) -> None:
             with callback.branched(src, dst) as child:
@@ -149,11 +154,16 @@ class BulkCalls(SingleFiles):
         implied = {each for _, dst in pairs for each in ancestors(_paths.to_text(dst))}
         if pairs and pairs[0][1] in implied:
             transfer(*pairs[0], callback=DEFAULT_CALLBACK)
+        # A store may have a file with a directory's name, and that must not be dropped unsaid.
+        parents = [pair for pair in pairs[1:] if pair[1] in implied]
+        are_files = self._side_by_side(is_file, [src for src, _ in parents])
         pairs = [(src, dst) for src, dst in pairs if dst not in implied]
         callback.set_size(len(pairs))
         with self._env._new_batch(self._threads_for(pairs)) as batch:
             for pair in pairs:
                 batch.start(functools.partial(run, *pair), lambda _: callback.relative_update(1))
+        for src, dst in itertools.compress(parents, are_files):
+            transfer(src, dst, callback=DEFAULT_CALLBACK)
 
     def _threads_for(self, pairs: _Pairs) -> int:
         """Keep the given order if a name is used twice, as when files are rotated."""
