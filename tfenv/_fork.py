@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import _frozen_importlib
-import _thread
 import functools
 import os
 import sys
+import threading
 import time
 from _weakref import ref  # The `weakref` module would add to every program's start.
 from collections.abc import Callable
@@ -37,11 +37,12 @@ def freed_in_child(lock: T) -> T:
 _import_locks: dict[str, Callable[[], Any]] = getattr(_frozen_importlib, "_module_locks", {})
 # These imports may never end: a program can run inside the one that imported tfenv.
 _lasting_imports = {name for name in _import_locks.copy() if name.partition(".")[0] != "tfenv"}
+_waited_for_in_vain: set[str] = set()
 
 
 def _imports_of_other_threads() -> set[str]:
     locks = {name: reference() for name, reference in _import_locks.copy().items()}
-    nobody_else = None, _thread.get_ident()
+    nobody_else = None, threading.get_ident()
     names = {name for name, lock in locks.items() if lock and lock.owner not in nobody_else}
     return names - _lasting_imports
 
@@ -60,25 +61,34 @@ def _begin_noting_hooks() -> None:
     os.register_at_fork = register_and_note
 
 
+def _pause() -> None:
+    # The hook of `logging` may have taken its lock already, and most imports make a logger.
+    lock = getattr(sys.modules.get("logging"), "_lock", None)
+    if lock and lock._is_owned():
+        threading.Condition(lock).wait(_PAUSE_SECONDS)
+    else:
+        time.sleep(_PAUSE_SECONDS)
+
+
 def _wait_for_imports() -> None:
     """Let a first call on another thread finish loading, so that the child gets whole modules."""
-    if not _imports_of_other_threads():
+    if _imports_of_other_threads() <= _waited_for_in_vain:
         return
     known = len(_later_hooks)
     _begin_noting_hooks()
     for _ in range(_MOST_PAUSES):
-        time.sleep(_PAUSE_SECONDS)
-        if not _imports_of_other_threads():
+        _pause()
+        if _imports_of_other_threads() <= _waited_for_in_vain:
             break
     else:
-        _lasting_imports.update(_imports_of_other_threads())
+        _waited_for_in_vain.update(_imports_of_other_threads())
     # `logging`, for one, may have added hooks meanwhile. Python would run only their second half.
     for hook in filter(None, reversed(_later_hooks[known:])):
         hook()
 
 
 def _forget_unfinished_imports() -> None:
-    """Let the child begin again an import that started between the wait and the fork."""
+    """Let the child begin again an import that outlasted the wait, or started just after it."""
     for name in _imports_of_other_threads():
         del _import_locks[name]
         if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):

@@ -48,12 +48,14 @@ FIRST_CALLS = {
 
 
 @pytest.mark.parametrize("call", FIRST_CALLS)
-def test_children_forked_all_through_another_threads_first_call(call, tmp_path, request):
+@pytest.mark.parametrize("preamble", ["pass", "import logging"])
+def test_children_forked_all_through_another_threads_first_call(preamble, call, tmp_path, request):
     (tmp_path / "d").mkdir()
     s3 = (
         {"s3": servers.s3_options(request.getfixturevalue("moto_endpoint"))} if call == "s3" else {}
     )
     script = f"""
+        {preamble}
         def call():
             {FIRST_CALLS[call]}
         sys.setswitchinterval(1e-4)
@@ -69,6 +71,17 @@ def test_children_forked_all_through_another_threads_first_call(call, tmp_path, 
         assert not any(os.waitpid(pid, 0)[1] for pid in children)
     """
     run(script, Env(storage_options=s3), tmp_path)
+
+
+def test_a_child_is_free_of_the_lock_on_fsspecs_loop(moto_endpoint):
+    script = """
+        env.get_file_system("s3")
+        import fsspec.asyn
+        fsspec.asyn.get_lock().acquire()
+        if not fork():
+            os._exit(env.file_exists("s3://bucket/absent"))
+    """
+    run(script, Env(storage_options={"s3": servers.s3_options(moto_endpoint)}))
 
 
 SLOW_MODULE = """
@@ -105,8 +118,6 @@ if {when!r} == "for good":
     begin()
 if not os.fork():
     signal.alarm(30)
-    if {when!r} == "for good":
-        os._exit(0)
     was_loaded = "slow" in sys.modules
     import slow.part
     os._exit(not (slow.whole and slow.part and was_loaded == ({when!r} == "before the wait")))

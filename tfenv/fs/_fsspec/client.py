@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from tfenv import errors
+from tfenv._fork import call_after_fork
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.errors import OpError
 from tfenv.fs._log import logger
@@ -36,6 +37,15 @@ _CLASS_OF_STATUS: dict[int, type[OpError]] = {
     501: errors.UnimplementedError,
     507: errors.ResourceExhaustedError,
 }
+
+
+def _free_fsspecs_lock(_: object) -> None:
+    """fsspec gives a child a new event loop, but keeps the lock that it takes to make one."""
+    if reset_lock := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
+        reset_lock()
+
+
+call_after_fork(_free_fsspecs_lock, sys)
 
 
 class PerProcess(Generic[T]):
