@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.with-test
 	$(BIN)/python examples/tour.py
 
 test: $(VENV)/.with-dev
-	$(BIN)/pytest -n 2 --dist worksteal -rsfE $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -rsfE -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.with-dev
+	$(BIN)/pytest -n 2 --dist worksteal -rsfE -m slow $(ARGS)
 
 lint: $(VENV)/.with-dev $(VENV)/.with-lint
 	$(BIN)/ruff check .

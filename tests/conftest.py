@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,17 @@ import pytest
 from tests.support import azurite, minio, places, servers
 
 os.environ.update(servers.OFFLINE_SWITCHES)
+
+
+_HEAVY_SERVERS = re.compile("seaweed|minio|azur(e|ite)|openssh", re.IGNORECASE)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that names a heavy server, itself or in a parameter or a fixture, is slow."""
+    for item in items:
+        if _HEAVY_SERVERS.search(" ".join([item.nodeid, *item.fixturenames])):
+            item.add_marker("slow")
 
 
 @pytest.fixture

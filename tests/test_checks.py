@@ -9,6 +9,8 @@ from tfenv.errors import InvalidArgumentError
 from tfenv.fs import CachingFileSystem
 from tfenv.testing import FakeClock, FakeEnv, explore, simulate
 
+pytestmark = pytest.mark.slow
+
 
 def start_thread(**options):
     assert Env().start_thread(abs, -1, options=ThreadOptions(**options)).join() == 1

@@ -206,6 +206,7 @@ def aws_variables(endpoint):
     return os.environ | keys | {"AWS_ENDPOINT_URL": endpoint}
 
 
+@pytest.mark.slow
 def test_pipes_with_the_clients_variables_and_with_fsspecs_files(moto_endpoint, tmp_path):
     url = f"s3://bucket/{unique_name()}"
     variables = aws_variables(moto_endpoint)
@@ -226,6 +227,7 @@ def test_a_closed_pipe_is_quiet(tmp_path, words):
     assert (done.returncode, done.stderr) == (1, b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["cp", "-r", "."], ["cp", "0"], ["mv", "0"]])
 def test_ctrl_c_and_a_refusal_print_no_traceback(moto_endpoint, tmp_path, words):
     for number in range(5):

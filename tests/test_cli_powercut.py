@@ -34,6 +34,7 @@ def powercut(*words):
     return subprocess.run([*POWERCUT, *words], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_safe_program_passes(data):
     done = powercut("data", "--check", COUNTS, "--", *saving("sync t$i;", "sync .;"))
     assert (done.returncode, done.stderr) == (0, "saved 1\nsaved 2\nsaved 3\n")
@@ -41,6 +42,7 @@ def test_a_safe_program_passes(data):
     assert tree(data) == {"n": b"3\n"}
 
 
+@pytest.mark.slow
 def test_failures_are_grouped_by_cause_with_the_plainest_of_each(data):
     done = powercut("data", "--check", COUNTS, "--", *saving())
     first, second, summary = done.stdout.split("\n\n")
@@ -52,6 +54,7 @@ def test_failures_are_grouped_by_cause_with_the_plainest_of_each(data):
     assert summary.startswith("The check failed in")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["30", "300"])
 def test_losses_that_the_check_does_not_mind_are_not_blamed(limit):
     noise = "for i in $(seq 40); do echo $i >> log; echo $i > other-$i; done"
@@ -86,6 +89,7 @@ def test_what_would_make_a_pass_hollow_is_warned_of(data):
     assert running.endswith("still ran as the recording ended") and "real folder" in real
 
 
+@pytest.mark.slow
 def test_json(data):
     done = powercut("data", "--json", "--limit=20", "--check", COUNTS, "--", *saving("sync t$i;"))
     verdict = json.loads(done.stdout)
@@ -138,6 +142,7 @@ def test_wrong_usage_or_a_failed_recording_gives_2(words, message):
     assert message in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress():
     reader, writer = os.openpty()
     termios.tcsetwinsize(writer, (24, 80))
@@ -151,6 +156,7 @@ def test_a_terminal_shows_progress():
     assert b"checked: 2 states" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["program", "check"])
 def test_sigterm_leaves_no_process_and_no_copy(stage, tmp_path):
     os.mkfifo(signal_file := tmp_path / "running")

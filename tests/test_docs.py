@@ -18,6 +18,7 @@ def code_of(page):
     return "\n\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text(encoding="utf-8")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     if "with record(" in code_of(page):
@@ -30,6 +31,7 @@ def test_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_shell_walk_through_fails_as_shown_and_then_passes(tmp_path):
     need_strace()
     page = (ROOT / "docs/power-cuts.md").read_text(encoding="utf-8")

@@ -128,6 +128,7 @@ with use_env(FakeEnv()) as env, env.open("/tmp/f", "w") as file:
 """
 
 
+@pytest.mark.slow
 def test_mypy_sees_a_writers_methods_and_the_kind_of_env_in_use(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "typed.py").write_text(TYPED)

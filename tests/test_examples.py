@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.servers import s3_options, unique_name
 from tests.support.tracing import why_tracing_fails
 from tfenv import Env
@@ -26,6 +28,7 @@ def test_tour():
     assert ending in power_cuts[-1]
 
 
+@pytest.mark.slow
 def test_dask_shards(moto_endpoint):
     folder = f"s3://bucket/{unique_name()}"
     output = run("dask_shards.py", moto_endpoint, folder)

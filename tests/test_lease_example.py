@@ -146,6 +146,7 @@ def explore_with_power_cuts(kind, path):
         explore(body, runs=4, seed=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FAKE_PATHS[:3])
 def test_one_holder_a_term_in_any_order_and_with_faults(path):
     seen = explore_with_faults(Lease, path)
@@ -153,11 +154,13 @@ def test_one_holder_a_term_in_any_order_and_with_faults(path):
     assert max(map(len, seen)) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FAKE_PATHS[:2])
 def test_no_power_cut_frees_a_term(path):
     explore_with_power_cuts(Lease, path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FAKE_PATHS[:2])
 @pytest.mark.parametrize("kind", [WithoutCondition, WithoutExclusiveCreation])
 def test_exploring_catches_a_broken_lease(kind, path):
@@ -166,6 +169,7 @@ def test_exploring_catches_a_broken_lease(kind, path):
     assert "two holders of one term" in str(found.value.__cause__)
 
 
+@pytest.mark.slow
 def test_power_cuts_catch_a_lease_that_trusts_what_it_reads(monkeypatch):
     monkeypatch.setattr(FakeEnv, "sync_dir", lambda self, path: None)
     with pytest.raises(ScheduleFailure) as found:
@@ -223,6 +227,7 @@ def check_race(racers, kind, path, options, rounds):
     assert free
 
 
+@pytest.mark.slow
 def test_one_holder_a_term_among_processes(racers, place):
     check_race(racers, Lease, *place)
 
@@ -232,6 +237,7 @@ def test_the_race_catches_a_lease_without_the_condition(racers, place):
         check_race(racers, WithoutCondition, *place[:2], rounds=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_overtaken", [False, True])
 def test_a_lost_reply_from_a_real_server(minio_endpoint, is_overtaken):
     path, terms = f"s3://bucket/{unique_name()}/leader", []
@@ -245,6 +251,7 @@ def test_a_lost_reply_from_a_real_server(minio_endpoint, is_overtaken):
     assert (terms, ann.term) == (([3], None) if is_overtaken else ([2], 2))
 
 
+@pytest.mark.slow
 def test_the_script_takes_over_from_a_killed_leader(place):
     path, options, _ = place
     command = [sys.executable, example.__file__, path, "--seconds=0.3"]

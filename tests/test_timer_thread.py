@@ -87,6 +87,7 @@ def test_real_timers_share_one_thread_and_do_not_hold_up_exit():
     assert run_script(script).stdout == "2\n"
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_100_000_cancelled_timers():
     script = """
         env.schedule_after(60, print)

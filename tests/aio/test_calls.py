@@ -119,6 +119,7 @@ def test_the_first_call_builds_its_client_off_the_loop(monkeypatch):
     assert threading.current_thread() not in threads
 
 
+@pytest.mark.slow
 def test_gathered_reads_overlap_up_to_the_limit(moto_endpoint):
     with Proxy(moto_endpoint) as proxy:
         env = Env(storage_options={"s3": s3_options(proxy.endpoint)})
@@ -216,6 +217,7 @@ def test_one_env_serves_loops_on_several_threads_and_still_pickles(tmp_path):
         assert list(pool.map(work, range(8))) == [b"%d" % number for number in range(8)]
 
 
+@pytest.mark.slow
 def test_the_calls_are_typed_as_the_plain_ones(tmp_path):
     (tmp_path / "use.py").write_text(
         "from typing import assert_type\n"

@@ -130,6 +130,7 @@ def test_a_cancelled_upload_leaves_the_old_object_and_no_parts(moto_endpoint, si
     assert not uploads.get("Uploads")
 
 
+@pytest.mark.slow
 def test_a_cancelled_walk_drops_the_listings_that_it_began_ahead(moto_endpoint):
     with Proxy(moto_endpoint) as proxy:
         env = Env(storage_options={"s3": s3_options(proxy.endpoint)})
@@ -183,6 +184,7 @@ def test_writes_cancelled_at_random_are_wholly_old_or_wholly_new(backend, reques
     assert env.get_children(top) == ["f"]
 
 
+@pytest.mark.slow
 def test_a_call_that_is_stuck_in_the_kernel_does_not_hold_its_task(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
 
@@ -218,6 +220,7 @@ def test_a_cancelled_local_copy_stops_and_leaves_nothing(tmp_path):
     assert (len(reports), os.listdir(tmp_path)) == (1, ["big"])
 
 
+@pytest.mark.slow
 def test_an_sftp_server_that_falls_silent_is_left(sftp_server):
     options, folder = sftp_server
     os.mkfifo(pipe := folder / unique_name())  # Opening it stops the whole server.

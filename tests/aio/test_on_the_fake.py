@@ -65,6 +65,7 @@ def test_an_awaited_atomic_write_survives_every_power_cut():
     assert found == {((), b"old"), ((), b"new"), (("saved",), b"new")}
 
 
+@pytest.mark.slow
 def test_slow_calls_overlap_in_virtual_time():
     with simulate() as env:
         env.write_file("s3://bucket/f", b"data")
@@ -106,6 +107,7 @@ def test_a_real_env_is_awaited_in_the_simulator(tmp_path):
     assert (tmp_path / "f").read_bytes() == b"data"
 
 
+@pytest.mark.slow
 def test_no_schedule_lets_a_cancelled_write_land_late_or_in_part():
     outcomes = set()
 
@@ -127,6 +129,7 @@ def test_no_schedule_lets_a_cancelled_write_land_late_or_in_part():
     assert outcomes == {b"old", b"new"}
 
 
+@pytest.mark.slow
 def test_explore_finds_a_lost_update_between_tasks_and_none_with_versions():
     def scenario(env, *, checks):
         async def increment():

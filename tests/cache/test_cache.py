@@ -226,6 +226,7 @@ def test_the_next_write_releases_expired_keys_and_values(clock):
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_million_writes_to_a_few_keys(clock):
     cache = ExpiringLRUCache(3600, clock=clock)
     gc.collect()
@@ -258,6 +259,7 @@ def test_a_result_stays_with_the_clock_that_its_computation_began_on():
         swap.__exit__(None, None, None)
 
 
+@pytest.mark.slow
 def test_the_entries_of_past_tests_do_not_pile_up():
     cache, references = ExpiringLRUCache(60), []
     for _ in range(50):

@@ -162,6 +162,7 @@ def test_a_coroutine_is_never_cached(cache):
     assert "k" not in cache
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tiny_switch_interval")
 def test_sixteen_threads_see_no_error_no_excess_and_nothing_expired():
     clock, stored, removed = FakeClock(), [], []

@@ -308,6 +308,7 @@ async def use(env: Env, cache: ExpiringLRUCache[str, int]) -> None:
 """
 
 
+@pytest.mark.slow
 def test_mypy_sees_the_types_of_cached_functions_and_of_join(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "typed.py").write_text(TYPED)

@@ -11,6 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from tfenv.cache import CacheStats, ExpiringLRUCache
 from tfenv.testing import FakeClock
 
+pytestmark = pytest.mark.slow
+
 keys = st.integers(0, 4)
 sizes = st.integers(0, 7)
 ages = st.sampled_from([3, 1, 6, 0, math.inf])

@@ -187,6 +187,7 @@ class Value:
         self.size = size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_against_a_model_and_within_the_limits(fake_env, seed):
     rng, alive = random.Random(seed), weakref.WeakSet()

@@ -11,6 +11,8 @@ import pytest
 from tests.support.namespace import cut_power, in_private_namespace, make_image, mounted
 from tfenv import Env, errors
 
+pytestmark = pytest.mark.slow
+
 KILL_WRITERS = """
 import itertools, os, random, signal, sys, time
 from tfenv import Env

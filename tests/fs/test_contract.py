@@ -52,6 +52,7 @@ class TestS3(FileSystemContract):
         env.delete_recursively(root)
 
 
+@pytest.mark.slow
 class TestGcs(FileSystemContract):
     """The emulator ignores generations, so a front that we wrote enforces them."""
 
@@ -64,6 +65,7 @@ class TestGcs(FileSystemContract):
             env.delete_recursively(root)
 
 
+@pytest.mark.slow
 class TestSftp(FileSystemContract):
     @pytest.fixture
     def location(self, sftp_server):
@@ -90,6 +92,7 @@ class TestHttp(FileSystemContract):
         return place
 
 
+@pytest.mark.slow
 class TestOtherFsspec(FileSystemContract):
     @pytest.fixture(params=["file", "memory"])
     def location(self, request, tmp_path):
@@ -100,6 +103,7 @@ class TestOtherFsspec(FileSystemContract):
         return new_directory(env, "data:/")
 
 
+@pytest.mark.slow
 class TestWrappers(FileSystemContract):
     @pytest.fixture(params=["file", "memory"])
     def location(self, request, tmp_path):
@@ -112,6 +116,7 @@ class TestWrappers(FileSystemContract):
 
 
 @pytest.mark.parametrize("wrapper", [HandWritten, watching], ids=["hand-written", "forwarding"])
+@pytest.mark.slow
 class TestUsersWrappers(FileSystemContract):
     @pytest.fixture(params=["local", "fake", "fake-s3", "s3", "sftp"])
     def location(self, request, wrapper, tmp_path):

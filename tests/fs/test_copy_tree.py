@@ -189,6 +189,7 @@ def test_a_link_that_puts_the_destination_inside_the_source_is_no_endless_copy(t
     assert len(tree(env, f"{tmp_path}/link/copy")) == 1101
 
 
+@pytest.mark.slow
 def test_one_request_for_each_file_and_several_at_once(moto_endpoint, tmp_path):
     files = {f"{number % 4}/{number}": b"data" for number in range(40)}
     with Proxy(moto_endpoint) as proxy:
@@ -274,6 +275,7 @@ env.copy_tree(*sys.argv[1:3], progress=kill)
 """
 
 
+@pytest.mark.slow
 @on("local", "s3")
 def test_a_kill_leaves_no_partial_file_and_update_finishes(place, tmp_path, moto_endpoint):
     (env, root), rng = place, random.Random(0)
@@ -292,6 +294,7 @@ def test_a_kill_leaves_no_partial_file_and_update_finishes(place, tmp_path, moto
     assert finals() == files
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_files(tmp_path):
     def peak(folders):
         src = tmp_path / f"src{folders}"
@@ -306,6 +309,7 @@ def test_memory_does_not_grow_with_the_number_of_files(tmp_path):
     assert peak(60) < 1.5 * peak(12)
 
 
+@pytest.mark.slow
 def test_every_schedule_of_its_threads_gives_the_same_tree():
     def body(env):
         env.faults.add("write", "s3://b/dst/d-e")

@@ -28,6 +28,7 @@ def warning(name):
     return f"<WritableFile {name!r}> was never closed, so its bytes were discarded\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [
@@ -64,6 +65,7 @@ plain.write("kept"), atomic.write("lost")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"plain": "kept"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("atomic", [False, True])
 def test_sftp_files_open_at_exit_do_not_hang_it(sftp_server, atomic):
     folder = f"sftp://test@127.0.0.1/{unique_name()}"
@@ -103,6 +105,7 @@ def wait_for_clean_up():
             thread.join()
 
 
+@pytest.mark.slow
 def test_gfile_collected_on_the_clients_own_thread(moto_endpoint, drop_in_a_cycle):
     async def collect():
         gc.collect()
@@ -115,6 +118,7 @@ def test_gfile_collected_on_the_clients_own_thread(moto_endpoint, drop_in_a_cycl
     assert env.read_file(url) == b"kept"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("thread", ["caller", "transport"])
 def test_sftp_files_collected_during_a_request(sftp_server, drop_in_a_cycle, thread):
     env = Env(storage_options={"sftp": {**sftp_server[0], "deadline": 8}})

@@ -132,6 +132,7 @@ def requests_made(endpoint, *wrappers):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrappers",
     [[Unchanged], [Unchanged, Unchanged], [RetryingFileSystem], [Unchanged, RetryingFileSystem]],
@@ -143,6 +144,7 @@ def test_overriding_nothing_costs_no_request(moto_endpoint, wrappers):
     assert sum(each.startswith("POST") for each in bare["delete"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "dearer"),
     [
@@ -306,6 +308,7 @@ def test_the_outermost_policy_is_the_only_one(moto_endpoint, between):
             assert deadline * 0.35 < (clock.monotonic_nanos() - start) / 1e9 <= deadline * 0.5
 
 
+@pytest.mark.slow
 def test_a_wrappers_own_failures_are_retried_above_a_network_backend(moto_endpoint):
     class Flaky(ForwardingFileSystem):
         failures = 3

@@ -58,6 +58,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [b"", SMALL, LARGE], ids=len)
 @pytest.mark.parametrize("change", CHANGES)
 def test_attributes_and_headers_are_kept(gcs, change, data):
@@ -119,6 +120,7 @@ def test_listing_gives_attributes_at_one_request_a_page(gcs):
     assert listed == [gcs.env.file_info(info.path) for info in listed]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "at_once"), [(None, range(4, 9)), (2, [2])])
 def test_directory_is_copied_side_by_side(gcs, batch_size, at_once):
     names = [str(number) for number in range(8)]

@@ -53,6 +53,7 @@ def accepting_uploads(emulator, authority=None, verify_mode=ssl.CERT_NONE):
             yield proxy, proxy.endpoint.replace("http", "https") if authority else proxy.endpoint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True], ids=["http", "https"])
 def test_slow_upload_is_not_cut_off(gcs_endpoint, authority, tls):
     with accepting_uploads(gcs_endpoint, tls and authority) as (proxy, endpoint):
@@ -78,6 +79,7 @@ def test_client_certificate_is_presented(gcs_endpoint, authority, monkeypatch, t
         assert env.file_info("gs://bucket/f").version == "1"
 
 
+@pytest.mark.slow
 def test_waiting_for_a_connection_is_not_silence(gcs):
     async def connector():
         return aiohttp.TCPConnector(limit=1)

@@ -30,6 +30,7 @@ def gcs(gcs_endpoint):
 checksums = pytest.mark.parametrize("consistency", ["md5", "crc32c"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [b"", SMALL, LARGE[: 2 * CHUNK], LARGE], ids=len)
 @pytest.mark.parametrize("consistency", ["size", "md5", "crc32c"])
 def test_sound_transfers_pass_the_checks(gcs, consistency, data):
@@ -246,6 +247,7 @@ def test_rejected_credentials_fail_at_once(gcs, issuer):
     assert len(issuer.requests) == 1
 
 
+@pytest.mark.slow
 def test_silent_issuer_is_asked_again(gcs, issuer):
     issuer.on("", "stay silent")
     issuer.on("", TOKEN)

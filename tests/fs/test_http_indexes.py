@@ -53,6 +53,7 @@ def test_compressed_index(site):
     assert Env().get_children(f"{site.url}/") == ["a"]
 
 
+@pytest.mark.slow
 def test_other_requests_go_on_while_a_large_index_is_parsed(site, monkeypatch):
     def links_after_another_request(text):
         other = threading.Thread(target=lambda: read.append(Env().read_file(f"{site.url}/f")))

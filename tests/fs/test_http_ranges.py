@@ -94,6 +94,7 @@ def test_versions_are_never_mixed(site, before, after, is_midway):
             reader.read(500, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply", [part(DATA, 501, 511, TAG), part(DATA, 0, 10, TAG), Reply(206, DATA[:10], TAG)]
 )

@@ -121,6 +121,7 @@ def test_retry_after_is_heeded(site, status, options):
     assert not env.file_exists(f"{site.url}/f")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "downloads"), [(None, 110), ({"limit": 2}, 3), ({"limit_per_host": 2}, 3)]
 )

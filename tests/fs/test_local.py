@@ -209,6 +209,7 @@ def test_deletion_goes_on_and_counts_what_is_left():
             list(env.walk(folder))
 
 
+@pytest.mark.slow
 def test_tree_1500_levels_deep():
     bottom = "/".join("d" * 1500)
     env.recursively_create_dir(bottom)

@@ -323,6 +323,7 @@ def test_a_forked_child_leaves_the_parents_work(tmp_path, fails, tail):
     assert Path(tmp_path, "a", "f" if tail else "").read_bytes() == b"whole"
 
 
+@pytest.mark.slow
 def test_memory_is_bounded(tmp_path):
     import fsspec
 

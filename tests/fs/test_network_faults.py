@@ -38,6 +38,7 @@ def with_deadline(env, scheme, seconds):
     env.register_file_system(scheme, fs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_pattern", "action"),
     [
@@ -58,6 +59,7 @@ def test_upload_survives_one_failure(s3, request_pattern, action):
     assert env.read_file(url) == LARGE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_pattern", "action"),
     [("partNumber=2", 403), ("partNumber=2", "cut request"), ("POST .*uploadId", 500)],
@@ -114,6 +116,7 @@ def test_reads_survive_a_cut_body(s3):
     assert proxy.fired == 2
 
 
+@pytest.mark.slow
 def test_there_is_one_layer_of_retries(s3):
     proxy, env, url = s3
     with_deadline(env, "s3", 4)
@@ -128,6 +131,7 @@ def test_there_is_one_layer_of_retries(s3):
     assert type(raised.value.__cause__).__name__ == "ClientError"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("s3_endpoint", ["moto"], indirect=True)
 def test_slow_transfer_is_not_cut_off(s3):
     proxy, env, url = s3
@@ -140,6 +144,7 @@ def test_slow_transfer_is_not_cut_off(s3):
     assert proxy.fired == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("s3_endpoint", ["moto"], indirect=True)
 def test_server_that_stops_taking_a_body(s3):
     proxy, env, url = s3
@@ -151,6 +156,7 @@ def test_server_that_stops_taking_a_body(s3):
     assert env.read_file(url) == b"old"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("silent", [False, True], ids=["dead", "silent"])
 @pytest.mark.parametrize("scheme", ["s3", "gs", "sftp", "http"])
 def test_lost_server_is_an_error_within_the_deadline(scheme, silent):

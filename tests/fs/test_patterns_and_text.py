@@ -15,6 +15,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 PIECES = ["a", "b", ".", "-", "*", "?", "[ab]", "[!a]", "[a-b]", "[]a]", "é", "\n"]
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.sets(st.text("ab.-]é\n", min_size=1, max_size=4).filter(lambda name: name.strip("."))),

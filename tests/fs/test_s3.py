@@ -37,6 +37,7 @@ def test_second_client_is_seen_at_once(env, root, s3_endpoint):
     assert abs(env.stat(f"{root}/a").mtime_nsec - env.now_nanos()) < 300e9
 
 
+@pytest.mark.slow
 def test_bucket_is_never_created(env, s3_endpoint):
     for call in (
         env.recursively_create_dir,
@@ -76,6 +77,7 @@ def test_denied_delete_says_what_is_left(moto_endpoint):
     assert env.get_children(f"s3://{bucket}/d") == ["held"]
 
 
+@pytest.mark.slow
 def test_wrong_credentials_are_not_absence(seaweed_endpoint, root):
     env = Env(storage_options={"s3": s3_options(seaweed_endpoint, secret="wrong")})
     for call in (env.file_exists, env.is_directory, env.get_matching_paths):
@@ -109,6 +111,7 @@ def test_registered_s3fs_keeps_its_options(moto_endpoint, root):
     assert env.fs_type("lake://bucket") == "lake"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_env_survives_fork_and_pickle(env, root):
     env.write_file(f"{root}/parent", b"1")
@@ -120,6 +123,7 @@ def test_env_survives_fork_and_pickle(env, root):
     assert env.get_children(root) == ["child", "copy", "parent"]
 
 
+@pytest.mark.slow
 def test_large_object_is_copied_and_extended_on_the_server(seaweed_endpoint, root):
     data = random.Random(1).randbytes(70 << 20)
     with Proxy(seaweed_endpoint) as proxy:
@@ -135,6 +139,7 @@ def test_large_object_is_copied_and_extended_on_the_server(seaweed_endpoint, roo
         env.delete_recursively(root)
 
 
+@pytest.mark.slow
 def test_ten_thousand_keys(seaweed_endpoint, root):
     names = [f"{number:05}" for number in range(10_000)]
     put_empty_objects(seaweed_endpoint, root, names)
@@ -146,6 +151,7 @@ def test_ten_thousand_keys(seaweed_endpoint, root):
     assert len(proxy.requests) < 45
 
 
+@pytest.mark.slow
 def test_more_keys_than_a_page_are_renamed(moto_endpoint, root):
     env = Env(storage_options={"s3": s3_options(moto_endpoint)})
     names = [f"{number:04}" for number in range(1005)]
@@ -178,6 +184,7 @@ env.delete_file(url)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_gibibyte_is_written_and_copied_in_little_memory(seaweed_endpoint, root, tmp_path):
     source = tmp_path / "sparse"

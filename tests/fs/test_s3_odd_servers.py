@@ -28,6 +28,7 @@ def warmed_up(options, *, deadline):
     return env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("connections", [None, 2])
 def test_waiting_for_a_connection_is_not_silence(minio_endpoint, url, connections):
     data, threads = random.Random(0).randbytes(3 << 20), connections * 3 if connections else 11
@@ -41,6 +42,7 @@ def test_waiting_for_a_connection_is_not_silence(minio_endpoint, url, connection
         assert proxy.fired == threads
 
 
+@pytest.mark.slow
 def test_requests_that_wait_behind_silent_ones_end_too(moto_endpoint, url):
     with Proxy(moto_endpoint) as proxy:
         config = {"max_pool_connections": 1}
@@ -53,6 +55,7 @@ def test_requests_that_wait_behind_silent_ones_end_too(moto_endpoint, url):
     assert {type(failure) for failure in failures} == {errors.DeadlineExceededError}
 
 
+@pytest.mark.slow
 def test_a_slow_upload_over_tls_is_not_cut_off(tls_minio, url):
     data = random.Random(0).randbytes(3 << 20)
     # With a quarter of the deadline at 1.5 s, this is 600 KiB in each.

@@ -54,6 +54,7 @@ def move_in_every_way(env, top):
     return f"{top}/e/5"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_copy_parts")
 @pytest.mark.parametrize("data", [b"", b"not really gzip", DATA], ids=len)
 def test_headers_and_tags_are_kept(tls_minio, key, data):
@@ -69,6 +70,7 @@ def test_headers_and_tags_are_kept(tls_minio, key, data):
     env.delete_recursively(f"s3://bucket/{key}")
 
 
+@pytest.mark.slow
 def test_an_object_above_64_mib_keeps_its_attributes(minio_endpoint, key):
     env, url = env_with(s3_options(minio_endpoint)), f"s3://bucket/{key}"
     env.write_file(url, bytes(65 * MIB), content_type="a/b", metadata={"by": "Zoë"})
@@ -78,6 +80,7 @@ def test_an_object_above_64_mib_keeps_its_attributes(minio_endpoint, key):
     env.delete_file(url + "2")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_copy_parts")
 @pytest.mark.parametrize("data", [b"small", DATA], ids=len)
 @pytest.mark.parametrize(
@@ -112,6 +115,7 @@ def are_equal_but_for_a_smaller_last(sizes):
     return len(sizes) > 2 and len(set(sizes[:-1])) == 1 and sizes[-1] <= sizes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_copy_parts")
 @pytest.mark.parametrize("is_fixed", [False, True])
 def test_parts_are_equal_as_r2_wants(minio_endpoint, key, is_fixed, monkeypatch):
@@ -157,6 +161,7 @@ def test_a_stream_past_the_last_part_is_refused(moto_endpoint, key, monkeypatch)
     )
 
 
+@pytest.mark.slow
 def test_other_options_are_honoured(moto_endpoint, key):
     config = {"retries": {"max_attempts": 2}, "user_agent_extra": "my-job/1"}
     with Proxy(moto_endpoint) as proxy:
@@ -172,6 +177,7 @@ def test_other_options_are_honoured(moto_endpoint, key):
             env.stat(f"s3://bucket/{key}")
 
 
+@pytest.mark.slow
 def test_an_option_that_can_have_no_effect_is_refused_or_named(moto_endpoint, caplog):
     env = env_with(
         s3_options(moto_endpoint, s3_additional_kwargs={"ServerSideEncrypton": "AES256"})

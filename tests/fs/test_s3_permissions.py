@@ -15,6 +15,7 @@ def env_with(options):
     return Env(storage_options={"s3": options})
 
 
+@pytest.mark.slow
 def test_a_user_limited_to_a_home(tls_minio):
     name = unique_name()
     env, home = env_with(tls_minio.add_home_user(name)), f"s3://bucket/home/{name}"
@@ -32,6 +33,7 @@ def test_a_user_limited_to_a_home(tls_minio):
             env.file_exists(elsewhere)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing_is_403", [False, True], ids=["as MinIO", "as AWS"])
 def test_a_user_who_may_not_list(plain_minio, missing_is_403):
     actions = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"]
@@ -61,6 +63,7 @@ def test_a_user_who_may_not_list(plain_minio, missing_is_403):
     assert left == {"/d/a": b"aa", "/d/w": b"v", "/e/False": b"aa", "/e/True": b"aa"}
 
 
+@pytest.mark.slow
 def test_users_who_may_only_write_or_only_delete(plain_minio):
     writer, deleter = (
         env_with(plain_minio.add_user(unique_name(), {"Action": [action], "Resource": OBJECTS}))
@@ -75,6 +78,7 @@ def test_users_who_may_only_write_or_only_delete(plain_minio):
     assert env_with(plain_minio.options()).get_children(f"{top}/d") == ["large"]
 
 
+@pytest.mark.slow
 def test_a_policy_that_allows_listing_only_folder_by_folder(moto_endpoint):
     top = f"s3://bucket/{unique_name()}"
     with Proxy(moto_endpoint) as proxy:

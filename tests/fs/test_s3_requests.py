@@ -55,6 +55,7 @@ def test_a_small_write_costs_two_requests_in_the_steady_state(proxy, env, top):
     assert not [each for each in proxy.received if "Expect" in each.headers]
 
 
+@pytest.mark.slow
 def test_the_first_checks_run_side_by_side(proxy, env, top):
     env.write_file(f"{top}-warm", b"")
     proxy.delay = 0.3
@@ -62,6 +63,7 @@ def test_the_first_checks_run_side_by_side(proxy, env, top):
     assert proxy.most_at_once == len(methods) - 1 == 6
 
 
+@pytest.mark.slow
 def test_a_remembered_folder_is_forgotten_when_it_becomes_a_file(env, top):
     env.write_file(f"{top}/d/e/f", b"")
     for make_file in (
@@ -90,6 +92,7 @@ def test_check_conflicts_is_true_or_false():
         Env(storage_options={"memory": {"check_conflicts": "no"}}).get_file_system("memory")
 
 
+@pytest.mark.slow
 def test_a_large_tree_costs_a_request_a_page(proxy, env, top, minio_endpoint):
     names = [f"{folder:02}/part/{number:02}.txt" for folder in range(50) for number in range(50)]
     put_empty_objects(minio_endpoint, top, names)
@@ -173,6 +176,7 @@ def test_read_ahead_gives_the_same_bytes_as_a_local_file(fake_env, seed):
 LARGE = random.Random(0).randbytes(41 << 20)
 
 
+@pytest.mark.slow
 def test_a_large_object_is_fetched_by_ranges_side_by_side(proxy, env, top, tmp_path):
     env.write_file(top, LARGE)
     proxy.delay = 0.2
@@ -191,6 +195,7 @@ def test_a_large_object_is_fetched_by_ranges_side_by_side(proxy, env, top, tmp_p
         assert proxy.most_at_once >= 3
 
 
+@pytest.mark.slow
 def test_a_large_object_that_is_replaced_midway_is_read_whole(proxy, env, top, minio_endpoint):
     rival = Env(storage_options={"s3": s3_options(minio_endpoint)})
     rival.write_file(top, LARGE)

@@ -43,6 +43,7 @@ def append(env, url, data):
         file.append(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["after the copy", "before the delete"])
 @pytest.mark.parametrize("src", ["d/f", "d"])
 def test_a_write_during_a_rename_is_kept(request, proxy, env, rival, top, src, moment):
@@ -68,6 +69,7 @@ def test_a_lost_reply_to_a_renames_delete_is_no_conflict(proxy, env, top):
     assert (proxy.fired, env.get_children(top)) == (1, ["b"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endpoint", ["moto"], indirect=True)
 def test_a_server_that_rejects_conditional_deletes_can_still_rename(proxy, env, top):
     env.write_file(f"{top}/a", b"data")
@@ -76,6 +78,7 @@ def test_a_server_that_rejects_conditional_deletes_can_still_rename(proxy, env, 
     assert env.get_children(top) == ["b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", [503, "lose reply"])
 def test_only_ones_own_upload_is_aborted(endpoint, proxy, env, top, trouble):
     client, key = s3_client(endpoint), {"Bucket": "bucket", "Key": top.rpartition("/")[2]}
@@ -125,6 +128,7 @@ def test_a_conditional_write_that_was_turned_away_is_aborted(proxy, env, rival, 
     assert env.read_file(top) == b"theirs"
 
 
+@pytest.mark.slow
 def test_appenders_that_race_to_create_an_object(env, rival, top):
     file = env.new_appendable_file(top)
     file.append(b"mine")

@@ -78,6 +78,7 @@ def test_a_file_and_a_directory_of_one_name_are_both_there(bucket):
     assert env.read_file(f"{top}/p") == b"new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [Unchanged, CachingFileSystem])
 @pytest.mark.parametrize("key", ["d//x", "d/./x", "/d/x"])
 def test_an_untidy_url_means_that_key_if_it_exists(bucket, key, wrapper):
@@ -112,6 +113,7 @@ def test_an_untidy_key_can_be_renamed_to_its_tidy_name(bucket):
     assert bucket.keys() == ["d/x"]
 
 
+@pytest.mark.slow
 def test_a_server_that_tidies_keys_loses_nothing_to_a_rename(seaweed_endpoint):
     env, top = (
         Env(storage_options={"s3": s3_options(seaweed_endpoint)}),

@@ -18,6 +18,7 @@ from tfenv.fs import CachingFileSystem, ForwardingFileSystem, RetryingFileSystem
 from tfenv.testing import FakeEnv
 
 
+@pytest.mark.slow
 @on(*STORES)
 def test_a_plus_stream_on_a_store_publishes_on_sync_and_close_alone(place):
     env, path = place[0], f"{place[1]}/f"

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.places import IN_PLACE, on
 
+pytestmark = pytest.mark.slow
+
 PLAIN, PLUS = ["r", "w", "a", "x"], ["r+", "w+", "a+", "x+"]
 KINDS = (FileNotFoundError, FileExistsError, io.UnsupportedOperation, UnicodeError, OSError)
 

@@ -78,6 +78,7 @@ def count_versions_on_ramfs(folder, clock):
         return count_versions(point / "f", 100, clock)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_versions_differ_where_files_are_stamped_by_the_tick(tmp_path, clock):
     assert in_private_namespace(count_versions_on_ramfs, tmp_path, clock) == 100
@@ -92,6 +93,7 @@ def count_versions_on_small_inodes(folder):
         return count, (point / "f").stat().st_ctime_ns % 10**9
 
 
+@pytest.mark.slow
 def test_versions_differ_on_a_disk_that_keeps_whole_seconds(tmp_path):
     assert in_private_namespace(count_versions_on_small_inodes, tmp_path) == (2, 0)
 
@@ -174,6 +176,7 @@ def count_in_threads(env, spellings, times):
         thread.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_threads_lose_no_update(env, path, clock):
     with CLOCKS[clock]():
@@ -182,6 +185,7 @@ def test_threads_lose_no_update(env, path, clock):
     assert os.listdir(path.parent) == ["f"]
 
 
+@pytest.mark.slow
 def test_processes_lose_no_update(path):
     text = "from tests.fs.test_versions import count_up\nprint(flush=True); input()\n"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2]}

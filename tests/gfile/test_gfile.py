@@ -101,6 +101,7 @@ def test_plus_modes_match_a_model_with_two_positions(path, mode, seed):
     assert Env.default().read_file(path) == content
 
 
+@pytest.mark.slow
 def test_dropped_writer_is_flushed_and_an_unused_one_changes_nothing(path):
     GFile(path, "w").write("kept")
     GFile(path, "w")
@@ -108,6 +109,7 @@ def test_dropped_writer_is_flushed_and_an_unused_one_changes_nothing(path):
     assert GFile(path).read() == "kept"
 
 
+@pytest.mark.slow
 def test_writer_still_open_at_exit_reaches_s3(moto_endpoint):
     options, url = {"s3": s3_options(moto_endpoint)}, f"s3://bucket/{unique_name()}"
     script = f"""

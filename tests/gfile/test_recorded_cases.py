@@ -94,6 +94,7 @@ def store(request):
     return Env(storage_options={"s3": s3_options(endpoint)}), request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FOR_OBJECT_STORES, ids=lambda case: case["id"])
 def test_on_object_stores(store, case, monkeypatch):
     env, root = store[0], f"{store[1]}/{unique_name()}"

@@ -134,6 +134,7 @@ def failing(library, words):
     return pytest.raises(duckdb.Error if isinstance(library, DuckDb) else OSError, match=words)
 
 
+@pytest.mark.slow
 @on("fake-s3", "s3", "seaweed")
 @each_library
 def test_save_and_load(place, library):

@@ -51,6 +51,7 @@ def cloud_client(endpoint):
     return cloudpathlib.S3Client(KEY, SECRET, endpoint_url=endpoint)
 
 
+@pytest.mark.slow
 @each_kind
 def test_an_object_means_its_url(env, kind, url, monkeypatch):
     monkeypatch.setattr(cloudpathlib.CloudPath, "__fspath__", lambda self: pytest.fail("A cache"))

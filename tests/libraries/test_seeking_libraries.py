@@ -91,6 +91,7 @@ def round_trip(env, path, name, opened):
         check(file)
 
 
+@pytest.mark.slow
 @on("local", "fake", "sftp", "fake-s3", "s3")
 @pytest.mark.parametrize("atomic", [False, True])
 @pytest.mark.parametrize("name", FORMATS)

@@ -185,6 +185,7 @@ def test_a_move_into_itself_loses_nothing(place, into):
     assert sorted(tree(*place).values()) == [b"1", b"2"]
 
 
+@pytest.mark.slow
 def test_requests(moto_endpoint):
     top = f"bucket/{unique_name()}"
     put_empty_objects(moto_endpoint, top, [f"{n % 2}/{n}" for n in range(40)])
@@ -216,6 +217,7 @@ def test_a_large_listed_file_is_read_in_its_listed_version(place):
     assert fs.open(f"{top}/f").read() == b"new"
 
 
+@pytest.mark.slow
 def test_isfile_trusts_a_listing_briefly_and_not_past_a_change_of_ours(moto_endpoint):
     clock = FakeEnv().clock
     env = Env(clock=clock, storage_options={"s3": s3_options(moto_endpoint)})
@@ -231,6 +233,7 @@ def test_isfile_trusts_a_listing_briefly_and_not_past_a_change_of_ours(moto_endp
         assert not fs.isfile(f"bucket/{top}/{name}")
 
 
+@pytest.mark.slow
 def test_a_listed_file_is_opened_with_no_request_and_never_read_stale(moto_endpoint):
     fs, top = Env(storage_options={"s3": s3_options(moto_endpoint)}).as_fsspec("s3"), unique_name()
     fs.pipe({f"bucket/{top}/{name}": b"old" for name in ("same", "longer")})
@@ -301,6 +304,7 @@ def test_habits_from_s3fs(place, caplog):
     assert option in caplog.text
 
 
+@pytest.mark.slow
 def test_a_dropped_text_writer_publishes_nothing(fake_env):
     with pytest.warns(ResourceWarning, match="discarded"):
         fake_env.as_fsspec("s3").open("b/f", "w").write("half")

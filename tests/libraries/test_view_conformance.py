@@ -14,7 +14,16 @@ class TestView(
     abstract.AbstractPipeTests,
     abstract.AbstractFixtures,
 ):
-    @pytest.fixture(params=["local", "s3", "fake", "fake-s3", "fake-sftp", "memory"])
+    @pytest.fixture(
+        params=[
+            "local",
+            pytest.param("s3", marks=pytest.mark.slow),
+            "fake",
+            "fake-s3",
+            "fake-sftp",
+            "memory",
+        ]
+    )
     def place(self, request):
         return new_place(request, request.param)
 

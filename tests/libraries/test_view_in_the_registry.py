@@ -128,6 +128,7 @@ def test_explored(sim_env):
 """
 
 
+@pytest.mark.slow
 def test_the_ini_option_sets_it_for_the_fixtures(pytester):
     pytester.makepyfile(TESTS)
     pytester.runpytest_subprocess().assert_outcomes(failed=3)

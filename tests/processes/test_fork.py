@@ -47,6 +47,7 @@ FIRST_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", FIRST_CALLS)
 @pytest.mark.parametrize("preamble", ["pass", "import logging"])
 def test_children_forked_all_through_another_threads_first_call(preamble, call, tmp_path, request):
@@ -136,6 +137,7 @@ OPENERS = {
 }
 
 
+@pytest.mark.slow
 @places.on("local", "sftp", "s3", "gcs", "azure")
 def test_a_child_that_exits_inside_with_leaves_the_write_to_its_parent(place):
     script = f"""
@@ -226,6 +228,7 @@ def test_a_lock_whose_function_is_discarded_stays_held(tmp_path):
     assert fs.lock(path, blocking=False) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_cached", [False, True])
 @places.on("s3")
 def test_a_child_reads_on_where_its_parent_was_reading_ahead(place, is_cached):

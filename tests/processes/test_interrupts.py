@@ -78,6 +78,7 @@ def write_on_condition(env, path):
     env.write_file(path, b"whole", if_version=env.file_info(path).version)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="descriptors are found in /proc")
 @pytest.mark.parametrize(
     "work",

@@ -86,6 +86,7 @@ def test_thread_options(load):
     assert load("options").thread_options == ThreadOptions(stack_size=1 << 20, daemon=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["caching_over_retrying", "retrying_over_caching"])
 def test_wrappers_keep_their_settings(load, name, tmp_path, moto_endpoint):
     with Proxy(moto_endpoint) as proxy:

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -103,7 +104,10 @@ def link_descriptor(descriptor, path):
 def ends_soon(pid):
     """A zombie counts as ended, since nothing here may be its parent."""
     for _ in range(2000):
-        if not os.path.exists(f"/proc/{pid}/cwd"):
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
             return True
         time.sleep(0.01)
     return False

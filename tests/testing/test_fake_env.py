@@ -136,6 +136,7 @@ def test_roots_and_mount_points_cannot_be_deleted(path):
     assert env.file_exists("/mnt/f")
 
 
+@pytest.mark.slow
 def test_a_deep_tree():
     env, deep = FakeEnv(), "/tmp" + "/d" * 1500
     env.recursively_create_dir(deep)
@@ -179,6 +180,7 @@ def test_threads_lose_no_appends():
     assert sorted(env.read_file("/tmp/log")) == sorted(b"abc" * 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", range(1, 40, 3))
 def test_handles_may_be_collected_at_any_moment(threshold):
     env, thresholds = FakeEnv(), gc.get_threshold()
@@ -205,6 +207,7 @@ def test_handles_may_be_collected_at_any_moment(threshold):
     assert gc.isenabled()
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_when_nothing_is_synced():
     env = FakeEnv()
     env.create_dir("/tmp/out")

@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 RACE = """
     import threading, time, pytest
     from tfenv.testing import explore

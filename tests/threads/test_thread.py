@@ -207,6 +207,7 @@ def test_context_variables_carry_over_but_not_back(run):
     assert variable.get() == "caller"
 
 
+@pytest.mark.slow
 def test_join_gives_the_result_or_the_exception_every_time(reported):
     good, bad = env.start_thread(divmod, 7, 2), env.start_thread(fail)
     for timeout in None, math.inf, 1e12:
@@ -348,6 +349,7 @@ def test_a_wait_that_ctrl_c_interrupted_can_be_repeated(start, wait, check):
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.explore(runs=100)
 def test_a_join_takes_no_longer_than_its_timeout_when_the_thread_ends_just_then(sim_env):
     began = sim_env.now_nanos()

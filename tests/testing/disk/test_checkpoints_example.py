@@ -15,6 +15,7 @@ def test_it_runs():
     assert output == "kept [3, 4, 5] and resumed ['embed', 'head', 'norm'] from step 5\n"
 
 
+@pytest.mark.slow
 def test_it_resumes_on_a_bucket(moto_endpoint):
     keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
     variables = os.environ | keys | {"AWS_ENDPOINT_URL": moto_endpoint}
@@ -23,11 +24,13 @@ def test_it_resumes_on_a_bucket(moto_endpoint):
         assert kept in subprocess.check_output(command, text=True, env=variables)
 
 
+@pytest.mark.slow
 def test_its_tests_pass(pytester):
     pytester.makepyfile(test_example=EXAMPLE.read_text())
     pytester.runpytest_subprocess().assert_outcomes(passed=10, warnings=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", ["env.sync_dir(parent)", "env.sync_dir(directory)"])
 def test_its_tests_notice_a_missing_sync(pytester, sync):
     pytester.makepyfile(test_example=EXAMPLE.read_text().replace(sync, "pass"))

@@ -91,6 +91,7 @@ def test_a_leftover_temporary_does_not_block_the_next_run(fake_env):
     assert len(after.get_children("/tmp")) == 2
 
 
+@pytest.mark.slow
 def test_in_the_simulator_the_restarted_machine_stays_on_its_clock():
     with simulate() as env:
         after, start = env.crash(), env.now_seconds()

@@ -246,6 +246,7 @@ def test_the_limit_is_exact_and_exhaustive_says_whether_it_cut_in(fake_env):
         assert len(list(states)) == min(limit, total)
 
 
+@pytest.mark.slow
 def test_a_sample_is_lazy_spread_and_small(fake_env):
     run = careless(fake_env, files=60)
     assert next(run.crash_states(limit=10**12)).marks == ()
@@ -268,6 +269,7 @@ def test_many_routes_to_few_states_are_still_exhausted(fake_env):
     assert run.exhaustive
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_the_sample_in_any_process():
     program = """
 import hashlib, sys
@@ -284,6 +286,7 @@ print(hashlib.sha256(repr(sample).encode()).hexdigest())
     assert digest("1", "1") == digest("1", "2") != digest("2", "1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_a_kill_and_a_crash_at_each_step_are_among_the_states(seed):
     env, chance, expected = FakeEnv(), random.Random(seed), set()
@@ -347,6 +350,7 @@ def test_moves_never_lose_or_double_a_durable_file(seed):
     assert not crashes
 
 
+@pytest.mark.slow
 def test_the_tears_of_a_large_write_are_not_all_in_memory_at_once():
     env, size = FakeEnv(), 1 << 20
     with env.record() as run:

@@ -242,6 +242,7 @@ def test_a_bad_rule_is_refused(fake_env, options, named):
     fake_env.write_file("/tmp/f", b"")
 
 
+@pytest.mark.slow
 def test_the_fixture_warns_of_a_fault_that_never_fired(pytester):
     pytester.makepyfile("""
         def test_it(fake_env):

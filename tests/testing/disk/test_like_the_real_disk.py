@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -12,6 +13,8 @@ from tests.testing.disk.helpers import contents
 from tfenv import Env
 from tfenv.errors import OpError
 from tfenv.testing import FakeEnv
+
+pytestmark = pytest.mark.slow
 
 # Deeper than any path can climb, so that `..` never leaves the test's own folder.
 CELLAR = "/1/2/3"

@@ -15,6 +15,8 @@ from tests.testing.disk.helpers import contents, populate, random_step, write_sy
 from tfenv import Env
 from tfenv.testing import FakeEnv
 
+pytestmark = pytest.mark.slow
+
 WORKLOADS = int(os.environ.get("TFENV_POWER_CUTS", "11"))
 # Seeds on which Btrfs tears a rename, or fills a new size with old bytes.
 TELLING_SEEDS = [65, 125, 160, 268, 1201]

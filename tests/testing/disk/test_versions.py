@@ -172,6 +172,7 @@ def test_a_conditional_write_is_refused_without_locks(fake_env, top):
     assert fake_env.get_children(top) == ["f"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/tmp/f", "s3://b/f", "gs://b/f", "memory://f"])
 def test_no_order_of_threads_loses_an_update(path):
     def body(env):

@@ -16,6 +16,8 @@ from tfenv.testing._sim import schedules, simulation
 from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.search.tokens import Plan
 
+pytestmark = pytest.mark.slow
+
 
 class Odometer(Policy):
     """Makes the choices that it is given, and then the first of each."""

@@ -60,6 +60,7 @@ def test_a_stand_in_that_calls_another_keeps_its_caller():
         assert steps_of(lambda: (items.put(1), items.get_nowait())) == 3
 
 
+@pytest.mark.slow
 def test_subprocess_keeps_real_time():
     with simulate(stuck_after=60):
         start = time.monotonic()
@@ -74,6 +75,7 @@ def test_an_event_loop_waits_in_virtual_time():
         assert time.monotonic() == start + 3600
 
 
+@pytest.mark.slow
 def test_a_report_tells_a_condition_from_a_lock_and_names_the_users_lines():
     lock = threading.Lock()
     with pytest.raises(DeadlockError) as caught, simulate():

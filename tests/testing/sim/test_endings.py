@@ -78,6 +78,7 @@ def test_a_deadlock_names_each_thread_its_wait_the_holder_and_the_line():
     assert second.acquire(False)
 
 
+@pytest.mark.slow
 def test_a_deadlock_cannot_be_swallowed():
     with pytest.raises(DeadlockError, match=r"waits in Queue\.get"), simulate(stuck_after=1):
         with contextlib.suppress(BaseException):
@@ -92,6 +93,7 @@ def test_a_deadlock_on_a_lock_whose_holder_is_gone():
         lock.acquire()
 
 
+@pytest.mark.slow
 def test_a_deadlock_in_asyncio_names_the_await():
     async def main():
         await asyncio.Event().wait()
@@ -100,6 +102,7 @@ def test_a_deadlock_in_asyncio_names_the_await():
         asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_a_deadlock_while_cleaning_up_keeps_the_first_exception_in_view():
     with (
         pytest.raises(DeadlockError) as caught,
@@ -191,6 +194,7 @@ def test_an_uncaught_exception_fails_the_block(launch):
     assert caught.value.__context__ is None
 
 
+@pytest.mark.slow
 def test_an_exception_that_a_handle_keeps_fails_the_block_unless_it_is_joined():
     with pytest.raises(KeyError), simulate() as env:
         handle = env.start_thread(fail)
@@ -231,6 +235,7 @@ def in_a_thread(function):
     start(function).join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [directly, in_a_thread])
 def test_a_spin_loop_is_stopped(call):
     def spin():
@@ -243,6 +248,7 @@ def test_a_spin_loop_is_stopped(call):
     assert not hasattr(caught.value, "__notes__")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [directly, in_a_thread])
 def test_a_block_on_something_real_is_stopped(call):
     read_end, write_end = os.pipe()
@@ -258,6 +264,7 @@ def test_a_block_on_something_real_is_stopped(call):
     os.close(read_end)
 
 
+@pytest.mark.slow
 def test_four_stuck_threads_cost_one_stuck_after_in_all(monkeypatch):
     (read_end, write_end), ticks, threads = os.pipe(), [], []
     # The watchdog makes this check once at each of its ticks, which are 0.05 s apart.
@@ -301,6 +308,7 @@ def test_nesting_is_refused(call):
     caught.match(r"this one is at .*seed=2.*\n.*began at .*seed=1")
 
 
+@pytest.mark.slow
 def test_a_block_works_off_the_main_thread():
     def spin_in_a_block():
         with simulate(stuck_after=0.3):
@@ -329,6 +337,7 @@ def test_a_thread_that_will_not_unwind_is_named_and_does_not_hold_up_the_exit():
     assert "'mule_0' would not unwind, and was abandoned" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_debugger_is_not_stuck():
     result = run_python(
         """
@@ -344,6 +353,7 @@ def test_a_debugger_is_not_stuck():
     assert "finished" in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment():
     result = run_python("""
         import os, random, signal
@@ -382,6 +392,7 @@ def default_ctrl_c():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_another_thread_spins(default_ctrl_c):
     heard = []
 
@@ -431,6 +442,7 @@ def test_ctrl_c_in_a_finalizer_ends_the_block(default_ctrl_c):
     assert not slept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("planned_runs", [1, 200])
 def test_ctrl_c_in_a_finalizer_after_a_run_ends_the_exploration(default_ctrl_c, planned_runs):
     runs = []
@@ -485,6 +497,7 @@ def test_ctrl_c_has_no_chance_to_leave_threadings_own_locks_taken():
     assert not callers & {"start", "_stop"}
 
 
+@pytest.mark.slow
 def test_a_thousand_blocks_leak_nothing():
     result = run_python("""
         import gc, os

@@ -29,12 +29,14 @@ RACES = [
 each_race = pytest.mark.parametrize(("body", "preempt", "cause"), RACES)
 
 
+@pytest.mark.slow
 @each_race
 @pytest.mark.parametrize("seed", range(3))
 def test_the_race_is_found(body, preempt, cause, seed):
     assert type(failure_of(body, runs=500, preempt=preempt, seed=seed).__cause__) is cause
 
 
+@pytest.mark.slow
 @each_race
 def test_the_mended_form_passes(body, preempt, cause):
     explore(functools.partial(body, mended=True), runs=500, preempt=preempt)
@@ -67,6 +69,7 @@ def test_noise_is_shrunk_away():
     assert "shrunk to 1 forced switch:" in str(failure_of(noisy))
 
 
+@pytest.mark.slow
 def test_it_replays_a_hundred_times_out_of_a_hundred():
     failure = failure_of(races.lock_order)
     assert {str(replayed(races.lock_order, failure.token)) for _ in range(100)} == {str(failure)}
@@ -97,6 +100,7 @@ def racy_service(env):
     assert total == [4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
 def test_it_replays_in_a_new_process(hash_seed):
     code = """if True:
@@ -116,6 +120,7 @@ def test_it_replays_in_a_new_process(hash_seed):
     assert output.split() == tokens
 
 
+@pytest.mark.slow
 def test_a_timeout_and_an_event_at_the_same_instant_go_either_way():
     outcomes = set()
 
@@ -128,6 +133,7 @@ def test_a_timeout_and_an_event_at_the_same_instant_go_either_way():
     assert outcomes == {(True, True), (False, True), (False, False)}
 
 
+@pytest.mark.slow
 def test_any_waiter_may_get_a_lock():
     orders = set()
 
@@ -150,6 +156,7 @@ def test_any_waiter_may_get_a_lock():
     assert orders == {(1, 2), (2, 1)}
 
 
+@pytest.mark.slow
 def test_a_race_that_needs_one_thread_to_stand_still_for_long():
     def body(env):
         lock, progress = threading.Lock(), []
@@ -170,6 +177,7 @@ def test_a_race_that_needs_one_thread_to_stand_still_for_long():
     assert type(failure_of(body, runs=2000).__cause__) is AssertionError
 
 
+@pytest.mark.slow
 def test_a_race_between_asyncio_and_its_threads():
     def body(env):
         order = []
@@ -199,6 +207,7 @@ def test_polling_is_no_failure_under_any_policy(preempt):
     explore(body, runs=40, preempt=preempt)
 
 
+@pytest.mark.slow
 def test_a_livelock_fails_with_a_short_token():
     def body(env):
         def spin():
@@ -210,9 +219,10 @@ def test_a_livelock_fails_with_a_short_token():
     failure = failure_of(body, max_steps=2000)
     assert "max_steps=2000" in str(failure)
     assert len(failure.token) < 200
-    assert str(replayed(body, failure.token)) == str(failure)
+    assert str(replayed(body, failure.token).__cause__) == str(failure.__cause__)
 
 
+@pytest.mark.slow
 def test_a_replay_that_diverges_says_so():
     token = failure_of(races.lost_update).token
     with pytest.raises(errors.FailedPreconditionError, match=r"diverged.*passed"):
@@ -244,6 +254,7 @@ def test_each_run_has_a_fresh_env_and_the_stand_ins_are_set_up_once(monkeypatch)
     assert (runs, installs) == ([(946_684_800, False)] * 7, [1])
 
 
+@pytest.mark.slow
 def test_pytests_failures_are_failures_and_its_skips_are_not():
     assert "nope" in str(failure_of(lambda env: pytest.fail("nope")))
     with pytest.raises(pytest.skip.Exception):

@@ -39,6 +39,7 @@ def assert_refused(request, monkeypatch):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name"),
     [

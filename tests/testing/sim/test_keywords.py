@@ -31,22 +31,26 @@ FOUND += [(races.inside_a_line, {"preempt": "opcodes", "max_preemptions": 1})]
 each_race = pytest.mark.parametrize(("body", "options"), FOUND)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "options"), [row[:2] for row in NEED_A_KEYWORD])
 def test_the_race_is_missed_without_its_keyword(body, options):
     assert explore(body, **options) == Exploration(runs=200, exhaustive=False)
 
 
+@pytest.mark.slow
 @each_race
 def test_the_race_is_found_and_shrunk(body, options):
     assert "shrunk to 1 forced switch:" in str(failure_of(body, **options))
 
 
+@pytest.mark.slow
 @each_race
 def test_the_mended_form_passes(body, options):
     exploration = explore(functools.partial(body, mended=True), **options)
     assert exploration.exhaustive == ("max_preemptions" in options)
 
 
+@pytest.mark.slow
 def test_each_replays_a_hundred_times_out_of_a_hundred_in_a_new_process():
     code = """if True:
         import gc, sys
@@ -74,11 +78,13 @@ def test_one_package_may_be_named_without_a_list():
     failure_of(races.inside_a_package, preempt="lines", packages="cachetools")
 
 
+@pytest.mark.slow
 def test_a_package_counts_only_for_the_exploration_that_names_it():
     failure_of(races.inside_a_package, preempt="lines", packages=["cachetools"])
     explore(races.inside_a_package, preempt="lines")
 
 
+@pytest.mark.slow
 def test_a_thread_may_stand_still_while_another_runs_hundreds_of_new_lines():
     source = "def work(state):\n" + "    state[0] += 1\n" * 500
     exec(compile(source, "long.py", "exec"), names := {})
@@ -116,6 +122,7 @@ def add_to_a_cell():
     return add
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [lambda: add_to_a_global, lambda: add_to_an_attribute, add_to_a_cell]
 )
@@ -146,6 +153,7 @@ def test_jitter_makes_waits_late_by_at_most_itself_and_never_early():
     assert len(set(lateness)) > 4
 
 
+@pytest.mark.slow
 def test_simulate_takes_jitter_and_a_seed_fixes_it():
     def times(seed):
         with simulate(seed, jitter=0.5):
@@ -154,6 +162,7 @@ def test_simulate_takes_jitter_and_a_seed_fixes_it():
     assert times(1) == times(1) != times(2)
 
 
+@pytest.mark.slow
 def test_a_loop_that_watches_the_clock_ends_under_jitter():
     with simulate(jitter=0.1):
         deadline = time.monotonic() + 5
@@ -162,6 +171,7 @@ def test_a_loop_that_watches_the_clock_ends_under_jitter():
         assert time.monotonic() < deadline + 0.2
 
 
+@pytest.mark.slow
 def test_wait_idle_waits_for_a_thread_that_is_held_up():
     def body(env):
         done = []
@@ -172,6 +182,7 @@ def test_wait_idle_waits_for_a_thread_that_is_held_up():
     explore(body, jitter=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "now",
     [

@@ -68,6 +68,7 @@ def two_threads_poll(env):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "poll",
     [

@@ -22,6 +22,7 @@ def test_a_thread_from_the_low_level_module_is_simulated():
         assert woke_at.get() - start == 3600
 
 
+@pytest.mark.slow
 def test_uuid_times_are_virtual_inside_and_real_again_outside():
     def year():
         return 1582.79 + uuid.uuid1(1).time / (365.2425 * 86_400 * 10**7)

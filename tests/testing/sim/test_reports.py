@@ -60,6 +60,7 @@ def test_a_deadlock_in_a_library_shows_its_line(ledger):
     caught.match(r"ledger\.Ledger\(\)\.audit\(\)\n +in ledger\.py:14: with self\.reading")
 
 
+@pytest.mark.slow
 def test_a_long_run_shows_every_forced_switch():
     def body(env):
         first, second, losses = threading.Lock(), threading.Lock(), 0
@@ -81,6 +82,7 @@ def test_a_long_run_shows_every_forced_switch():
     assert len(report.splitlines()) < 80
 
 
+@pytest.mark.slow
 def test_a_failure_in_a_named_package_is_placed_on_its_line():
     def body(env):
         races.cachetools.LRUCache(1).popitem()
@@ -89,6 +91,7 @@ def test_a_failure_in_a_named_package_is_placed_on_its_line():
     assert "test_reports.py:" in str(failure_of(body)).splitlines()[1]
 
 
+@pytest.mark.slow
 def test_a_delay_and_a_tie_are_marked():
     assert re.search(r"<- held up for [\d.]+ s", str(failure_of(races.sleep_for_join, jitter=1)))
     assert "<- timers that are due together" in str(failure_of(races.tied_timers))
@@ -112,6 +115,7 @@ def test_asyncio_tasks_are_told_apart():
     assert names == ["task-2", "second"]
 
 
+@pytest.mark.slow
 def test_a_long_report_has_each_threads_last_lines_and_a_replay_has_them_all():
     def body(env):
         state = []

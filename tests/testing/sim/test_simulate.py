@@ -48,6 +48,7 @@ CLOCK_ARGUMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in dir(FakeClock()) if not name.startswith("_")])
 def test_every_public_attribute_of_a_fake_clock_works(name):
     usual = getattr(FakeClock(), name)
@@ -133,11 +134,13 @@ def history(seed):
     return tuple(events)
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_run_and_other_seeds_give_others():
     assert len({history(1) for _ in range(5)}) == 1
     assert len({history(seed) for seed in range(5)}) == 5
 
 
+@pytest.mark.slow
 def test_random_is_seeded_inside_and_undisturbed_outside():
     state = random.getstate()
     draws = []
@@ -247,6 +250,7 @@ def test_threads_from_before_keep_real_time():
             assert env.now_seconds() == YEAR_2000
 
 
+@pytest.mark.slow
 def test_a_lock_held_outside_for_a_moment_is_no_deadlock():
     lock, taken = threading.Lock(), threading.Event()
     entered = []

@@ -63,6 +63,7 @@ def post(url, data=b"", **options):
         return session.post(url, data, **options).content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 20 << 20])
 def test_requests_talks_to_http_server(size):
     data = os.urandom(size)
@@ -91,6 +92,7 @@ def test_over_tls(tmp_path):
             post(f"{url}/60", verify=trusted, timeout=59)
 
 
+@pytest.mark.slow
 def test_clients_and_a_server_under_many_schedules():
     def body(env):
         with serving() as url:
@@ -102,6 +104,7 @@ def test_clients_and_a_server_under_many_schedules():
     explore(body, runs=25)
 
 
+@pytest.mark.slow
 def test_an_asyncio_server_with_a_threaded_client():
     async def shout(reader, writer):
         line = await reader.readline()
@@ -144,6 +147,7 @@ def test_trio():
         assert time.monotonic() - start == pytest.approx(3600, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_worker_threads_of_anyio_in_one_block_after_another(backend):
     async def main():
@@ -156,6 +160,7 @@ def test_worker_threads_of_anyio_in_one_block_after_another(backend):
             assert time.monotonic() - start == pytest.approx(3600, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_order_of_trios_tasks_is_explored_and_replays():
     async def main():
         order = []
@@ -175,6 +180,7 @@ def test_the_order_of_trios_tasks_is_explored_and_replays():
     assert {replayed(body, token).token for _ in range(5)} == {token}
 
 
+@pytest.mark.slow
 def test_a_server_from_before_the_block_still_answers():
     with serving() as url, simulate():
         start = time.monotonic()
@@ -198,6 +204,7 @@ def test_a_server_in_the_block_answers_a_child_process():
 SELECTORS = ["SelectSelector", "PollSelector", "EpollSelector"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SELECTORS if hasattr(selectors, name)])
 def test_a_selector_waits_in_virtual_time(name):
     with simulate(), getattr(selectors, name)() as selector:
@@ -212,6 +219,7 @@ def test_a_selector_waits_in_virtual_time(name):
             assert time.monotonic() - start == pytest.approx(900)
 
 
+@pytest.mark.slow
 def test_a_select_that_also_watches_the_outside_hears_it():
     pipe, writer = os.pipe()
     outsider = threading.Timer(0.3, os.write, [writer, b"x"])
@@ -225,6 +233,7 @@ def test_a_select_that_also_watches_the_outside_hears_it():
     os.close(writer)
 
 
+@pytest.mark.slow
 def test_datagrams():
     with (
         simulate() as env,
@@ -240,6 +249,7 @@ def test_datagrams():
             client.recv(100)
 
 
+@pytest.mark.slow
 def test_a_unix_socket_with_more_clients_than_its_backlog(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
@@ -259,6 +269,7 @@ def test_a_unix_socket_with_more_clients_than_its_backlog(tmp_path, monkeypatch)
         assert [client.join() for client in clients] == [b"hi"] * 20
 
 
+@pytest.mark.slow
 def test_two_ends_that_both_read_are_a_deadlock():
     def body(env):
         ours, theirs = socket.socketpair()

@@ -44,6 +44,7 @@ def consistent_rows(folder):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("journal", "synchronous", "is_consistent", "keeps_commits"),
     [

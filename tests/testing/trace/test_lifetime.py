@@ -181,6 +181,7 @@ def test_a_forked_child_that_leaves_the_block_does_not_end_it(folder):
     assert python(script, folder).stdout == "3\n"
 
 
+@pytest.mark.slow
 def test_copies_go_when_the_loop_fails_or_the_recording_is_dropped(folder):
     with record(folder) as run:
         (folder / "d").mkdir()
@@ -222,6 +223,7 @@ def test_it(tmp_path, n):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("core", ["ctrace", "pytrace"])
 def test_under_xdist_and_coverage_no_line_is_missed_by_either(folder, core):
     pytest.importorskip("pytest_cov"), pytest.importorskip("xdist")

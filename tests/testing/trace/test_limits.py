@@ -80,6 +80,7 @@ def test_a_mount_inside_is_refused_and_a_folder_in_memory_counts_as_a_disk(folde
     assert found == [{"d": None}]
 
 
+@pytest.mark.slow
 def test_past_the_limit_the_sample_is_spread_over_all_cuts_and_is_the_same_each_time(folder):
     with record(folder) as run, open(folder / "log", "wb", 0) as log:
         sync(folder)
@@ -92,6 +93,7 @@ def test_past_the_limit_the_sample_is_spread_over_all_cuts_and_is_the_same_each_
     assert [*map(str, states)] == [*map(str, run.crash_states(limit=200))]
 
 
+@pytest.mark.slow
 def test_a_long_row_of_writes_is_joined_but_never_across_a_sync_or_a_seek(folder):
     with record(folder) as run, open(folder / "f", "wb", 0) as file:
         sync(folder)

@@ -111,6 +111,7 @@ def test_a_shell_script(folder, script, blamed):
         assert "started at" in failed[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 @pytest.mark.parametrize("syncs", ["none", "all"])
 def test_a_git_commit(folder, syncs, monkeypatch):
@@ -266,6 +267,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["early", "inside"])
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_a_pool_of_processes(folder, tmp_path, method, when, request):

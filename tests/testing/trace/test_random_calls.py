@@ -8,6 +8,8 @@ from tests.support.tracing import modes, tree
 from tests.testing.trace.workloads import RandomCalls
 from tfenv.testing import record
 
+pytestmark = pytest.mark.slow
+
 
 def described(top):
     """A link into the folder leads into a copy by the shortest way, so only its kind is kept."""

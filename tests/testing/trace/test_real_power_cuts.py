@@ -18,6 +18,8 @@ from tests.testing.trace.workloads import change_once, populate
 from tfenv.testing import record
 from tfenv.testing._crash.snapshots import DirectorySnapshot
 
+pytestmark = pytest.mark.slow
+
 FIRST = int(os.environ.get("TFENV_FIRST_SEED", "0"))
 # On these, a size lags behind the bytes, a truncation is torn, or Btrfs tears an exchange.
 TELLING_SEEDS = [93, 114, 145, 170, 290, 475, 509, 10126]

@@ -119,6 +119,7 @@ def test_overlapping_writes_are_put_in_their_real_order(folder, flags):
     assert len((folder / "log").read_bytes().splitlines()) == 1200
 
 
+@pytest.mark.slow
 def test_threads_may_race_to_make_read_and_replace(folder):
     def work(n):
         for step in range(40):
