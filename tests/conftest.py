@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import re
@@ -19,6 +20,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _HEAVY_SERVERS.search(" ".join([item.nodeid, *item.fixturenames])):
             item.add_marker("slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def service_models_read_once():
+    """Each Env has a botocore session of its own, which would parse the same large files again."""
+    try:
+        from botocore.loaders import JSONFileLoader
+    except ImportError:
+        yield
+        return
+    load = functools.cache(JSONFileLoader().load_file)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JSONFileLoader, "load_file", lambda self, path: load(path))
+        yield
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ def run(capsysbinary):
     return call
 
 
+@pytest.mark.slow
 @on("local", "fake", "fake-s3", "s3", "gcs", "azure", "sftp")
 def test_a_day_at_the_shell(place, run):
     env, root = place
@@ -249,6 +250,7 @@ def test_ctrl_c_and_a_refusal_print_no_traceback(moto_endpoint, tmp_path, words)
     assert all(line.startswith(b"pytfenv: ") for line in done.stderr.splitlines())
 
 
+@pytest.mark.slow
 def test_cp_shows_a_bar_on_a_terminal_alone(tmp_path):
     (tmp_path / "d\x1b[2J").mkdir()
     (tmp_path / "d\x1b[2J/f").write_bytes(BYTES)

@@ -67,6 +67,7 @@ def test_losses_that_the_check_does_not_mind_are_not_blamed(limit):
     assert "/data/new' was never synced" in cause["report"]
 
 
+@pytest.mark.slow
 def test_an_update_in_place_is_not_put_down_to_a_missing_sync():
     script = "cd data; echo x > other; : > n; sync n; echo 1 > new; sync new; mv new n"
     done = powercut("data", "--check", "test -s n", "--", "sh", "-c", script)
@@ -74,12 +75,14 @@ def test_an_update_in_place_is_not_put_down_to_a_missing_sync():
     assert "Because" not in done.stdout and "no sync can mend this" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_program_is_told_to_use_no_colours_and_no_pager(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     done = powercut("data", "--check", "true", "--", "sh", "-c", "mkdir data/d; echo $TERM $PAGER")
     assert done.stderr == "dumb cat\n"
 
 
+@pytest.mark.slow
 def test_what_would_make_a_pass_hollow_is_warned_of(data):
     os.mkfifo("hold")
     script = "mkdir data/d; (read line < hold) > /dev/null 2>&1 &"
@@ -100,6 +103,7 @@ def test_json(data):
     assert "lost the rename" in cause["report"]
 
 
+@pytest.mark.slow
 def test_pythons_prints_count_without_a_flush_and_its_arguments_are_its_own():
     script = "import os, sys; print(*sys.argv[1:]); os.mkdir('data/d')"
     check = '! test -d d || grep -qx -e "--json -- -h" "$TFENV_OUTPUT"'
@@ -109,6 +113,7 @@ def test_pythons_prints_count_without_a_flush_and_its_arguments_are_its_own():
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 def test_a_checks_output_is_shown_as_text_and_only_its_end():
     check = r"seq 100; printf '\033[2J\377'; rm -r $PWD; false"
     done = powercut("data", "--check", check, "--", "mkdir", "data/d")
@@ -116,12 +121,14 @@ def test_a_checks_output_is_shown_as_text_and_only_its_end():
     assert "no sync can mend this" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_program_that_changes_nothing_is_warned_of():
     done = powercut("data", "--check", "true", "--", "true")
     assert done.returncode == 0
     assert done.stderr.startswith("pytfenv: warning: This recording saw no change in")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -17,6 +17,7 @@ def run(name, *arguments):
     return subprocess.check_output([sys.executable, EXAMPLES / name, *arguments], text=True)
 
 
+@pytest.mark.slow
 def test_tour():
     _, folder, local, memory, fresh, expired, *power_cuts = run("tour.py").splitlines()
     assert folder == f"This folder is on {Env().fs_type('.')}"

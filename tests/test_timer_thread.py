@@ -65,6 +65,7 @@ def test_cancelling_releases_the_callback_whose_finalizer_may_cancel_too(timers)
     assert not finalizer.alive
 
 
+@pytest.mark.slow
 def test_a_burst_of_cancels_gives_its_memory_back(timers):
     keep = timers.call_at(NEVER, print)
     tracemalloc.start()

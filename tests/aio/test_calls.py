@@ -53,6 +53,7 @@ def test_every_call_without_a_handle_has_its_awaitable_form():
     assert awaited == methods - set(" ".join(NOT_AWAITED.values()).split())
 
 
+@pytest.mark.slow
 def test_a_whole_job(place):
     env, top = place
 

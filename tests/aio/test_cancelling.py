@@ -45,6 +45,7 @@ def silent_port():
         yield listener.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az", "http", "sftp"])
 def test_a_hundred_reads_of_a_silent_server_leave_nothing(scheme, silent_port, tmp_path):
     endpoint = f"http://127.0.0.1:{silent_port}"
@@ -77,6 +78,7 @@ def test_a_hundred_reads_of_a_silent_server_leave_nothing(scheme, silent_port, t
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_the_same_client_answers_at_once_afterwards(moto_endpoint):
     with Proxy(moto_endpoint) as proxy:
         aio = Env(storage_options={"s3": s3_options(proxy.endpoint)}).aio
@@ -110,6 +112,7 @@ def test_a_pause_between_retries_is_cut_short(moto_endpoint):
         assert len(proxy.requests) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("silent", ["PUT .*partNumber=2", "POST .*uploadId"])
 def test_a_cancelled_upload_leaves_the_old_object_and_no_parts(moto_endpoint, silent):
     key = unique_name()
@@ -154,6 +157,7 @@ def test_a_cancelled_walk_drops_the_listings_that_it_began_ahead(moto_endpoint):
         asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["local", "sftp", "s3"])
 def test_writes_cancelled_at_random_are_wholly_old_or_wholly_new(backend, request, tmp_path):
     options, top = {}, f"{tmp_path}/d"

@@ -80,6 +80,7 @@ def test_slow_calls_overlap_in_virtual_time():
         assert time.monotonic() - start == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "atomic", "left", "seconds"),
     [("/tmp/f", False, b"new!", 60), ("/tmp/f", True, b"old", 2), ("s3://b/f", False, b"old", 2)],
@@ -97,6 +98,7 @@ def test_a_timeout_in_the_middle_of_a_write(path, atomic, left, seconds):
         assert not [each for each in threading.enumerate() if each.name.startswith("tfenv-aio")]
 
 
+@pytest.mark.slow
 def test_a_real_env_is_awaited_in_the_simulator(tmp_path):
     aio = Env().aio
     with simulate():

@@ -194,6 +194,7 @@ async def test_if_the_work_itself_is_cancelled_another_caller_takes_over(steps):
     assert await second == 4
 
 
+@pytest.mark.slow
 @in_event_loop
 async def test_an_async_error_is_shared_and_not_cached(caplog):
     service = Service()

@@ -79,6 +79,7 @@ def test_bad_tops_change_nothing_and_an_empty_one_is_made(place):
     assert env.get_children(f"{root}/made") == []
 
 
+@pytest.mark.slow
 @on("local", "fake", "fake-s3", "s3")
 @pytest.mark.parametrize("wrapper", [lambda fs: fs, HandWritten, watching])
 def test_it_merges_goes_on_after_failures_and_raises_the_first(place, wrapper):
@@ -128,6 +129,7 @@ def test_no_key_leads_outside_or_takes_anothers_place(fake_env, dst):
     }
 
 
+@pytest.mark.slow
 def test_a_real_key_with_dots_is_refused(moto_endpoint, tmp_path):
     top = unique_name()
     for key in ("../../x", "fine"):

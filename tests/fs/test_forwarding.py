@@ -54,6 +54,7 @@ def test_what_lies_just_below_a_root_can_be_deleted(fake_env, wrapper, top):
     assert not fake_env.file_exists(top)
 
 
+@pytest.mark.slow
 @every_wrapper
 @pytest.mark.parametrize("scheme", ["s3", "mine"])
 def test_a_bucket_on_an_s3_server_is_refused(moto_endpoint, wrapper, scheme):
@@ -88,6 +89,7 @@ def what_survives_on_tmpfs(folder):
     return survivors
 
 
+@pytest.mark.slow
 def test_real_mount_points_are_refused(tmp_path):
     assert in_private_namespace(what_survives_on_tmpfs, str(tmp_path)) == [["f"]] * 24
 

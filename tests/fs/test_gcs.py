@@ -110,6 +110,7 @@ def test_checked_write_is_two_requests_once_its_folder_is_known(gcs):
     assert len(gcs.proxy.requests) == 2
 
 
+@pytest.mark.slow
 def test_listing_gives_attributes_at_one_request_a_page(gcs):
     for number in range(7):
         gcs.rival.write_file(f"{gcs.url}/{number % 2}/{number}", b"data", **ATTRIBUTES)
@@ -237,6 +238,7 @@ def test_key_with_two_slashes_is_not_taken_for_another(gcs):
     assert [info.path for info in gcs.env.list_files(gcs.url)] == [f"{gcs.url}/x"]
 
 
+@pytest.mark.slow
 def test_lines_of_a_text_take_few_requests(gcs):
     gcs.rival.write_file(gcs.url, b"a line of text.\n" * (1 << 16))
     counts = []

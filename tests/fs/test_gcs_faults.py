@@ -73,6 +73,7 @@ def test_repeated_create_still_loses_to_a_rival(gcs, data):
         write(gcs.env, gcs.url, "xb", data)
 
 
+@pytest.mark.slow
 def test_append_that_a_rival_builds_on_is_not_reported_as_undone(gcs):
     gcs.rival.write_file(gcs.url, b"0")
     gcs.proxy.on("POST", LoseReply(lambda: write(gcs.rival, gcs.url, "ab", b"B")))
@@ -81,6 +82,7 @@ def test_append_that_a_rival_builds_on_is_not_reported_as_undone(gcs):
     assert gcs.rival.read_file(gcs.url) == b"0AB"
 
 
+@pytest.mark.slow
 def test_session_tells_that_an_append_landed_before_a_rivals(gcs):
     gcs.rival.write_file(gcs.url, b"0")
     on_last_request(gcs.proxy, LARGE, LoseReply(lambda: write(gcs.rival, gcs.url, "ab", b"B")))
@@ -102,6 +104,7 @@ def test_server_checks_the_version(gcs, data, moment):
     assert gcs.rival.read_file(gcs.url) == b"rival"
 
 
+@pytest.mark.slow
 def test_lost_reply_to_a_copy_is_no_conflict_with_itself(gcs):
     write(gcs.env, gcs.url, "xb", b"data")
     gcs.proxy.on("rewriteTo", "lose reply")
@@ -186,6 +189,7 @@ def test_credentials_that_may_only_create(gcs, mode, data):
     assert gcs.rival.read_file(f"{gcs.url}/d/f") == data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [b"", SMALL], ids=len)
 def test_lost_reply_when_the_object_cannot_be_read_back(gcs, data):
     gcs.proxy.on("GET", 403, times=math.inf)
@@ -207,6 +211,7 @@ def test_refusal_to_replace_ones_own_write_is_not_reported_as_undone(gcs):
         gcs.env.write_file(gcs.url, b"data")
 
 
+@pytest.mark.slow
 def test_credentials_that_may_not_list(gcs):
     """GCS then refuses to say that an object is missing."""
     key = gcs.url.rpartition("/")[2]

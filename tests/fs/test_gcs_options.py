@@ -162,6 +162,7 @@ def test_block_size_is_rounded_up_to_what_gcs_takes(gcs):
     assert chunks == [2 * CHUNK, len(LARGE) - 2 * CHUNK]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option",
     [
@@ -228,6 +229,7 @@ def issuer(gcs):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [503, 502, 429, "cut request"])
 def test_token_refresh_is_retried(gcs, issuer, fault, caplog):
     issuer.on("", fault, times=3)  # google-auth by itself gives up after three attempts.

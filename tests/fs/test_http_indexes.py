@@ -71,6 +71,7 @@ def test_other_requests_go_on_while_a_large_index_is_parsed(site, monkeypatch):
     assert Env().get_children(f"{site.url}/") == names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "junk", ["<a ", "<!--", "<script>", "</", "<", "<a x='", "= ", " ", "<b>x", "&#", "<![", "x"]
 )

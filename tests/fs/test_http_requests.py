@@ -162,6 +162,7 @@ def test_options_for_escapes(site):
     assert site.paths == ["/a/../[1]", "/~"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_session", [False, True])
 def test_options_of_a_request_or_of_the_session(site, in_session):
     async def sign(request, send):

@@ -176,6 +176,7 @@ def test_a_web_address_gives_its_name_without_the_query(http_server):
         assert (os.path.basename(name), Path(name).read_bytes()) == ("a b.tar.gz", b"data")
 
 
+@pytest.mark.slow
 def test_any_key_gives_a_usable_name_with_its_suffix(scratch):
     env, rng = FakeEnv(), random.Random(0)
     for _ in range(100):

@@ -77,6 +77,7 @@ def test_failed_upload_keeps_the_old_object(s3, request_pattern, action):
     assert env.read_file(url) == b"old"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["xb", "ab"])
 @pytest.mark.parametrize("data", [b"", b"small", LARGE], ids=len)
 def test_lost_reply_is_no_conflict_with_ones_own_write(s3, mode, data):
@@ -87,6 +88,7 @@ def test_lost_reply_is_no_conflict_with_ones_own_write(s3, mode, data):
     assert env.read_file(url) == data
 
 
+@pytest.mark.slow
 def test_repeated_create_still_loses_to_a_rival(s3):
     proxy, env, url = s3
     file = env.open(url, "xb")
@@ -106,6 +108,7 @@ def test_failed_read_in_an_append_empties_nothing(s3):
     assert env.read_file(url) == b"old"
 
 
+@pytest.mark.slow
 def test_reads_survive_a_cut_body(s3):
     proxy, env, url = s3
     env.write_file(url, LARGE[:300_000])

@@ -26,6 +26,7 @@ def root():
     return f"s3://bucket/{unique_name()}"
 
 
+@pytest.mark.slow
 def test_second_client_is_seen_at_once(env, root, s3_endpoint):
     env.write_file(f"{root}/a", b"1")
     assert env.get_children(root) == ["a"]
@@ -62,6 +63,7 @@ def test_key_that_would_be_misread(env, root, key):
     assert env.read_file(f"{root}/a") == b"kept"
 
 
+@pytest.mark.slow
 def test_denied_delete_says_what_is_left(moto_endpoint):
     env, bucket = Env(storage_options={"s3": s3_options(moto_endpoint)}), unique_name()
     client = s3_client(moto_endpoint)
@@ -101,6 +103,7 @@ def test_bad_option_names_itself(moto_endpoint):
         env.stat("s3://bucket/f")
 
 
+@pytest.mark.slow
 def test_registered_s3fs_keeps_its_options(moto_endpoint, root):
     env, extra = Env(), {"Metadata": {"team": "ml"}}
     fs = s3fs.S3FileSystem(**s3_options(moto_endpoint), s3_additional_kwargs=extra)

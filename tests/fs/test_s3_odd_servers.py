@@ -76,6 +76,7 @@ def page(token, key="k"):
     return Reply(200, xml.encode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tokens", [[""], ["a"], ["a", "b"], ["x", "y", "a", "b", "c"]], ids="-".join
 )

@@ -151,6 +151,7 @@ def test_a_stream_grows_past_five_tebibytes():
     assert sum(upload.part_bytes(number, 5 << 30) for number in range(10_000)) == 50_000 << 30
 
 
+@pytest.mark.slow
 def test_a_stream_past_the_last_part_is_refused(moto_endpoint, key, monkeypatch):
     monkeypatch.setattr(upload, "_MAX_PARTS", 2)
     env = env_with(s3_options(moto_endpoint))

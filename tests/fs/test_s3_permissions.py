@@ -90,6 +90,7 @@ def test_a_policy_that_allows_listing_only_folder_by_folder(moto_endpoint):
         assert [files for _, _, files in env.walk(top)] == [[], [], ["f"]]
 
 
+@pytest.mark.slow
 def test_an_expired_token_is_named_although_a_head_has_no_body(moto_endpoint):
     body = b"<Error><Code>ExpiredToken</Code><Message>The token has expired.</Message></Error>"
     with Proxy(moto_endpoint) as proxy:

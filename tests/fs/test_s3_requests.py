@@ -40,6 +40,7 @@ def counted(proxy, work):
     return [request.split()[0] for request in proxy.requests]
 
 
+@pytest.mark.slow
 def test_a_small_write_costs_two_requests_in_the_steady_state(proxy, env, top):
     env.write_file(f"{top}/a/b/first", b"data")
     for name, options in [
@@ -79,6 +80,7 @@ def test_a_remembered_folder_is_forgotten_when_it_becomes_a_file(env, top):
         env.write_file(f"{top}/d/e/f", b"")
 
 
+@pytest.mark.slow
 def test_an_unchecked_write_costs_one_request(proxy, top):
     env = Env(storage_options={"s3": s3_options(proxy.endpoint, check_conflicts=False)})
     assert counted(proxy, lambda: env.write_file(f"{top}/a/b/c", b"data")) == ["PUT"]
@@ -140,6 +142,7 @@ def test_lines_take_a_few_requests(proxy, env, top, mode):
     assert len(proxy.requests) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row_groups", [1, 4, 10])
 def test_one_parquet_column_fetches_little_else(proxy, env, top, row_groups):
     chance, content = numpy.random.default_rng(0), io.BytesIO()

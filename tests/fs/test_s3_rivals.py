@@ -62,6 +62,7 @@ def test_a_write_during_a_rename_is_kept(request, proxy, env, rival, top, src, m
     assert env.get_children(f"{top}/d") == (["f"] if src == "d" else ["f", "g"])
 
 
+@pytest.mark.slow
 def test_a_lost_reply_to_a_renames_delete_is_no_conflict(proxy, env, top):
     env.write_file(f"{top}/a", b"data")
     proxy.on("DELETE", "lose reply")
@@ -111,6 +112,7 @@ def test_an_append_that_may_have_landed_is_not_called_aborted(
     assert env.read_file(top) == (before or b"") + data + b"theirs"
 
 
+@pytest.mark.slow
 def test_a_conditional_write_that_may_have_landed_is_not_called_aborted(proxy, env, rival, top):
     env.write_file(top, b"old")
     proxy.on("PUT", "lose reply")
@@ -120,6 +122,7 @@ def test_a_conditional_write_that_may_have_landed_is_not_called_aborted(proxy, e
         env.write_file(top, b"mine again", if_version=env.file_info(top).version)
 
 
+@pytest.mark.slow
 def test_a_conditional_write_that_was_turned_away_is_aborted(proxy, env, rival, top):
     env.write_file(top, b"old")
     proxy.on("PUT", lambda: rival.write_file(top, b"theirs") or 503)
@@ -142,6 +145,7 @@ def test_appenders_that_race_to_create_an_object(env, rival, top):
 CONFLICT = Reply(409, b"<Error><Code>ConditionalRequestConflict</Code><Message>x</Message></Error>")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endpoint", ["moto"], indirect=True)
 def test_a_409_repeats_a_put_but_never_the_completion_of_an_upload(endpoint, proxy, env, top):
     proxy.on("PUT", CONFLICT)

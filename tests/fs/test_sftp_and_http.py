@@ -88,6 +88,7 @@ def test_lost_connection(sftp):
     assert os.listdir(folder) == ["f"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_sftp_after_fork_and_pickle(sftp):
     env, url, _ = sftp

@@ -53,6 +53,7 @@ def wrapped(bucket, wrapper):
     return bucket.env, bucket.top
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [Unchanged, HandWritten, watching])
 def test_a_final_slash_deletes_the_directory_and_not_the_file(bucket, wrapper):
     bucket.put("p", "p/f", "q")
@@ -159,6 +160,7 @@ def test_listed_paths_name_their_own_keys_below_an_untidy_top(bucket):
     assert sorted(found) == [b"d//x", b"d/x"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [Unchanged, RetryingFileSystem])
 def test_a_tree_is_deleted_with_every_key(bucket, wrapper):
     bucket.put(*(f"doomed/{key}" for key in [*ODD_KEYS, "p", "p/f", "e//"]), "up", "doomed-not")
@@ -223,6 +225,7 @@ def test_reading_ahead_changes_no_walk_that_prunes_and_writes(seed, monkeypatch)
     assert walked(True) == walked(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [Unchanged, HandWritten])
 def test_a_doubled_final_slash_means_that_prefix_if_it_exists(bucket, wrapper):
     bucket.put("d//x", "d//e/y", "d/keep")

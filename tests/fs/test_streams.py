@@ -64,6 +64,7 @@ def test_an_edit_does_not_overwrite_a_rivals_change(place):
     assert (env.get_children(place[1]), env.read_file(path)) == (["f"], b"the rival's")
 
 
+@pytest.mark.slow
 def test_an_edit_keeps_the_headers_and_one_that_changes_nothing_uploads_nothing(moto_endpoint):
     key, client = unique_name(), s3_client(moto_endpoint)
     headers = {"ContentType": "text/csv", "CacheControl": "no-cache", "Metadata": {"by": "me"}}

@@ -110,6 +110,7 @@ def coarsen(monkeypatch, step, offset=0):
     monkeypatch.setattr(versions, "os", SimpleNamespace(stat=stat))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_versions_differ_where_stamps_are_rounded(path, monkeypatch, clock):
     coarsen(monkeypatch, 10 * MILLISECOND)
@@ -220,6 +221,7 @@ def test_every_spelling_of_a_file_shares_its_lock(env, path, tmp_path, monkeypat
     assert env.file_info("d/link").version == env.file_info(path).version
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [watching, CachingFileSystem, RetryingFileSystem])
 def test_wrapped_and_plain_writers_exclude_each_other(path, wrapper):
     envs = Env(), Env()

@@ -168,6 +168,7 @@ def test_a_fault_on_the_fake_reaches_the_library(library):
     assert all(name.startswith("good/") for name in tree(env, "s3://b"))
 
 
+@pytest.mark.slow
 @each_library
 def test_a_refusal_by_s3_reaches_the_library(library, moto_endpoint):
     with Proxy(moto_endpoint) as proxy:
@@ -177,6 +178,7 @@ def test_a_refusal_by_s3_reaches_the_library(library, moto_endpoint):
             library.save(env, f"s3://bucket/{unique_name()}")
 
 
+@pytest.mark.slow
 @on("fake-s3", "s3")
 def test_dask(place):
     frames, (env, root) = pytest.importorskip("dask.dataframe"), place

@@ -96,6 +96,7 @@ def location(request, tmp_path):
     return FakeEnv(), "/tmp" if request.param == "fake" else "s3://bucket"
 
 
+@pytest.mark.slow
 def test_save_edit_and_load(library, location):
     env, root = location
     path = f"{root}/data{library.suffix}"

@@ -27,6 +27,7 @@ def view(place):
     return fs, fs._strip_protocol(root)
 
 
+@pytest.mark.slow
 @on(*EVERYWHERE, "seaweed")
 def test_the_usual_calls(place):
     (env, root), (fs, top) = place, view(place)
@@ -261,6 +262,7 @@ def test_a_listing_shows_the_sizes_that_a_wrapper_does(fake_env, wrappers):
     assert fs.listdir("b")[0]["size"] == fs.du("b") == fs.size("b/f") == 6
 
 
+@pytest.mark.slow
 def test_it_pickles_with_its_open_files_if_the_env_does(moto_endpoint):
     fs = Env(storage_options={"s3": s3_options(moto_endpoint)}).as_fsspec("s3")
     fs.pipe(path := f"bucket/{unique_name()}", b"data", ContentType="text/csv")
@@ -271,6 +273,7 @@ def test_it_pickles_with_its_open_files_if_the_env_does(moto_endpoint):
     assert fs != Env().as_fsspec("s3")
 
 
+@pytest.mark.slow
 def test_a_fakes_view_is_unpickled_only_in_its_own_process(fake_env):
     pickled = pickle.dumps(fake_env.as_fsspec())
     pickle.loads(pickled).pipe("/tmp/f", b"data")

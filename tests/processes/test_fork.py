@@ -186,6 +186,7 @@ def test_a_child_may_add_its_own_lines_to_a_local_log(tmp_path):
     assert (tmp_path / "log").read_text() == "child before parent "
 
 
+@pytest.mark.slow
 def test_a_child_leaves_a_spooled_upload_alone(tmp_path):
     script = """
         import fsspec
@@ -247,6 +248,7 @@ def test_a_child_reads_on_where_its_parent_was_reading_ahead(place, is_cached):
     run(script, *place)
 
 
+@pytest.mark.slow
 def test_a_fake_works_in_a_child_while_other_threads_were_using_it():
     script = """
         from tfenv.testing import FakeEnv

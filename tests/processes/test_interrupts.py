@@ -110,6 +110,7 @@ def on_another_thread(work):
     return results
 
 
+@pytest.mark.slow
 def test_the_next_caller_computes_and_the_cache_stays_whole():
     clock = FakeClock()
     cache, keys = ExpiringLRUCache(10, 3, clock=clock), itertools.count()
@@ -132,6 +133,7 @@ def test_the_next_caller_computes_and_the_cache_stays_whole():
         clock.advance(11 * (point % 2))
 
 
+@pytest.mark.slow
 def test_a_caller_that_is_waiting_is_not_left_behind():
     cache, waiters, results = ExpiringLRUCache(10), [], []
 
@@ -155,6 +157,7 @@ def test_a_caller_that_is_waiting_is_not_left_behind():
         assert len(results) == len(waiters), point
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["sftp"], indirect=True)
 def test_an_sftp_connection_is_not_left_taken(place):
     env, root = place
@@ -169,6 +172,7 @@ def test_an_sftp_connection_is_not_left_taken(place):
         assert not session._lock.locked(), point
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_interrupted_as_it_starts_is_aborted(moto_endpoint, monkeypatch):
     from tfenv.fs._fsspec.s3 import upload
 

@@ -62,6 +62,7 @@ class TestEnv:
         assert env.mounts() == Env().mounts()
         assert env.local_temp_directories() == Env().local_temp_directories()
 
+    @pytest.mark.slow
     def test_s3(self, load, name, moto_endpoint):
         with Proxy(moto_endpoint) as proxy:
             env = load(name, proxy.server_port)
@@ -101,6 +102,7 @@ def test_wrappers_keep_their_settings(load, name, tmp_path, moto_endpoint):
             env.get_children("s3://bucket")
 
 
+@pytest.mark.slow
 def test_registered_filesystems(load, moto_endpoint):
     env = load("registered", port_of(moto_endpoint))
     for parent in ("data:/", "scratch:/", "minio://bucket"):

@@ -177,6 +177,7 @@ def test_bad_arguments_change_nothing(clock, call):
     assert clock.now_nanos() == 100 * 10**9
 
 
+@pytest.mark.slow
 def test_the_fakes_need_neither_pytest_nor_freezegun():
     code = """if True:
         import sys

@@ -68,6 +68,7 @@ def compare_with_the_tools(kind, folder):
     return info.type, info.is_network, info.durable_sync
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
@@ -121,6 +122,7 @@ def look_at_tangled_mounts(top):
     return "checked"
 
 
+@pytest.mark.slow
 def test_links_odd_names_and_stacked_hidden_detached_and_bind_mounts(tmp_path):
     assert in_private_namespace(look_at_tangled_mounts, tmp_path) == "checked"
 

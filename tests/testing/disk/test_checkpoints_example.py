@@ -10,6 +10,7 @@ from tests.support.servers import KEY, SECRET, unique_name
 EXAMPLE = ROOT / "examples" / "checkpoints.py"
 
 
+@pytest.mark.slow
 def test_it_runs():
     output = subprocess.check_output([sys.executable, EXAMPLE], text=True)
     assert output == "kept [3, 4, 5] and resumed ['embed', 'head', 'norm'] from step 5\n"

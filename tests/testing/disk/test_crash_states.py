@@ -259,6 +259,7 @@ def test_a_sample_is_lazy_spread_and_small(fake_env):
     assert peak < 5 << 20
 
 
+@pytest.mark.slow
 def test_many_routes_to_few_states_are_still_exhausted(fake_env):
     with fake_env.record() as run:
         for _ in range(40):
@@ -302,6 +303,7 @@ def test_a_kill_and_a_crash_at_each_step_are_among_the_states(seed):
     assert expected <= set(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ext4", "btrfs"])
 @pytest.mark.parametrize("seed", range(15))
 def test_the_listing_alone_finds_all_that_chance_does(seed, kind, monkeypatch):

@@ -147,6 +147,7 @@ def real_outcomes(top):
         return outcomes(Env(), top)
 
 
+@pytest.mark.slow
 def test_read_only_full_and_separate_mounts_fail_as_real_ones_do(tmp_path):
     env, top = FakeEnv(), str(tmp_path)
     env.mount(f"{top}/ro")

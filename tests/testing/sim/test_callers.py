@@ -45,6 +45,7 @@ def steps_of(function):
     return current_scheduler().steps - before
 
 
+@pytest.mark.slow
 def test_logging_is_not_preempted_and_the_user_is():
     handler, lock = logging.Handler(), threading.RLock()
     with simulate():
@@ -52,6 +53,7 @@ def test_logging_is_not_preempted_and_the_user_is():
         assert steps_of(lambda: (lock.acquire(), lock.release())) == 2
 
 
+@pytest.mark.slow
 def test_a_stand_in_that_calls_another_keeps_its_caller():
     items = queue.SimpleQueue()
     with simulate():
@@ -68,6 +70,7 @@ def test_subprocess_keeps_real_time():
         assert time.monotonic() == start
 
 
+@pytest.mark.slow
 def test_an_event_loop_waits_in_virtual_time():
     with simulate():
         start = time.monotonic()

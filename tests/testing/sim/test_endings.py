@@ -59,6 +59,7 @@ def run_python(code, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
+@pytest.mark.slow
 def test_a_deadlock_names_each_thread_its_wait_the_holder_and_the_line():
     first, second = threading.Lock(), threading.RLock()
 
@@ -86,6 +87,7 @@ def test_a_deadlock_cannot_be_swallowed():
         time.monotonic()
 
 
+@pytest.mark.slow
 def test_a_deadlock_on_a_lock_whose_holder_is_gone():
     with pytest.raises(DeadlockError, match=r"held by 'a\\nb', which has ended"), simulate():
         lock = threading.Lock()
@@ -114,6 +116,7 @@ def test_a_deadlock_while_cleaning_up_keeps_the_first_exception_in_view():
     assert isinstance(caught.value.__context__, KeyError)
 
 
+@pytest.mark.slow
 def test_a_leftover_thread_is_an_error_and_is_unwound():
     cleaned = []
 
@@ -129,6 +132,7 @@ def test_a_leftover_thread_is_an_error_and_is_unwound():
     assert cleaned == [True]
 
 
+@pytest.mark.slow
 def test_an_executor_that_was_not_shut_down_is_a_leftover_and_logs_nothing(caplog):
     with pytest.raises(errors.FailedPreconditionError, match=r"started at .*submit"), simulate():
         pool = ThreadPoolExecutor()
@@ -136,6 +140,7 @@ def test_an_executor_that_was_not_shut_down_is_a_leftover_and_logs_nothing(caplo
     assert caplog.records == []
 
 
+@pytest.mark.slow
 def test_a_thread_that_needs_no_more_time_may_finish():
     done = []
     with simulate():
@@ -143,6 +148,7 @@ def test_a_thread_that_needs_no_more_time_may_finish():
     assert done == [True]
 
 
+@pytest.mark.slow
 def test_daemons_are_unwound_quietly_and_release_their_locks():
     changed, lock = threading.Condition(threading.Lock()), threading.Lock()
 
@@ -173,6 +179,7 @@ def fail():
     raise KeyError("boom")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launch",
     [
@@ -205,6 +212,7 @@ def test_an_exception_that_a_handle_keeps_fails_the_block_unless_it_is_joined():
             handle.join()
 
 
+@pytest.mark.slow
 def test_an_unjoined_exception_is_noted_on_the_blocks_own(capsys):
     with pytest.raises(KeyError) as caught, simulate() as env:
         handle = env.start_thread(lambda: 1 / 0, name="helper")
@@ -214,12 +222,14 @@ def test_an_unjoined_exception_is_noted_on_the_blocks_own(capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_blocks_own_exception_comes_through():
     with pytest.raises(KeyError), simulate():
         start(time.sleep, 3600)
         fail()
 
 
+@pytest.mark.slow
 def test_a_thread_may_exit():
     with simulate():
         thread = start(sys.exit, 3)
@@ -283,6 +293,7 @@ def test_four_stuck_threads_cost_one_stuck_after_in_all(monkeypatch):
     assert 2 <= len(ticks) * 0.05 < 4
 
 
+@pytest.mark.slow
 def test_a_heartbeat_cannot_hide_a_deadlock():
     def heartbeat():
         while True:
@@ -297,6 +308,7 @@ def test_a_heartbeat_cannot_hide_a_deadlock():
     caught.match(r"'MainThread' waits in Event\.wait")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [directly, in_a_thread])
 def test_nesting_is_refused(call):
     def inner():
@@ -320,6 +332,7 @@ def test_a_block_works_off_the_main_thread():
         pool.submit(spin_in_a_block).result()
 
 
+@pytest.mark.slow
 def test_a_thread_that_will_not_unwind_is_named_and_does_not_hold_up_the_exit():
     result = run_python("""
         from concurrent.futures import ThreadPoolExecutor
@@ -412,6 +425,7 @@ def test_ctrl_c_while_another_thread_spins(default_ctrl_c):
         in_a_thread(spin)
 
 
+@pytest.mark.slow
 def test_ctrl_c_as_the_watchdog_starts_stops_it_and_restores_its_signal(monkeypatch):
     start_new_thread, ended = real.start_new_thread, threading.Event()
 
@@ -433,6 +447,7 @@ class InterruptedFinalizer:
         signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_finalizer_ends_the_block(default_ctrl_c):
     slept = []
     with pytest.raises(KeyboardInterrupt), simulate():
@@ -456,6 +471,7 @@ def test_ctrl_c_in_a_finalizer_after_a_run_ends_the_exploration(default_ctrl_c, 
     assert len(runs) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "run"),
     [
@@ -479,6 +495,7 @@ def test_other_errors_of_finalizers_reach_the_usual_hook(monkeypatch, kind, run)
     assert seen == [kind]
 
 
+@pytest.mark.slow
 def test_ctrl_c_has_no_chance_to_leave_threadings_own_locks_taken():
     callers = set()
 

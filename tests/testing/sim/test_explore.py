@@ -42,6 +42,7 @@ def test_the_mended_form_passes(body, preempt, cause):
     explore(functools.partial(body, mended=True), runs=500, preempt=preempt)
 
 
+@pytest.mark.slow
 def test_a_failure_shows_a_shrunk_interleaving_and_how_to_replay_it():
     failure = failure_of(races.lost_update)
     assert isinstance(failure, AssertionError)
@@ -54,6 +55,7 @@ def test_a_failure_shows_a_shrunk_interleaving_and_how_to_replay_it():
     assert f'replay(lost_update, "{failure.token}")' in str(failure)
 
 
+@pytest.mark.slow
 def test_noise_is_shrunk_away():
     def noisy(env):
         lock = threading.Lock()
@@ -191,6 +193,7 @@ def test_a_race_between_asyncio_and_its_threads():
     replayed(body, failure_of(body).token)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preempt", ["sync", "lines"])
 def test_polling_is_no_failure_under_any_policy(preempt):
     def body(env):
@@ -231,6 +234,7 @@ def test_a_replay_that_diverges_says_so():
         replay(lambda env: 1 / 0, token)
 
 
+@pytest.mark.slow
 def test_a_failure_that_comes_from_state_kept_between_runs_says_so():
     calls = itertools.count()
 
@@ -240,6 +244,7 @@ def test_a_failure_that_comes_from_state_kept_between_runs_says_so():
     assert "state kept between runs" in str(failure_of(body))
 
 
+@pytest.mark.slow
 def test_each_run_has_a_fresh_env_and_the_stand_ins_are_set_up_once(monkeypatch):
     installs, runs = [], []
     installed = substitutions.installed
@@ -261,6 +266,7 @@ def test_pytests_failures_are_failures_and_its_skips_are_not():
         explore(lambda env: pytest.skip())
 
 
+@pytest.mark.slow
 def test_names_and_messages_cannot_smuggle_in_terminal_controls():
     def body(env):
         races.run_all(**{"a\x1b[2J\nb": lambda: time.sleep(1)})

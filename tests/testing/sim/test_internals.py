@@ -58,6 +58,7 @@ def test_a_missing_name(assert_refused, monkeypatch, owner, name):
     assert_refused(f"{owner.__name__}.{name}")
 
 
+@pytest.mark.slow
 def test_a_missing_attribute_of_instances(assert_refused, monkeypatch):
     def init(self):
         self._ident, self._started, self._is_daemon = None, None, False
@@ -66,11 +67,13 @@ def test_a_missing_attribute_of_instances(assert_refused, monkeypatch):
     assert_refused("internals: Thread._daemonic")
 
 
+@pytest.mark.slow
 def test_a_type_whose_dictionary_is_out_of_reach(assert_refused, monkeypatch):
     monkeypatch.setattr(gc, "get_referents", lambda *objects: [])
     assert_refused("the dictionary of a built-in type")
 
 
+@pytest.mark.slow
 def test_what_is_missing_from_the_start_does_not_break_the_import():
     code = """if True:
         import asyncio, concurrent.futures, ctypes

@@ -74,6 +74,7 @@ def test_each_replays_a_hundred_times_out_of_a_hundred_in_a_new_process():
     assert output.split() == [token for _, token in found for _ in range(100)]
 
 
+@pytest.mark.slow
 def test_one_package_may_be_named_without_a_list():
     failure_of(races.inside_a_package, preempt="lines", packages="cachetools")
 
@@ -139,6 +140,7 @@ def test_opcodes_split_an_update_of_each_kind_of_place(make, max_preemptions):
     assert "<- preempted inside this line" in str(failure)
 
 
+@pytest.mark.slow
 def test_jitter_makes_waits_late_by_at_most_itself_and_never_early():
     lateness = []
 

@@ -11,6 +11,7 @@ import pytest
 from tfenv.testing import explore, simulate
 
 
+@pytest.mark.slow
 def test_as_completed_times_out():
     with simulate():
         start = time.monotonic()
@@ -90,6 +91,7 @@ def test_an_hour_passes_while_threads_poll(poll):
     explore(body, runs=4)
 
 
+@pytest.mark.slow
 def test_a_poller_that_watches_the_clock_is_hardly_late():
     with simulate(max_steps=50_000):
         deadline = time.monotonic() + 100
@@ -98,6 +100,7 @@ def test_a_poller_that_watches_the_clock_is_hardly_late():
         assert time.monotonic() - deadline <= 1
 
 
+@pytest.mark.slow
 def test_work_that_yields_often_takes_no_time():
     async def work():
         async with asyncio.timeout(0.001):
@@ -110,6 +113,7 @@ def test_work_that_yields_often_takes_no_time():
         assert time.monotonic() == start
 
 
+@pytest.mark.slow
 def test_time_stands_still_while_another_thread_works():
     def work(lock):
         for _ in range(3000):
@@ -124,6 +128,7 @@ def test_time_stands_still_while_another_thread_works():
         assert worker.join() == start
 
 
+@pytest.mark.slow
 def test_a_timeout_and_a_sleep_that_end_together_go_either_way():
     outcomes = set()
 
@@ -146,6 +151,7 @@ def test_a_timeout_and_a_sleep_that_end_together_go_either_way():
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 def test_tied_timers_go_in_every_order_and_call_soon_in_one():
     timers, callbacks = set(), set()
 

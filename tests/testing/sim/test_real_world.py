@@ -15,6 +15,7 @@ import pytest
 from tfenv.testing import simulate
 
 
+@pytest.mark.slow
 def test_a_thread_from_the_low_level_module_is_simulated():
     with simulate():
         start, woke_at = time.monotonic(), queue.SimpleQueue()
@@ -34,6 +35,7 @@ def test_uuid_times_are_virtual_inside_and_real_again_outside():
         assert year() == pytest.approx(before, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_log_on_a_real_file_rotates_if_the_clock_starts_at_the_real_time(tmp_path):
     (tmp_path / "log").touch()
     with simulate(now=time.time()):
@@ -45,6 +47,7 @@ def test_a_log_on_a_real_file_rotates_if_the_clock_starts_at_the_real_time(tmp_p
     assert len(list(tmp_path.iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_sqlites_own_lock_is_not_simulated_and_the_manual_says_so(tmp_path):
     def write():
         with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0.01)) as database:

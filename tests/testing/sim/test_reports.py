@@ -40,6 +40,7 @@ def ledger(tmp_path, monkeypatch):
     del sys.modules["ledger"]
 
 
+@pytest.mark.slow
 def test_a_switch_between_a_librarys_locks_shows_its_line_beneath_the_callers(ledger):
     def body(env):
         account = ledger.Ledger()
@@ -53,6 +54,7 @@ def test_a_switch_between_a_librarys_locks_shows_its_line_beneath_the_callers(le
     assert "test_reports.py" in caller and "account.deposit()" in caller
 
 
+@pytest.mark.slow
 def test_a_deadlock_in_a_library_shows_its_line(ledger):
     with pytest.raises(DeadlockError) as caught, simulate():
         ledger.Ledger().audit()
@@ -97,6 +99,7 @@ def test_a_delay_and_a_tie_are_marked():
     assert "<- timers that are due together" in str(failure_of(races.tied_timers))
 
 
+@pytest.mark.slow
 def test_asyncio_tasks_are_told_apart():
     async def main():
         order = []

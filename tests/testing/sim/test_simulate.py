@@ -23,6 +23,7 @@ from tfenv.testing import FakeClock, FakeEnv, simulate
 YEAR_2000 = 946_684_800
 
 
+@pytest.mark.slow
 def test_the_env_is_the_default_and_shares_its_time_with_the_standard_library():
     with simulate() as env:
         assert Env.default() is env
@@ -61,6 +62,7 @@ def test_every_public_attribute_of_a_fake_clock_works(name):
             assert getattr(env.clock, name) == usual + 1
 
 
+@pytest.mark.slow
 def test_advance_lets_threads_settle_at_each_deadline():
     beats = []
 
@@ -77,6 +79,7 @@ def test_advance_lets_threads_settle_at_each_deadline():
         assert beats == [30, 60, 90, 120]
 
 
+@pytest.mark.slow
 def test_wait_idle_passes_no_time():
     with simulate() as env:
         steps = []
@@ -89,6 +92,7 @@ def test_wait_idle_passes_no_time():
         thread.join()
 
 
+@pytest.mark.slow
 def test_a_wall_step_leaves_monotonic_time_alone():
     with simulate() as env:
         start = time.monotonic()
@@ -97,6 +101,7 @@ def test_a_wall_step_leaves_monotonic_time_alone():
         assert time.monotonic() == start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_env", [Env.default, Env], ids=["simulated", "real"])
 def test_timers_fire_at_their_deadlines(make_env):
     fired = []
@@ -111,6 +116,7 @@ def test_timers_fire_at_their_deadlines(make_env):
     assert afterwards.wait(60)
 
 
+@pytest.mark.slow
 def test_thread_options_take_effect():
     with simulate() as env:
         options = ThreadOptions(stack_size=1 << 20, daemon=True)
@@ -151,6 +157,7 @@ def test_random_is_seeded_inside_and_undisturbed_outside():
     assert random.getstate() == state
 
 
+@pytest.mark.slow
 def test_time_functions_from_before_the_block():
     class Plain:
         in_class = time.monotonic
@@ -186,6 +193,7 @@ def test_time_functions_from_before_the_block():
     assert Stamped().at.year > 2000
 
 
+@pytest.mark.slow
 def test_locks_events_and_queues_from_before_the_block_wherever_they_are_held():
     [lock, rlock, event] = [threading.Lock(), threading.RLock(), threading.Event()]
     [condition, items, simple] = [threading.Condition(), queue.Queue(), queue.SimpleQueue()]
@@ -211,6 +219,7 @@ def test_locks_events_and_queues_from_before_the_block_wherever_they_are_held():
             assert env.now_seconds() == YEAR_2000 + second
 
 
+@pytest.mark.slow
 def test_what_is_made_inside_goes_on_working():
     with simulate(), ThreadPoolExecutor(1) as pool:
         event, items, nap = threading.Event(), queue.Queue(), time.sleep
@@ -222,6 +231,7 @@ def test_what_is_made_inside_goes_on_working():
     assert by_future[next(iter(by_future))] == "kept"
 
 
+@pytest.mark.slow
 def test_stand_ins_pickle_and_copy():
     with simulate():
         assert copy.deepcopy(time.time)() == YEAR_2000
@@ -229,6 +239,7 @@ def test_stand_ins_pickle_and_copy():
     assert pickle.loads(pickled)[0] is time.time
 
 
+@pytest.mark.slow
 def test_a_module_imported_inside_may_sleep_and_is_real_afterwards(tmp_path, monkeypatch):
     (tmp_path / "slow_start.py").write_text("from time import sleep\nsleep(60)\nready = True\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -238,6 +249,7 @@ def test_a_module_imported_inside_may_sleep_and_is_real_afterwards(tmp_path, mon
     assert sys.modules.pop("slow_start").sleep is time.sleep
 
 
+@pytest.mark.slow
 def test_threads_from_before_keep_real_time():
     with ThreadPoolExecutor(1) as outside:
         outside.submit(int).result()
@@ -271,6 +283,7 @@ def test_a_lock_held_outside_for_a_moment_is_no_deadlock():
     holder.join()
 
 
+@pytest.mark.slow
 def test_the_clock_can_be_read_afterwards_but_not_moved():
     with simulate() as env:
         env.sleep(5)
@@ -279,6 +292,7 @@ def test_the_clock_can_be_read_afterwards_but_not_moved():
         env.advance(1)
 
 
+@pytest.mark.slow
 def test_a_freeze_around_a_block_survives_it():
     with freeze_time("2020-01-01"):
         with simulate() as env:

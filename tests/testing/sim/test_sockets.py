@@ -73,6 +73,7 @@ def test_requests_talks_to_http_server(size):
         assert time.monotonic() - start == 300
 
 
+@pytest.mark.slow
 def test_a_ten_minute_timeout_passes():
     with simulate(), serving() as url:
         start = time.monotonic()
@@ -81,6 +82,7 @@ def test_a_ten_minute_timeout_passes():
         assert time.monotonic() - start == 600
 
 
+@pytest.mark.slow
 def test_over_tls(tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
@@ -126,6 +128,7 @@ def test_an_asyncio_server_with_a_threaded_client():
     explore(lambda env: asyncio.run(main()), runs=25)
 
 
+@pytest.mark.slow
 def test_trio():
     async def main():
         ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
@@ -188,6 +191,7 @@ def test_a_server_from_before_the_block_still_answers():
         assert time.monotonic() == start
 
 
+@pytest.mark.slow
 def test_a_server_in_the_block_answers_a_child_process():
     code = "import sys, urllib.request as u; print(u.build_opener(u.ProxyHandler({}))"
     code += ".open(sys.argv[1], b'child').read().decode())"
@@ -282,6 +286,7 @@ def test_two_ends_that_both_read_are_a_deadlock():
         pytest.fail("the block must raise")
 
 
+@pytest.mark.slow
 def test_sockets_from_a_block_are_ordinary_afterwards():
     with simulate():
         ours, theirs = socket.socketpair()
@@ -300,6 +305,7 @@ def no_real_waits(monkeypatch):
     monkeypatch.setattr(Outside, "_wait", lambda *_: pytest.fail("real time was spent"))
 
 
+@pytest.mark.slow
 def test_an_idle_connection_to_a_trio_server_takes_no_real_time(no_real_waits):
     async def main():
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
@@ -313,6 +319,7 @@ def test_an_idle_connection_to_a_trio_server_takes_no_real_time(no_real_waits):
         assert trio.run(main)
 
 
+@pytest.mark.slow
 def test_a_pipe_that_wakes_a_server_is_no_way_out_of_the_block(no_real_waits):
     with simulate(), socket.create_server(("127.0.0.1", 0)) as listener:
         pipe, writer = os.pipe()
@@ -322,6 +329,7 @@ def test_a_pipe_that_wakes_a_server_is_no_way_out_of_the_block(no_real_waits):
     os.close(writer)
 
 
+@pytest.mark.slow
 def test_a_timeout_that_was_set_in_the_kernel_is_virtual():
     with simulate():
         ours, theirs = socket.socketpair()

@@ -195,6 +195,7 @@ def test_no_schedule_fails(body, mode):
     explore(body, runs=100, packages=["tfenv", "queue", "concurrent.futures"], **MODES[mode])
 
 
+@pytest.mark.slow
 def test_threads_share_a_binary_reader():
     halves = [b"a" * 150_000, b"b" * 150_000]
 

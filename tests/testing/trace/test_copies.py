@@ -69,6 +69,7 @@ def test_what_a_check_does_to_its_copy_harms_nothing(folder, run, harm):
     assert described(folder) == real
 
 
+@pytest.mark.slow
 def test_files_that_no_check_read_are_used_again_and_still_right(run):
     expected = [described(state.path) for state in run.crash_states()]
     for every in 2, 3, 7:

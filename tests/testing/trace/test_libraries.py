@@ -135,6 +135,7 @@ def test_dbm_dumb(folder):
     assert any("db.dir" in report for report in failures(run, has_earlier_data, limit=300))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("syncs", [True, False])
 def test_parquet_and_replace(folder, syncs):
     pandas = pytest.importorskip("pandas")

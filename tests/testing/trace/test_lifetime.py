@@ -156,6 +156,7 @@ for state in run.crash_states():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "when"),
     [(signal.SIGINT, "block"), (signal.SIGINT, "loop"), (signal.SIGKILL, "block")],
@@ -176,6 +177,7 @@ def test_after_a_signal_no_tracer_log_or_copy_is_left(folder, tmp_path, number, 
         os.kill(int(child), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_forked_child_that_leaves_the_block_does_not_end_it(folder):
     script = SAVE.replace("    (folder", "    os.wait() if os.fork() else sys.exit()\n    (folder")
     assert python(script, folder).stdout == "3\n"

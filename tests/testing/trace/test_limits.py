@@ -59,6 +59,7 @@ def record_with_a_small_disk_for_the_log(folder):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_full_disk_for_the_log_is_named(folder):
     assert "Set TMPDIR" in in_private_namespace(record_with_a_small_disk_for_the_log, folder)
 
@@ -74,6 +75,7 @@ def record_around_a_mount(folder):
         return str(caught.value), trees(run, marks=(1,))
 
 
+@pytest.mark.slow
 def test_a_mount_inside_is_refused_and_a_folder_in_memory_counts_as_a_disk(folder):
     refusal, found = in_private_namespace(record_around_a_mount, folder)
     assert refusal.endswith(f"another is mounted in it: '{folder}/memory'")
@@ -110,6 +112,7 @@ def test_a_long_row_of_writes_is_joined_but_never_across_a_sync_or_a_seek(folder
     assert all((state.path / "f").read_bytes().startswith(synced) for state in states)
 
 
+@pytest.mark.slow
 def test_a_short_risk_among_thousands_of_writes_is_in_a_small_sample(folder):
     (folder / "f").write_bytes(bytes(3000))
     with record(folder) as run, open(folder / "new", "wb", 0) as file:

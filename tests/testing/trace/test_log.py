@@ -48,6 +48,7 @@ def test_a_call_that_never_returns_holds_up_no_other():
     assert [(call.name, call.result) for call, _ in calls] == [("sync", 0), ("read", None)]
 
 
+@pytest.mark.slow
 def test_a_string_may_span_many_pieces():
     data = random.Random(0).randbytes(700_001)
     [(_, texts)] = read((1, f'writev(1, ["{escaped(data)}", "", "{escaped(data[:9])}"...]) = 9'))

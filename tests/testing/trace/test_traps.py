@@ -110,6 +110,7 @@ def test_space_is_allocated_and_holes_are_punched(folder):
     assert tree(folder) == {"f": b"x" * 10 + bytes(10990)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [os.O_APPEND, 0], ids=["append", "shared position"])
 def test_overlapping_writes_are_put_in_their_real_order(folder, flags):
     with record(folder), ThreadPoolExecutor(4) as pool:

@@ -118,6 +118,7 @@ def clone_on_btrfs(place):
         return trees(run)
 
 
+@pytest.mark.slow
 def test_reflinks_and_the_rules_of_btrfs(folder):
     found = in_private_namespace(clone_on_btrfs, folder)
     assert {"b": b"a" * 4096 + b"b" * 4096, "c": b"b" * 4096} in found
