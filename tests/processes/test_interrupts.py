@@ -24,6 +24,8 @@ def interrupt(work, point):
     count = itertools.count()
 
     def on_event(frame, event, argument):
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # Python does not look for signals as a `with` block begins.
         if event in ("call", "c_return") and not is_finalizer(frame) and next(count) == point:
             raise KeyboardInterrupt
 
@@ -145,7 +147,7 @@ def test_a_caller_that_is_waiting_is_not_left_behind():
         wait.daemon = True
         wait.start()
         waiters.append(wait)
-        while cache.stats().hits == hits:
+        while cache.stats().hits == hits and wait.is_alive():
             pass
         sys.setprofile(profile)
         return str(key)
