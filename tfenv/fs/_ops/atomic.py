@@ -18,7 +18,7 @@ from tfenv.errors import (
 from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, Editor, FileSystem, Writer, editor_of
 from tfenv.fs._ops.finalizers import clean_up
-from tfenv.fs._ops.locks import Hold
+from tfenv.fs._ops.locks import HeldLock
 from tfenv.fs._write_options import WriteMode, WriteOptions, mode_with
 
 TEMPORARY_PREFIX = ".tfenv-"
@@ -134,7 +134,7 @@ class SiblingWriter:
         # ignore the case of names, so the lock does too.
         key = zlib.crc32(os.fsencode(_paths.split(self._target)[1].casefold()))
         lock = _paths.join(self._directory, f"{TEMPORARY_PREFIX}lock-{key:08x}")
-        (hold := Hold()).take(self._fs, lock, blocking=True)
+        (hold := HeldLock()).take(self._fs, lock, blocking=True)
         try:
             self._check_version()
             yield

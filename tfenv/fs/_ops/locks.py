@@ -11,7 +11,7 @@ _FIRST_POLL_NANOS = 1_000_000
 _LONGEST_POLL_NANOS = 50_000_000
 
 
-class Hold:
+class HeldLock:
     """A lock on a file, which is also released if Ctrl-C makes its holder drop it."""
 
     _unlock: Callable[[], None] | None = None
@@ -36,7 +36,7 @@ class Hold:
 @contextlib.contextmanager
 def locked(fs: FileSystem, path: str, clock: Clock, timeout: Duration | None) -> Iterator[None]:
     deadline = clock.monotonic_nanos() + to_nanos(timeout or 0, "timeout")
-    pause, hold = _FIRST_POLL_NANOS, Hold()
+    pause, hold = _FIRST_POLL_NANOS, HeldLock()
     while not hold.take(fs, path, blocking=timeout is None):
         left = deadline - clock.monotonic_nanos()
         if left <= 0:

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tfenv.errors import AbortedError, UnavailableError, from_errno, naming
-from tfenv.fs._fsspec.client import status_of, translating
+from tfenv.errors import AbortedError, UnavailableError, from_errno
+from tfenv.fs._fsspec.client import status_of
 from tfenv.fs._fsspec.http.calls import get
 from tfenv.fs._fsspec.http.replies import Reply, Resource
 from tfenv.fs._fsspec.requests import Requests
@@ -102,8 +102,7 @@ class WebReader:
         end, pieces = min(offset + n, self.size()), []
         while offset < end:
             if self._copy is not None:
-                with naming(self._url), translating():
-                    pieces.append(self._copy[offset:end])
+                pieces.append(self._copy[offset:end])
                 break
             span = range(offset, end)
             take = functools.partial(self._take, span)
