@@ -36,12 +36,14 @@ def record_sqlite(folder, journal, synchronous):
 
 
 def consistent_rows(folder):
+    """Return the number of rows, or -1 if the database is damaged."""
+    # This is no `assert`: under `CI=true`, pytest takes minutes to diff the damaged rows.
     with connect(folder) as db:
-        assert db.execute("pragma integrity_check").fetchall() == [("ok",)]
+        if db.execute("pragma integrity_check").fetchall() != [("ok",)]:
+            return -1
         [(total,)] = db.execute("select n from total")
         rows = db.execute("select n, body from log").fetchall()
-    assert rows == [(n, bytes([n]) * 3000) for n in range(1, total + 1)]
-    return total
+    return total if rows == [(n, bytes([n]) * 3000) for n in range(1, total + 1)] else -1
 
 
 @pytest.mark.slow
