@@ -1,5 +1,6 @@
 """A forked child can use everything, and leaves alone all that its parent holds."""
 
+import array
 import os
 import pickle
 import signal
@@ -186,6 +187,20 @@ def test_a_child_may_add_its_own_lines_to_a_local_log(tmp_path):
     assert (tmp_path / "log").read_text() == "child before parent "
 
 
+def test_a_child_does_not_apply_its_parents_edit_to_a_gfile(tmp_path):
+    script = """
+        from tfenv import gfile
+        with gfile.GFile(root + "/f", "w+b") as file:
+            file.write(b"old")
+            file.seek(0)
+            file.write(b"new")
+            if fork():
+                assert env.read_file(root + "/f") == b"old"
+    """
+    run(script, Env(), tmp_path)
+    assert (tmp_path / "f").read_bytes() == b"new"
+
+
 @pytest.mark.slow
 def test_a_child_leaves_a_spooled_upload_alone(tmp_path):
     script = """
@@ -246,6 +261,20 @@ def test_a_child_reads_on_where_its_parent_was_reading_ahead(place, is_cached):
         assert file.read(chunk, chunk) == b"b" * chunk
     """
     run(script, *place)
+
+
+@pytest.mark.slow
+def test_parent_and_child_read_at_once_from_a_web_file_that_was_copied_here(tmp_path):
+    (tmp_path / "f").write_bytes(array.array("I", range(3 << 20)))
+    script = """
+        file = env.new_random_access_file(root + "/f")
+        numbers = range((3 << 20) - 1, 0, -97)
+        pid = os.fork()
+        assert all(int.from_bytes(file.read(4 * n, 4), sys.byteorder) == n for n in numbers)
+        assert not pid or os.waitpid(pid, 0)[1] == 0
+    """
+    with servers.http(tmp_path, ranges=False) as address:
+        run(script, Env(), address)
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
 """What a log leaves unsaid is worked out, or refused. A block that ends has matched the disk."""
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
+import platform
 import socket
 import sqlite3
 import subprocess
@@ -13,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.tracing import (
+    AT_FDCWD,
     checked,
     contents,
     libc,
@@ -50,6 +53,46 @@ def test_a_child_shares_a_position_until_it_starts_a_program(folder):
         os.system("x=$(echo long line); y=$(echo long line)")
         file.write(b"b")
     assert tree(folder) == {"f": b"ab.."}
+
+
+@pytest.mark.parametrize("flags", [0, 2, 4], ids=["at once", "unshare", "on exec"])
+def test_a_range_of_descriptors_is_closed(folder, flags):
+    close_range = 436
+    # A socket takes the closed number, and reading from it must not move the file's position.
+    after_closing = """
+import os, socket
+for one, other in [socket.socketpair() for _ in range(20)]:
+    os.write(one.fileno(), b"."), os.read(other.fileno(), 1)
+    os.write(other.fileno(), b"."), os.read(one.fileno(), 1)
+os.write(99, b"b")
+"""
+    script = f"""
+import ctypes, os, sys
+os.dup2(os.dup2(os.open("f", os.O_RDWR), 21), 99)
+assert ctypes.CDLL(None).syscall({close_range}, 20, 98, {flags}) == 0
+if {flags} == 4:
+    os.read(21, 1)
+    os.execl(sys.executable, sys.executable, "-c", sys.argv[1])
+exec(sys.argv[1])
+"""
+    (folder / "f").write_bytes(b"....")
+    with record(folder):
+        python(script, after_closing, cwd=folder, check=True)
+    assert tree(folder) == {"f": b".b.." if flags == 4 else b"b..."}
+
+
+def test_a_file_is_made_with_openat2(folder):
+    openat2 = 437
+    how = (ctypes.c_uint64 * 3)(os.O_WRONLY | os.O_CREAT | os.O_DSYNC, 0o600, 0)
+    with record(folder) as run:
+        file = checked(libc.syscall(openat2, AT_FDCWD, bytes(folder / "f"), how, 24))
+        os.write(file, b"x")
+        run.mark("written")
+        os.fchmod(file, 0o644)
+        os.close(file)
+    assert contents(run, "f", marks=("written",)) == {None, b"x"}
+    found = {modes(state.path).get("f") for state in run.crash_states()}
+    assert found == {None, "-rw-------", "-rw-r--r--"}
 
 
 def test_appending_can_be_switched_and_overrides_an_offset(folder):
@@ -108,6 +151,17 @@ def test_space_is_allocated_and_holes_are_punched(folder):
         sh("fallocate -l 10000 f; fallocate -l 5 f; fallocate -p -o 10 -l 20000 f", folder)
         sh("fallocate -n -l 50000 f; truncate -s 11000 f", folder)
     assert tree(folder) == {"f": b"x" * 10 + bytes(10990)}
+
+
+@pytest.mark.parametrize("way", ["collapse", "insert"])
+def test_moving_a_range_of_a_file_is_refused(folder, tmp_path, way):
+    script = f"fallocate --{way}-range -o 0 -l 65536 f"
+    for place in folder, tmp_path:
+        (place / "f").write_bytes(b"x" * 200_000)
+    if subprocess.run(script.split(), cwd=tmp_path).returncode:
+        pytest.skip("This filesystem cannot move a range")
+    with pytest.raises(errors.UnimplementedError, match=way.upper()), record(folder):
+        sh(script, folder)
 
 
 @pytest.mark.slow
@@ -183,6 +237,21 @@ def test_io_uring_is_warned_of(folder):
     ):
         checked(libc.syscall(enter, ring, 0, 0, 0, None, 0))
     os.close(ring)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The calls' numbers are x86-64's")
+def test_linux_aio_is_warned_of(folder):
+    setup, destroy, submit = 206, 207, 209
+    context = ctypes.c_ulong()
+    if libc.syscall(setup, 1, ctypes.byref(context)) < 0:
+        pytest.skip("Linux AIO is turned off")
+    with (
+        pytest.warns(UserWarning, match="f' was open.*AIO"),
+        record(folder),
+        open(folder / "f", "w"),
+    ):
+        checked(libc.syscall(submit, context, 0, None))
+    checked(libc.syscall(destroy, context))
 
 
 @contextlib.contextmanager
