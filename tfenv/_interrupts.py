@@ -1,10 +1,17 @@
-"""Taking a resource so that Ctrl-C cannot come between the call and the variable that keeps it."""
+"""Steps that Ctrl-C must not cut in two: taking a resource, and loading a library."""
 
+import contextlib
+import importlib
 import itertools
+import os
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_ROOM_FOR_A_SIGACTION = 512
 
 
 def unpacked_call(built_in: Callable[..., T], *arguments: object) -> Iterator[T]:
@@ -13,3 +20,48 @@ def unpacked_call(built_in: Callable[..., T], *arguments: object) -> Iterator[T]
     Python looks for signals after a call, and would drop its result, but not after unpacking.
     """
     return itertools.starmap(built_in, [arguments])
+
+
+def import_whole(name: str) -> None:
+    """Load a module, and let one Ctrl-C wait until that is done. A second one gets through.
+
+    After an interrupted import of asyncio, fsspec or aiohttp, Python can never import it again.
+    """
+    if name not in sys.modules:
+        with _first_ctrl_c_held():
+            importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def _first_ctrl_c_held() -> Iterator[None]:
+    import ctypes
+    import signal
+    import threading
+
+    handler, pid = signal.getsignal(signal.SIGINT), os.getpid()
+    is_main = threading.get_ident() == threading.main_thread().ident
+    if not (is_main and callable(handler) and os.name == "posix"):
+        yield
+        return
+    is_holding, was_pressed = True, False
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        nonlocal is_holding, was_pressed
+        was_pressed, is_holding = is_holding and os.getpid() == pid, False
+        if not was_pressed:
+            handler(number, frame)
+
+    # `signal.signal` also displaces a handler that C code has set, as polars does, so it is saved.
+    sigaction = ctypes.CDLL(None).sigaction
+    saved = ctypes.create_string_buffer(_ROOM_FOR_A_SIGACTION)
+    sigaction(signal.SIGINT, None, saved)
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        is_holding = False
+        if signal.getsignal(signal.SIGINT) is hold:
+            signal.signal(signal.SIGINT, handler)
+            sigaction(signal.SIGINT, saved, None)
+        if was_pressed:
+            handler(signal.SIGINT, sys._getframe())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack, overload
 
 from tfenv import clock as clocks
+from tfenv._interrupts import import_whole
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK, Clock, Duration
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._backends import RealBackends, StorageOptions
@@ -85,6 +86,7 @@ class Env:
         Cancelling one stops its request and frees what it held. A cancelled write leaves the
         whole old content or the whole new.
         """
+        import_whole("tfenv._aio")
         from tfenv._aio import AsyncEnv
 
         return AsyncEnv(self)
@@ -469,6 +471,7 @@ class Env:
         Its paths are fsspec's usual ones, such as `bucket/key`, or URLs. Every call goes through
         this Env, and a failed write publishes nothing on a store. It pickles if this Env does.
         """
+        import_whole("tfenv._view")
         from tfenv._view import view_of
 
         return view_of(self, scheme)
@@ -519,6 +522,7 @@ def use_env(env: AnyEnv, *, fsspec: bool = False) -> Iterator[AnyEnv]:
     clocks.default_slot.clock = env.clock
     try:
         if fsspec:
+            import_whole("tfenv._view")
             from tfenv._view import in_fsspec_registry
 
             with in_fsspec_registry(env):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from tfenv._interrupts import import_whole
 from tfenv.clock import Clock
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tfenv.fs._local import LocalFileSystem
@@ -48,6 +49,7 @@ class RealBackends:
                 advice = f"available are {available}; add others with register_file_system"
             raise UnimplementedError(f"No filesystem for the scheme {scheme!r}; {advice}")
         try:
+            import_whole("tfenv.fs._fsspec")
             from tfenv.fs._fsspec import open_scheme
         except RuntimeError as error:  # Importing `concurrent.futures` raises this at exit.
             raise FailedPreconditionError(
@@ -58,6 +60,7 @@ class RealBackends:
         return open_scheme(scheme, self._options.get(scheme, {}), self._clock)
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:
+        import_whole("tfenv.fs._fsspec")
         from tfenv.fs._fsspec import adapt
 
         return adapt(scheme, fs, self._options.get(family_of(scheme), {}), self._clock)

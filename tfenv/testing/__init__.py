@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from tfenv._interrupts import import_whole
+
 __all__ = [
     "CrashState",
     "DeadlockError",
@@ -59,7 +61,8 @@ else:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        import_whole(home := f"{__name__}.{_HOMES[name]}")
+        return getattr(importlib.import_module(home), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -13,6 +13,7 @@ from typing import Any, cast
 import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
+from tfenv._interrupts import import_whole
 from tfenv.clock import Clock
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._fsspec.generic import GenericStore
@@ -72,6 +73,7 @@ def _for_client(options: Mapping[str, Any]) -> dict[str, Any]:
 def _network_backend(
     row: Scheme, scheme: str, options: Mapping[str, Any], clock: Clock
 ) -> FileSystem:
+    import_whole(f"{__name__}.{row.backend.partition(':')[0]}")
     backend = pkgutil.resolve_name(f"{__name__}.{row.backend}")(_for_client(options), scheme)
     fs = object_file_system(backend, options) if isinstance(backend, Store) else backend
     deadline = options.get("deadline", DEFAULT_DEADLINE_SECONDS)

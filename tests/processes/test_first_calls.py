@@ -1,0 +1,109 @@
+"""Ctrl-C during the imports of a first call leaves no library half loaded."""
+
+import os
+
+import pytest
+
+from tests.processes.test_fork import FIRST_CALLS, run
+from tests.support import places
+from tfenv import Env
+
+# Raise this to try every import.
+POINTS = int(os.environ.get("TFENV_IMPORTS_INTERRUPTED", "6"))
+
+SWEEP = """
+import traceback
+def call():
+    {call}
+
+def in_child(stop_at):
+    '''Return the names of the modules that the call began to import on this thread.'''
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        signal.alarm(60)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        names, main = [], threading.get_ident()
+        def on_event(event, arguments):
+            if event == "import" and threading.get_ident() == main and arguments[0] not in names:
+                names.append(arguments[0])
+                if arguments[0] == stop_at:
+                    signal.raise_signal(signal.SIGINT)
+        sys.addaudithook(on_event)
+        try:
+            try:
+                call()
+                assert not stop_at, "the interrupt was lost"
+            except KeyboardInterrupt:
+                call()
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            os.write(writer, " ".join(names).encode())
+        except BaseException as error:
+            print(stop_at, *traceback.format_exception_only(error), file=sys.stderr, end="")
+        os._exit(0)
+    os.close(writer)
+    with open(reader) as file:
+        names = file.read().split()
+    assert os.waitpid(pid, 0)[1] == 0, stop_at
+    return names
+
+names = in_child(None)
+assert names
+for name in names[:: -(-len(names) // {points})]:
+    in_child(name)
+"""
+
+CALLS = {
+    **{name: call for name, call in FIRST_CALLS.items() if name != "s3"},
+    "aio": "env.aio.read_file",
+    "registry": "with use_env(env, fsspec=True): pass",
+    "simulator": "from tfenv.testing import simulate",
+    "mounts": "env.mounts(), env.memory_limit()",
+    "pool": "env.new_thread_pool(1).submit(int).result()",
+    "local_path": "with env.local_path(root + '/f', 'w') as name: open(name, 'w').close()",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", CALLS)
+def test_a_call_works_after_its_first_try_was_interrupted(call, tmp_path):
+    (tmp_path / "d").mkdir()
+    run(SWEEP.format(call=CALLS[call], points=POINTS), Env(), tmp_path)
+
+
+@pytest.mark.slow
+@places.on("sftp", "s3", "gcs", "azure")
+def test_a_backend_works_after_its_first_write_was_interrupted(place):
+    run(SWEEP.format(call="env.write_file(root + '/f', b'1')", points=POINTS), *place)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_import(tmp_path):
+    press = "signal.raise_signal(signal.SIGINT)"
+    (tmp_path / "stuck.py").write_text(
+        f"import signal, sys; {press}; sys.presses = 2; {press}; 1/0"
+    )
+    script = """
+        from tfenv._interrupts import import_whole
+        presses = []
+        def handler(*_):
+            presses.append(sys.presses)
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGINT, handler)
+        try:
+            import_whole("stuck")
+        except KeyboardInterrupt:
+            pass
+        assert presses == [2] and signal.getsignal(signal.SIGINT) is handler
+    """
+    run(script, cwd=tmp_path)
+
+
+def test_a_handler_that_c_code_has_set_outlasts_a_first_call(tmp_path):
+    script = """
+        import faulthandler
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        faulthandler.register(signal.SIGINT, file := open(root, "w"))
+        env.get_file_system("memory")
+        signal.raise_signal(signal.SIGINT)
+    """
+    run(script, Env(), tmp_path / "stack")
+    assert "most recent call first" in (tmp_path / "stack").read_text()
