@@ -335,3 +335,32 @@ def test_an_async_test_fails_on_what_asyncio_would_only_log(run):
     result.assert_outcomes(failed=2)
     result.stdout.fnmatch_lines(["*failed with InvalidStateError*", "*failed with KeyError*"])
     result.stdout.no_fnmatch_line("*MainThread*_pytest*")
+    result.stdout.no_fnmatch_line("*(in a library)")
+
+
+def test_an_async_test_fails_on_a_task_that_is_kept_and_never_awaited(run):
+    result = run("""
+        import asyncio, pytest
+
+        class Service:
+            def __init__(self):
+                self.task = asyncio.create_task(self.work())
+
+            async def work(self):
+                await asyncio.sleep(1)
+                raise KeyError("lost")
+
+        @pytest.mark.explore(runs=5)
+        async def test_unseen(sim_env):
+            service = Service()
+            await asyncio.sleep(2)
+
+        @pytest.mark.explore(runs=5)
+        async def test_awaited_or_still_running(sim_env):
+            service = Service()
+            with pytest.raises(KeyError):
+                await service.task
+            other = Service()
+    """)
+    result.assert_outcomes(failed=1, passed=1)
+    result.stdout.fnmatch_lines(["*_ test_unseen _*", "*failed with KeyError*"])

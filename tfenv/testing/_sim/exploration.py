@@ -130,7 +130,8 @@ def replay(body: Body, token: str) -> None:
     raise FailedPreconditionError(
         f"the replay diverged from the recorded run, and {outcome}. Either the code has changed,"
         " so explore again, or it depends on something that the simulator does not fix: state"
-        " kept between runs, the order of a set, real time or real I/O"
+        " kept between runs, real time, real I/O, or the order of a set (for strings, set"
+        " PYTHONHASHSEED)"
     ) from error
 
 

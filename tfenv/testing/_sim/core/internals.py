@@ -16,6 +16,7 @@ _NAMES = {
     "concurrent.futures._base": ["_AcquireFutures"],
     "concurrent.futures.thread": ["_threads_queues", "ThreadPoolExecutor._counter"],
     "asyncio": ["BaseEventLoop._run_once", "BaseEventLoop._write_to_self", "Handle._run"],
+    "asyncio.tasks": ["Task._log_traceback"],
 }
 # Making instances has side effects, so their attributes are sought in the code of their methods.
 _INSTANCE_ATTRIBUTES = {

@@ -177,7 +177,7 @@ def _lines(row: _Row, previous: _Row | None) -> list[tuple[str, str, str]]:
     if row.actions[-1] is Action.END:
         return [("", "(ends)", _CHOSEN * row.is_forced)]
     if row.site is None:
-        return [("", "(in a library)", _note(row))]
+        return [("", "(in a library)", note)] if (note := _note(row)) else []
     if row.library_site is None:
         return [(row.site.place(), _source_text(row.site), _note(row))]
     inner = f"  {row.library_site.place()}", f"  {_source_text(row.library_site)}", _note(row)

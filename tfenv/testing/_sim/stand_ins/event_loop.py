@@ -85,9 +85,22 @@ def run_strictly(coroutine: Coroutine[Any, Any, object]) -> object:
         else:
             loop.default_exception_handler(context)
 
+    def create_task(*arguments: Any, **keywords: Any) -> asyncio.Task[Any]:
+        task: asyncio.Task[Any] = type(loop).create_task(loop, *arguments, **keywords)
+        tasks[task] = None
+        return task
+
+    # asyncio tells of a task's exception only as the task is freed, and a service keeps its tasks.
+    tasks: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
     with asyncio.Runner() as runner:
-        runner.get_loop().set_exception_handler(on_error)
+        loop = runner.get_loop()
+        loop.set_exception_handler(on_error)
+        vars(loop)["create_task"] = create_task
         returned = runner.run(coroutine)
+    for task in list(tasks):
+        if task._log_traceback:
+            message = "Task exception was never retrieved"
+            on_error(loop, {"message": message, "exception": task.exception(), "future": task})
     if errors:
         raise errors[0]
     return returned
