@@ -93,6 +93,23 @@ def test_what_would_make_a_pass_hollow_is_warned_of(data):
 
 
 @pytest.mark.slow
+def test_a_script_whose_name_begins_as_the_folders_does_is_not_warned_of(data):
+    check = f"test ! -e {data}_check.sh -a ! -e {data}.py -a ! -e /backup{data}"
+    done = powercut("data", "--json", "--check", check, "--", "mkdir", "data/d")
+    assert json.loads(done.stdout)["warnings"] == []
+
+
+@pytest.mark.slow
+def test_a_change_through_a_mapping_is_not_called_beyond_mending():
+    script = "import mmap; f = open('data/n', 'r+b'); mmap.mmap(f.fileno(), 0)[:1] = b'1'"
+    script += "; open('data/done', 'w')"
+    check = "test ! -e done || grep -q 1 n"
+    done = powercut("data", "--check", check, "--", sys.executable, "-c", script)
+    assert "the mapping of" in done.stdout and "may not be a real one" in done.stdout
+    assert "no sync can mend this" not in done.stdout
+
+
+@pytest.mark.slow
 def test_json(data):
     done = powercut("data", "--json", "--limit=20", "--check", COUNTS, "--", *saving("sync t$i;"))
     verdict = json.loads(done.stdout)

@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,8 @@ def run_powercut(arguments: argparse.Namespace) -> int:
             warnings.simplefilter("always", UserWarning)
             run = _record(arguments.folder, arguments.program)
         notices = [str(each.message) for each in caught if each.category is UserWarning]
-        if os.path.abspath(arguments.folder) in arguments.check:
+        folder = re.escape(os.path.abspath(arguments.folder))
+        if re.search(rf"(?<![\w.-]){folder}(?![\w.-])", arguments.check):
             notices.append("The check names the real folder, which no power cut has touched")
         for notice in notices:
             print_error(f"warning: {notice}")
@@ -145,7 +147,9 @@ def _print_causes(causes: list[Cause[Failure]]) -> None:
         print_line(f"Cause {number} of {len(causes)}, in {_states(cause.states)}. The plainest:")
         for line in str(state).splitlines():
             print_line(f"  {line}")
-        if not cause.plainest.damages:
+        if state._mapped:
+            print_line("  If the check needs such a change, this failure may not be a real one.")
+        elif not cause.plainest.damages:
             print_line("  So no sync can mend this: the work is not atomic, or the check is wrong.")
         print_line(f"  The check {_ending(status)}{':' if output else '.'}")
         for line in output.splitlines():

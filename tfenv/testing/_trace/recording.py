@@ -73,8 +73,8 @@ class FolderState(BaseState):
         self._top, self._scratch, self._mapped = top, scratch, mapped
 
     def __str__(self) -> str:
-        unseen = (f"\nAny change through the mapping of {path!r} is lost." for path in self._mapped)
-        return super().__str__() + "".join(unseen)
+        unseen = "\nChanges through the mapping of {!r} are not seen, so they count as lost."
+        return super().__str__() + "".join(map(unseen.format, self._mapped))
 
     @property
     def path(self) -> Path:
