@@ -78,9 +78,8 @@ def test_a_backend_works_after_its_first_write_was_interrupted(place):
 
 def test_a_second_ctrl_c_does_not_wait_for_the_import(tmp_path):
     press = "signal.raise_signal(signal.SIGINT)"
-    (tmp_path / "stuck.py").write_text(
-        f"import signal, sys; {press}; sys.presses = 2; {press}; 1/0"
-    )
+    steps = "".join(f"sys.presses = {count}; {press}\n" for count in (1, 2, 3))
+    (tmp_path / "stuck.py").write_text(f"import signal, sys\n{steps}")
     script = """
         from tfenv._interrupts import import_whole
         presses = []
