@@ -47,8 +47,11 @@ def _first_ctrl_c_held() -> Iterator[None]:
 
     def hold(number: int, frame: FrameType | None) -> None:
         nonlocal is_holding, was_pressed
-        was_pressed, is_holding = is_holding and os.getpid() == pid, False
-        if not was_pressed:
+        # In a child that another thread has forked, nothing would pass the signal on later.
+        if is_holding and os.getpid() == pid:
+            is_holding, was_pressed = False, True
+        else:
+            was_pressed = False
             handler(number, frame)
 
     # `signal.signal` also displaces a handler that C code has set, as polars does, so it is saved.

@@ -8,7 +8,7 @@ from tests.processes.test_fork import FIRST_CALLS, run
 from tests.support import places
 from tfenv import Env
 
-# Raise this to try every import.
+# Each call is interrupted at this many of its imports, evenly spread.
 POINTS = int(os.environ.get("TFENV_IMPORTS_INTERRUPTED", "6"))
 
 SWEEP = """
