@@ -36,11 +36,9 @@ def import_whole(name: str) -> None:
 def _first_ctrl_c_held() -> Iterator[None]:
     import ctypes
     import signal
-    import threading
 
     handler, pid = signal.getsignal(signal.SIGINT), os.getpid()
-    is_main = threading.get_ident() == threading.main_thread().ident
-    if not (is_main and callable(handler) and os.name == "posix"):
+    if not (callable(handler) and os.name == "posix"):
         yield
         return
     is_holding, was_pressed = True, False
@@ -58,7 +56,8 @@ def _first_ctrl_c_held() -> Iterator[None]:
     sigaction = ctypes.CDLL(None).sigaction
     saved = ctypes.create_string_buffer(_ROOM_FOR_A_SIGACTION)
     sigaction(signal.SIGINT, None, saved)
-    signal.signal(signal.SIGINT, hold)
+    with contextlib.suppress(ValueError):  # This is another thread, which Ctrl-C never reaches.
+        signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:

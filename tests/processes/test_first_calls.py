@@ -1,6 +1,8 @@
 """Ctrl-C during the imports of a first call leaves no library half loaded."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -106,3 +108,40 @@ def test_a_handler_that_c_code_has_set_outlasts_a_first_call(tmp_path):
     """
     run(script, Env(), tmp_path / "stack")
     assert "most recent call first" in (tmp_path / "stack").read_text()
+
+
+def test_a_first_call_works_on_a_thread_that_threading_takes_for_the_main_one():
+    # Before Python 3.13, that is whichever thread imports `threading` first.
+    script = """
+import _thread, os, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.modules.pop("threading", None)
+def call():
+    import threading, tfenv
+    tfenv.Env().write_file("memory://f", b"")
+    os._exit(0)
+sys.unraisablehook = lambda failure: os._exit(1)
+_thread.start_new_thread(call, ())
+time.sleep(60)
+sys.exit(2)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_child_that_is_forked_during_the_import_gets_ctrl_c_at_once(tmp_path):
+    (tmp_path / "forks.py").write_text("""
+import os, signal
+if not os.fork():
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        os._exit(0)
+    os._exit(1)
+""")
+    script = """
+        from tfenv._interrupts import import_whole
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import_whole("forks")
+        assert os.wait()[1] == 0
+    """
+    run(script, cwd=tmp_path)
