@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,14 +22,13 @@ def unpacked_call(built_in: Callable[..., T], *arguments: object) -> Iterator[T]
     return itertools.starmap(built_in, [arguments])
 
 
-def import_whole(name: str) -> None:
+def import_whole(name: str) -> ModuleType:
     """Load a module, and let one Ctrl-C wait until that is done. A second one gets through.
 
     After an interrupted import of asyncio, fsspec or aiohttp, Python can never import it again.
     """
-    if name not in sys.modules:
-        with _first_ctrl_c_held():
-            importlib.import_module(name)
+    with contextlib.nullcontext() if name in sys.modules else _first_ctrl_c_held():
+        return importlib.import_module(name)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Tools for tests: virtual time, a disk that fails, power cuts, and a simulator for threads."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from tfenv._interrupts import import_whole
@@ -61,8 +60,7 @@ else:
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        import_whole(home := f"{__name__}.{_HOMES[name]}")
-        return getattr(importlib.import_module(home), name)
+        return getattr(import_whole(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

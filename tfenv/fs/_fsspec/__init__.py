@@ -6,7 +6,6 @@ buffered writers) expand globs, hide errors or publish half a file, so none is u
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -73,8 +72,8 @@ def _for_client(options: Mapping[str, Any]) -> dict[str, Any]:
 def _network_backend(
     row: Scheme, scheme: str, options: Mapping[str, Any], clock: Clock
 ) -> FileSystem:
-    import_whole(f"{__name__}.{row.backend.partition(':')[0]}")
-    backend = pkgutil.resolve_name(f"{__name__}.{row.backend}")(_for_client(options), scheme)
+    module, name = row.backend.split(":")
+    backend = getattr(import_whole(f"{__name__}.{module}"), name)(_for_client(options), scheme)
     fs = object_file_system(backend, options) if isinstance(backend, Store) else backend
     deadline = options.get("deadline", DEFAULT_DEADLINE_SECONDS)
     return retried_backend(fs, clock, deadline, retries_requests=row.retries_requests)
