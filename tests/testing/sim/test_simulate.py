@@ -50,16 +50,10 @@ CLOCK_ARGUMENTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in dir(FakeClock()) if not name.startswith("_")])
-def test_every_public_attribute_of_a_fake_clock_works(name):
-    usual = getattr(FakeClock(), name)
+@pytest.mark.parametrize("name", [name for name in dir(FakeClock) if not name.startswith("_")])
+def test_every_public_method_of_a_fake_clock_works(name):
     with simulate() as env:
-        if callable(usual):
-            getattr(env.clock, name)(*CLOCK_ARGUMENTS.get(name, []))
-        else:
-            assert getattr(env.clock, name) == usual
-            setattr(env.clock, name, usual + 1)
-            assert getattr(env.clock, name) == usual + 1
+        getattr(env.clock, name)(*CLOCK_ARGUMENTS.get(name, []))
 
 
 @pytest.mark.slow

@@ -22,8 +22,6 @@ _system_call_at = SystemClock.call_at
 class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final only to users.
     """A FakeClock whose time is the scheduler's. Timers run on tfenv's real timer thread."""
 
-    stall_timeout = FakeClock().stall_timeout  # No other state of FakeClock is used here.
-
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._time = scheduler.time
