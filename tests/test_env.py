@@ -111,6 +111,12 @@ def test_local_use_imports_nothing_heavy():
     assert not {"fsspec", "psutil", "asyncio", "cachetools", "ctypes", "logging"} & set(loaded)
 
 
+def test_a_system_that_is_not_posix_is_refused_at_import():
+    script = "import os; del os.register_at_fork; import tfenv"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ImportError: tfenv needs a POSIX system" in done.stderr
+
+
 TYPED = """
 import json
 from typing import assert_type

@@ -12,6 +12,9 @@ from _weakref import ref  # The `weakref` module would add to every program's st
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+if not hasattr(os, "register_at_fork"):
+    raise ImportError("tfenv needs a POSIX system, such as Linux or macOS. On Windows, use WSL")
+
 T = TypeVar("T")
 
 _PAUSE_SECONDS, _MOST_PAUSES = 0.002, 5000
@@ -107,5 +110,4 @@ def _repair_child() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))  # Now it outlives the exit too.
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_wait_for_imports, after_in_child=_repair_child)
+os.register_at_fork(before=_wait_for_imports, after_in_child=_repair_child)

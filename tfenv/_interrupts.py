@@ -37,7 +37,7 @@ def _first_ctrl_c_held() -> Iterator[None]:
     import signal
 
     handler, pid = signal.getsignal(signal.SIGINT), os.getpid()
-    if not (callable(handler) and os.name == "posix"):
+    if not callable(handler):
         yield
         return
     is_holding, was_pressed = True, False

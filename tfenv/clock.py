@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import math
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -68,13 +67,8 @@ class SystemClock(Clock):
         # freezegun's `time_ns` is inexact, and gives real time near the top of a thread's stack.
         return signed_nanos(datetime.datetime.utcnow() - datetime.datetime(1970, 1, 1))
 
-    if sys.platform != "win32":
-
-        def monotonic_nanos(self) -> int:
-            return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-
-    else:  # The class holds the function, since freezegun replaces those that modules hold.
-        monotonic_nanos = staticmethod(time.monotonic_ns)
+    def monotonic_nanos(self) -> int:
+        return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
 
     def call_at(self, deadline_nanos: int, callback: Callable[[], None]) -> Callable[[], None]:
         return _system_timers.call_at(deadline_nanos, callback)

@@ -37,9 +37,8 @@ class Host:
     def temp_directory_candidates(self) -> list[str]:
         """Return the absolute paths of folders for temporary files, best first, unchecked."""
         chosen = [os.environ.get(name) for name in ("TEST_TMPDIR", "TMPDIR", "TMP", "TEMP")]
-        usual = ["/tmp", "/var/tmp", "/usr/tmp"] if os.name == "posix" else []
         found = []
-        for path in filter(None, chosen + usual):
+        for path in filter(None, [*chosen, "/tmp", "/var/tmp", "/usr/tmp"]):
             with contextlib.suppress(FileNotFoundError):  # The working directory may be deleted.
                 found.append(os.path.abspath(path))
         return list(dict.fromkeys(found))

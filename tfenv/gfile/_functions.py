@@ -200,7 +200,7 @@ def walk(
 def join(path: PathLike, *paths: PathLike) -> str:
     """Join the parts of a path or URL, starting again at an absolute one."""
     first, *rest = (each if type(each) is str else to_text(each) for each in (path, *paths))
-    return posixpath.join(first, *rest) if scheme_of(first) else os.path.join(first, *rest)
+    return posixpath.join(first, *rest)
 
 
 def get_registered_schemes() -> list[str]:

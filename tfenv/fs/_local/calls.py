@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import fcntl
 import os
 import sys
 from collections.abc import Callable
@@ -45,7 +46,6 @@ def rename_without_replacing(src: str, dst: str) -> None:
 
 def lock_file(path: str, *, blocking: bool) -> Callable[[], None] | None:
     """Take an `flock`, which belongs to one descriptor and so excludes other threads too."""
-    import fcntl
 
     def unlock() -> None:
         _holding.discard(file)

@@ -12,11 +12,11 @@ from tfenv import _cancellation
 from tfenv.errors import FailedPreconditionError, OpError, from_os_error
 from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import Progress
-from tfenv.fs._local.files import READ_FLAGS, LocalWriter
+from tfenv.fs._local.files import LocalWriter
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 from tfenv.fs._ops.copies import CHUNK_BYTES
 
-_CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+_CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _SEND_BYTES = 32 << 20
 
 
@@ -44,7 +44,7 @@ def copy_to_free_name(src: str, dst: str, progress: Progress) -> None:
     failing = src
     try:
         # A pipe would block.
-        with Descriptor(src, READ_FLAGS | getattr(os, "O_NONBLOCK", 0)) as source:
+        with Descriptor(src, os.O_RDONLY | os.O_NONBLOCK) as source:
             found = os.fstat(source.fd)
             if not stat.S_ISREG(found.st_mode):
                 raise FailedPreconditionError("Not a regular file", filename=src)

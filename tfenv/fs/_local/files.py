@@ -13,7 +13,6 @@ from collections.abc import Callable
 from tfenv.errors import from_errno, from_os_error
 from tfenv.fs._descriptors import Descriptor
 
-READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _FIRST_READ_BYTES = 1 << 14
 _LARGE_READ_BYTES = 1 << 20
 _LAST_OFFSET = 1 << 62
@@ -67,15 +66,13 @@ class LocalReader(Descriptor, _Readable):
 
     def __init__(self, path: str) -> None:
         self._path = path
-        super().__init__(path, READ_FLAGS)
+        super().__init__(path, os.O_RDONLY)
         self._mode = os.fstat(self.fd).st_mode
         if stat.S_ISDIR(self._mode):
             self.release()
             raise from_errno(errno.EISDIR)
         is_stream = stat.S_ISFIFO(self._mode) or os.isatty(self.fd)
-        self._read_some = (
-            os.pread if hasattr(os, "pread") and not is_stream else self._seek_and_read
-        )
+        self._read_some = self._seek_and_read if is_stream else os.pread
         self._cursor = 0
         self._cursor_lock = _thread.allocate_lock()
 
@@ -122,11 +119,11 @@ class LocalWriter(Descriptor):
         self._flags = flags
         self._position = os.fstat(self.fd).st_size if flags & os.O_APPEND else 0
         if isinstance(permissions, OwnedBits):
-            with contextlib.suppress(OSError, AttributeError):  # Only root may give a file away.
+            with contextlib.suppress(OSError):  # Only root may give a file away.
                 os.fchown(self.fd, -1, permissions.gid)
                 os.fchown(self.fd, permissions.uid, -1)
         if permissions is not None:
-            with contextlib.suppress(OSError, AttributeError):  # FAT, SMB and Windows have no bits.
+            with contextlib.suppress(OSError):  # FAT and SMB have no bits.
                 os.fchmod(self.fd, permissions)
 
     def write(self, data: bytes | memoryview) -> None:
@@ -175,14 +172,7 @@ class _LocalEditor(_Readable):
     def __init__(self, writer: LocalWriter) -> None:
         self._writer, self.fd, self._path = writer, writer.fd, writer._path
         self.can_read = bool(writer._flags & os.O_RDWR)
-        self._read_some = getattr(os, "pread", self._read_and_return)
-
-    def _read_and_return(self, fd: int, n: int, offset: int, /) -> bytes:
-        os.lseek(fd, offset, os.SEEK_SET)
-        try:
-            return os.read(fd, n)
-        finally:
-            os.lseek(fd, self._writer.tell(), os.SEEK_SET)
+        self._read_some = os.pread
 
     def seek(self, offset: int) -> None:
         try:

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import stat
-import sys
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 
@@ -28,7 +27,6 @@ from tfenv.fs._interface import (
 )
 from tfenv.fs._local.copying import send_all
 from tfenv.fs._local.files import (
-    READ_FLAGS,
     LocalReader,
     LocalWriter,
     OwnedBits,
@@ -50,9 +48,8 @@ _OPENING = {
     "a": os.O_CREAT | os.O_APPEND,
     "x": os.O_CREAT | os.O_EXCL,
 }
-_BINARY = getattr(os, "O_BINARY", 0)
-_UPDATE_FLAGS = {mode: os.O_RDWR | _BINARY | flags for mode, flags in _OPENING.items()}
-_WRITE_FLAGS = {mode: os.O_WRONLY | _BINARY | _OPENING[mode] for mode in "wa"}
+_UPDATE_FLAGS = {mode: os.O_RDWR | flags for mode, flags in _OPENING.items()}
+_WRITE_FLAGS = {mode: os.O_WRONLY | _OPENING[mode] for mode in "wa"}
 _WRITE_FLAGS["x"] = _UPDATE_FLAGS["x"]  # The sibling of an atomic `w+` is read too.
 # `os` raises these for a failed call, and for a name that cannot be encoded.
 _FAILURES = (OSError, UnicodeEncodeError)
@@ -147,8 +144,7 @@ class LocalFileSystem(FileSystem):
             raise _translate(error, dst if os.path.lexists(src) else src) from error
 
     def sync_dir(self, path: str) -> None:
-        if sys.platform != "win32":
-            _call(path, _sync_dir, path)
+        _call(path, _sync_dir, path)
 
     def describe(self, path: str) -> FsInfo:
         from tfenv.fs._types import local_fs_info
@@ -156,8 +152,6 @@ class LocalFileSystem(FileSystem):
         return local_fs_info(path)
 
     def lock(self, path: str, *, blocking: bool) -> Callable[[], None] | None:
-        if sys.platform == "win32":
-            return super().lock(path, blocking=blocking)
         from tfenv.fs._local.calls import lock_file
 
         try:  # Through `_call`, Ctrl-C could drop the result.
@@ -180,7 +174,7 @@ class LocalFileSystem(FileSystem):
         try:
             fd = -1
             try:  # A `Descriptor` would slow the read of a small file.
-                [fd] = unpacked_call(os.open, path, READ_FLAGS)
+                [fd] = unpacked_call(os.open, path, os.O_RDONLY)
                 return read_to_end(fd)
             finally:
                 if fd >= 0:

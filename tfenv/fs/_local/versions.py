@@ -18,7 +18,7 @@ from tfenv.fs import _types
 from tfenv.fs._file_info import FileInfo
 
 _CLOCK_REALTIME_COARSE = 5  # Linux stamps files from this clock, which `time` has no name for.
-_LONGEST_TICK_NANOS = 20_000_000  # Linux ticks at least every 10 ms, and Windows every 16.
+_LONGEST_TICK_NANOS = 20_000_000  # Linux ticks at least every 10 ms; the rest is a margin.
 _EXFAT_STEP_NANOS = 10_000_000
 # FAT keeps even seconds. The extra keeps a finer disk's next stamp from being whole seconds too.
 _FAT_STEP_NANOS = 2 * NANOS_PER_SECOND + _LONGEST_TICK_NANOS
@@ -29,18 +29,14 @@ _MOST_SKEW_NANOS = 100_000_000
 
 def local_file_info(path: str) -> FileInfo:
     found = os.stat(path)
-    if stat.S_ISREG(found.st_mode) and _wait_out_tick(path, _stamp(found)):
+    if stat.S_ISREG(found.st_mode) and _wait_out_tick(path, found.st_ctime_ns):
         # If the file has changed in a later tick, it keeps the old version, which cannot come back.
         later = os.stat(path)
-        found = later if _stamp(later) == _stamp(found) else found
+        found = later if later.st_ctime_ns == found.st_ctime_ns else found
     if not stat.S_ISREG(found.st_mode):
         return FileInfo(path, found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))
     version = f"{found.st_ino:x}-{found.st_size:x}-{found.st_mtime_ns:x}-{found.st_ctime_ns:x}"
     return FileInfo(path, found.st_size, found.st_mtime_ns, False, version)
-
-
-def _stamp(found: os.stat_result) -> int:
-    return found.st_mtime_ns if sys.platform == "win32" else found.st_ctime_ns
 
 
 def _wait_out_tick(path: str, stamp: int) -> bool:

@@ -147,6 +147,6 @@ def _replace_sibling(name: str, sibling: str) -> bool:
         file.sync()
     try:
         os.replace(name, sibling)
-    except OSError:  # A link now leads to another mount, or Windows keeps the open sibling.
+    except OSError:  # A link now leads to another mount.
         return False
     return True

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import functools
 import itertools
-import os
 from collections.abc import Callable, Container, Iterator
 
 from tfenv import _cancellation
@@ -190,7 +189,7 @@ class _Copier:
     def _name_for(self, entry: Entry) -> str:
         """Tidy a name, and refuse one that would leave the target or take another file's place."""
         parts = [part for part in entry.name.split("/") if part not in ("", ".")]
-        if ".." in entry.name.replace(os.sep, "/").split("/") or "\0" in entry.name:
+        if ".." in entry.name.split("/") or "\0" in entry.name:
             reason = "A name with a '..' segment or a NUL character cannot be copied"
             raise InvalidArgumentError(reason, filename=entry.path)
         name = "/".join(parts)

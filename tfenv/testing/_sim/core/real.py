@@ -68,9 +68,7 @@ datetime = _snapshot(_built_in(datetime_module.datetime))
 
 # The search for aliases does not look inside a partial.
 select = functools.partial(select_module.select)
-socketpair = (
-    functools.partial(vars(_socket)["socketpair"]) if hasattr(_socket, "socketpair") else None
-)
+socketpair = functools.partial(vars(_socket)["socketpair"])
 pipe = functools.partial(os.pipe)
 start_new_thread = functools.partial(_thread.start_new_thread)
 

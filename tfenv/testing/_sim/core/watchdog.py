@@ -22,7 +22,7 @@ _GRACE_SECONDS = 0.5
 # Once a thread has been abandoned, others are likely to be stuck in the same way.
 _LAST_GRACE_SECONDS = 0.1
 # SIGURG is chosen because it is ignored by default, and hardly anything else uses it.
-_SIGNAL = getattr(signal, "SIGURG", None)
+_SIGNAL = signal.SIGURG
 
 
 class Watchdog:

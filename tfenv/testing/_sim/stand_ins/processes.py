@@ -38,9 +38,8 @@ def _after_fork_in_child() -> None:
 
 
 # Fork hooks cannot be removed, so they are added once, and do nothing outside a simulation.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=functools.partial(hold_off_preemption, -1),
-        after_in_child=_after_fork_in_child,
-    )
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=functools.partial(hold_off_preemption, -1),
+    after_in_child=_after_fork_in_child,
+)

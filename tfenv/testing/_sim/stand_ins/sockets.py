@@ -29,7 +29,6 @@ _READABLE, _WRITABLE = 0x1, 0x4  # These are POLLIN and POLLOUT.
 _RECEIVING = {"recv": 1, "recv_into": 2, "recvfrom": 1, "recvfrom_into": 2}
 _RECEIVING |= {"recvmsg": 2, "recvmsg_into": 2}
 _SENDING = {"send": 1, "sendmsg": 2}
-_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
 _TIMEVAL = struct.Struct("ll")
 _set_timeout = _socket.socket.settimeout
 
@@ -39,7 +38,6 @@ def for_sockets() -> dict[str, object]:
         name: _transfer(getattr(real.Socket, name), events, place)
         for places, events in ((_RECEIVING, _READABLE), (_SENDING, _WRITABLE))
         for name, place in places.items()
-        if hasattr(real.Socket, name)
     }
     written_out = (bind, listen, connect, connect_ex, _accept, sendall, sendto, sendfile, shutdown)
     return stand_ins | {each.__name__: each for each in (*written_out, _real_close)}
@@ -60,7 +58,6 @@ def scheduler_of(sock: Any) -> Scheduler | None:
 
 
 def socketpair(*arguments: Any) -> Any:
-    assert real.socketpair
     pair = real.socketpair(*arguments)
     if network := _network():
         for each in pair:
@@ -186,7 +183,7 @@ def _transfer(original: Callable[..., Any], events: int, place_of_flags: int) ->
         flags = args[place_of_flags] if len(args) > place_of_flags else kwargs.get("flags", 0)
         attempt = functools.partial(original, sock, *args, **kwargs)
         is_blocking_stream = sock.type == socket.SOCK_STREAM and sock.gettimeout() is None
-        if is_blocking_stream and not flags & _DONT_WAIT:
+        if is_blocking_stream and not flags & socket.MSG_DONTWAIT:
             # Unlike those of a socket with a timeout, these calls move all that is asked.
             if original is real.Socket.send:
                 sendall(sock, *args)
@@ -219,7 +216,7 @@ def _call(
     scheduler: Scheduler, sock: Any, events: int, attempt: Callable[[], Any], flags: int = 0
 ) -> Any:
     """Repeat a call until it would not block, within the socket's timeout."""
-    timeout = 0 if flags & _DONT_WAIT else sock.gettimeout()
+    timeout = 0 if flags & socket.MSG_DONTWAIT else sock.gettimeout()
     limit = _kernels_timeout(sock, events) if timeout is None else timeout
     deadline_nanos = None if limit is None else scheduler.time.deadline_after(limit)
     callers.switch_point(Action.CALL, UNKNOWN, WRITES)

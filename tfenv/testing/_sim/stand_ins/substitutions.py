@@ -5,7 +5,7 @@ import _thread
 import contextlib
 import gc
 import logging
-import os
+import posix
 import select
 import sys
 import threading
@@ -39,7 +39,6 @@ def table() -> dict[object, dict[str, object]]:
     Locks, queues and datetimes get new methods, not new classes. So those made before the block
     are covered wherever they are held, and those made inside it are ordinary afterwards.
     """
-    system = sys.modules[os.name]  # `os` takes its functions from this module.
     return {
         real.Lock.cls: {
             "acquire": locks.lock_acquire,
@@ -91,7 +90,7 @@ def table() -> dict[object, dict[str, object]]:
         },
         real.Handle.cls: {"_run": event_loop.run_callback},
         _socket: built_ins.for_module(_socket, socketpair=sockets.socketpair),
-        system: built_ins.for_module(system, pipe=sockets.pipe),
+        posix: built_ins.for_module(posix, pipe=sockets.pipe),  # `os` takes its functions from it.
         real.Socket.cls: sockets.for_sockets(),
         real.TlsSocket.cls: sockets.for_tls_sockets(),
         select: built_ins.for_module(select, select=selects.select),
