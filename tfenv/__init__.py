@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tfenv import errors
+from tfenv._interrupts import import_whole
 from tfenv.clock import Clock
 from tfenv.env import Env, use_env
 
@@ -15,6 +16,7 @@ else:
     def __getattr__(name):
         # Scripts that only touch files do not pay for importing the thread machinery.
         if name == "ThreadOptions":
+            import_whole("tfenv.threads")
             from tfenv.threads import ThreadOptions
 
             return ThreadOptions

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar, final
-
-if TYPE_CHECKING:
-    import threading
+from typing import TypeVar, final
 
 T = TypeVar("T")
 
@@ -25,8 +23,6 @@ class Cancellation:
     """
 
     def __init__(self) -> None:
-        import threading
-
         self.caller: threading.Thread = calling_thread()
         self._lock = threading.RLock()
         self._is_wanted = self._is_raised = False
@@ -83,8 +79,6 @@ def is_possible() -> bool:
 
 def calling_thread() -> threading.Thread:
     """Return the thread that this one works for, which may be itself."""
-    import threading
-
     current = _this_thread.cancellation
     return threading.current_thread() if current is None else current.caller
 
@@ -128,8 +122,6 @@ def in_steps(seconds: float, step: float) -> Iterator[float]:
 
 def sleep(seconds: float) -> None:
     """Sleep until the time has passed, or this thread's work is cancelled."""
-    import threading
-
     woken = threading.Event()
     with ended_by(woken.set):
         woken.wait(seconds)

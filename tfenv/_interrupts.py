@@ -1,4 +1,4 @@
-"""Steps that Ctrl-C must not cut in two: taking a resource, and loading a library."""
+"""Steps that must not be cut in two: taking a resource, and loading a library."""
 
 import contextlib
 import importlib
@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import TypeVar
 
+from tfenv import _fork
+
 T = TypeVar("T")
 
 _ROOM_FOR_A_SIGACTION = 512
+
+_whole_modules: dict[str, ModuleType] = {}
 
 
 def unpacked_call(built_in: Callable[..., T], *arguments: object) -> Iterator[T]:
@@ -23,12 +27,15 @@ def unpacked_call(built_in: Callable[..., T], *arguments: object) -> Iterator[T]
 
 
 def import_whole(name: str) -> ModuleType:
-    """Load a module, and let one Ctrl-C wait until that is done. A second one gets through.
+    """Load a module while forks and one Ctrl-C wait. Call it before any import in a function.
 
     After an interrupted import of asyncio, fsspec or aiohttp, Python can never import it again.
     """
-    with contextlib.nullcontext() if name in sys.modules else _first_ctrl_c_held():
-        return importlib.import_module(name)
+    if name not in _whole_modules:
+        ctrl_c_held = contextlib.nullcontext() if name in sys.modules else _first_ctrl_c_held()
+        with _fork.held_off(importing=name), ctrl_c_held:
+            _whole_modules[name] = importlib.import_module(name)
+    return _whole_modules[name]
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import final
 
 from tfenv._deadlines import Deadlines
+from tfenv._interrupts import import_whole
 from tfenv.errors import ResourceExhaustedError
 
 
@@ -63,6 +64,7 @@ class TimerThread:
                 except SystemExit:
                     pass  # An exit is no failure in a thread, and it must not end the other timers.
                 except BaseException:
+                    import_whole("logging")
                     import logging
 
                     logging.getLogger("tfenv").exception("a timer's callback failed")

@@ -61,6 +61,7 @@ class Env:
         clock = SYSTEM_CLOCK if clock is None else _checked("clock", clock, Clock)
         self._assemble(clock, Host(), RealBackends(clock, storage_options or {}))
         if thread_options is not None:
+            import_whole("tfenv.threads")
             from tfenv.threads import ThreadOptions
 
             self._thread_options: ThreadOptions | None = _checked(
@@ -95,6 +96,7 @@ class Env:
         return _CALLS_AT_ONCE
 
     def _new_batch(self, most_threads: int = _CALLS_AT_ONCE) -> Batch:
+        import_whole("tfenv.fs._ops.batches")
         from tfenv.fs._ops.batches import Batch
 
         return Batch(min(most_threads, self._calls_at_once()), self.thread_options)
@@ -131,6 +133,7 @@ class Env:
     @property
     def thread_options(self) -> ThreadOptions:
         """The options of threads and pools that are given none."""
+        import_whole("tfenv.threads")
         from tfenv.threads import ThreadOptions
 
         return self._thread_options or ThreadOptions()
@@ -143,6 +146,7 @@ class Env:
         options: ThreadOptions | None = None,
     ) -> Thread[T]:
         """Run `fn(*args)` on a new thread, with the caller's context variables."""
+        import_whole("tfenv.threads")
         from tfenv import threads
 
         return threads.start_thread(fn, args, name=name, options=options or self.thread_options)
@@ -159,6 +163,7 @@ class Env:
 
         Its `submit` waits while `max_queued` tasks are waiting.
         """
+        import_whole("tfenv.threads")
         from tfenv import threads
 
         return threads.ThreadPool(
@@ -170,12 +175,14 @@ class Env:
 
     def schedule_after(self, delay: Duration, fn: Callable[[], object]) -> Timer:
         """Call `fn` once, when the clock has moved on by `delay`."""
+        import_whole("tfenv.threads")
         from tfenv import threads
 
         return threads.schedule_after(self._clock, delay, fn)
 
     def schedule_every(self, period: Duration, fn: Callable[[], object]) -> Timer:
         """Call `fn` after each `period`, without drift, skipping ticks that were missed."""
+        import_whole("tfenv.threads")
         from tfenv import threads
 
         return threads.schedule_every(self._clock, period, fn)
@@ -273,6 +280,7 @@ class Env:
         and `r+` does both. An exception publishes nothing, and nothing is left behind. A final
         slash means a directory, moved as by `copy_tree`. Reading a local file copies nothing.
         """
+        import_whole("tfenv.fs._local_path")
         from tfenv.fs._local_path import local_path
 
         return local_path(*self._files.resolve(path), mode, self._new_batch)
@@ -382,6 +390,7 @@ class Env:
         Dot files match too. A backslash escapes, and a final slash asks for directories.
         `**` does not follow links.
         """
+        import_whole("tfenv.fs._ops.patterns")
         from tfenv.fs._ops.patterns import matching_paths
 
         return matching_paths(*self._files.resolve(pattern), to_text(pattern))
@@ -425,6 +434,7 @@ class Env:
         directory, and writes nothing outside `dst`. It goes on after failures, then raises the
         first.
         """
+        import_whole("tfenv.fs._tree_copy")
         from tfenv.fs._tree_copy import copy_tree
 
         resolve, batch = self._files.resolve, self._new_batch

@@ -11,6 +11,8 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tfenv._interrupts import import_whole
+
 if TYPE_CHECKING:
     import re
 
@@ -292,6 +294,7 @@ def redact(text: str) -> str:
 
 @functools.cache
 def _secret_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
+    import_whole("re")
     import re  # It is slow to import, and only URLs need it.
 
     # In Azure's URLs, what stands before the @ is a container.

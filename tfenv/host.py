@@ -6,6 +6,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from tfenv._interrupts import import_whole
+
 PROC_SELF = "/proc/self"
 
 
@@ -26,6 +28,7 @@ class Host:
 
     def memory_limit(self) -> int | None:
         """Return the least of physical memory and every cgroup limit, in bytes; None if unknown."""
+        import_whole("psutil")
         import psutil
 
         limits = list(_memory_limits())
@@ -52,6 +55,7 @@ def unescape_mount_field(field: str) -> str:
     """Decode the kernel's octal escapes, such as `\\040` for a space."""
     if "\\" not in field:
         return field
+    import_whole("re")
     import re
 
     return re.sub(r"\\([01][0-7]{2})", lambda match: chr(int(match[1], 8)), field)

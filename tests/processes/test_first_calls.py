@@ -56,7 +56,6 @@ for name in names[:: -(-len(names) // {points})]:
 
 CALLS = {
     **{name: call for name, call in FIRST_CALLS.items() if name != "s3"},
-    "aio": "env.aio.read_file",
     "registry": "with use_env(env, fsspec=True): pass",
     "simulator": "from tfenv.testing import simulate",
     "mounts": "env.mounts(), env.memory_limit()",

@@ -44,8 +44,26 @@ FIRST_CALLS = {
     "threads": "env.start_thread(int).join()",
     "view": "env.as_fsspec('memory').ls('')",
     "tree": "env.copy_tree(root + '/d', f'{root}/{os.getpid()}')",
+    "aio": "env.aio.read_file",
     "s3": "env.file_exists('s3://bucket/absent')",
 }
+
+FORKS_ALL_THROUGH = """
+{preamble}
+def call():
+    {call}
+sys.setswitchinterval(1e-4)
+(thread := threading.Thread(target=call)).start()
+children = []
+while not children or (thread.is_alive() and len(children) < 4):
+    if not (pid := os.fork()):
+        signal.alarm(60)
+        call()
+        os._exit(0)
+    children.append(pid)
+    time.sleep(0.002 * len(children) ** 3)
+assert not any(os.waitpid(pid, 0)[1] for pid in children)
+"""
 
 
 @pytest.mark.slow
@@ -56,23 +74,14 @@ def test_children_forked_all_through_another_threads_first_call(preamble, call, 
     s3 = (
         {"s3": servers.s3_options(request.getfixturevalue("moto_endpoint"))} if call == "s3" else {}
     )
-    script = f"""
-        {preamble}
-        def call():
-            {FIRST_CALLS[call]}
-        sys.setswitchinterval(1e-4)
-        (thread := threading.Thread(target=call)).start()
-        children = []
-        while not children or (thread.is_alive() and len(children) < 4):
-            if not (pid := os.fork()):
-                signal.alarm(60)
-                call()
-                os._exit(0)
-            children.append(pid)
-            time.sleep(0.002 * len(children) ** 3)
-        assert not any(os.waitpid(pid, 0)[1] for pid in children)
-    """
+    script = FORKS_ALL_THROUGH.format(preamble=preamble, call=FIRST_CALLS[call])
     run(script, Env(storage_options=s3), tmp_path)
+
+
+@pytest.mark.slow
+@places.on("sftp", "gcs", "azure")
+def test_children_forked_all_through_another_threads_first_request(place):
+    run(FORKS_ALL_THROUGH.format(preamble="", call="env.file_exists(root + '/absent')"), *place)
 
 
 def test_a_child_is_free_of_the_lock_on_fsspecs_loop(moto_endpoint):
@@ -84,49 +93,6 @@ def test_a_child_is_free_of_the_lock_on_fsspecs_loop(moto_endpoint):
             os._exit(env.file_exists("s3://bucket/absent"))
     """
     run(script, Env(storage_options={"s3": servers.s3_options(moto_endpoint)}))
-
-
-SLOW_MODULE = """
-import os, __main__
-from slow import part
-if os.getpid() == __main__.parent:
-    __main__.has_begun.set()
-    __main__.may_end.wait()
-whole = True
-"""
-
-
-@pytest.mark.parametrize("when", ["before the wait", "after the wait", "for good"])
-def test_a_child_gets_a_module_that_another_thread_was_importing(when, tmp_path):
-    (tmp_path / "slow").mkdir()
-    (tmp_path / "slow" / "__init__.py").write_text(SLOW_MODULE)
-    (tmp_path / "slow" / "part.py").touch()
-    script = f"""
-import os, signal, sys, threading
-parent, has_begun, may_end = os.getpid(), threading.Event(), threading.Event()
-
-def begin():
-    threading.Thread(target=__import__, args=["slow"]).start()
-    has_begun.wait()
-
-if {when!r} == "after the wait":  # The hooks that are added first run last.
-    os.register_at_fork(before=begin)
-import tfenv
-if {when!r} == "before the wait":
-    begin()
-    threading.Timer(0.05, may_end.set).start()
-if {when!r} == "for good":
-    tfenv._fork._MOST_PAUSES = 5
-    begin()
-if not os.fork():
-    signal.alarm(30)
-    was_loaded = "slow" in sys.modules
-    import slow.part
-    os._exit(not (slow.whole and slow.part and was_loaded == ({when!r} == "before the wait")))
-may_end.set()
-assert os.wait()[1] == 0
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=60)
 
 
 OPENERS = {

@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar, final, overload
 
 from tfenv._checks import whole_number
 from tfenv._fork import call_after_fork
+from tfenv._interrupts import import_whole
 from tfenv.cache._computation import MISSING, Computation
 from tfenv.cache._hooks import check_hooks, length
 from tfenv.cache._stale import NO_GRACE, Grace
@@ -360,6 +361,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
 
     async def _await_once(self, key: K, compute: Callable[[K], Awaitable[V]]) -> V:
         """The computation is a task of its own, which is cancelled only with its last caller."""
+        import_whole("asyncio")
         import asyncio
 
         loop = asyncio.get_running_loop()

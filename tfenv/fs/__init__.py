@@ -3,6 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
+from tfenv._interrupts import import_whole
 from tfenv.fs._files import handles as _handles
 from tfenv.fs._files.handles import RandomAccessFile, WritableFile
 from tfenv.fs._interface import DirEntry, Editor, FileStatistics, FileSystem, Reader, Writer
@@ -48,6 +49,4 @@ else:
     def __getattr__(name):
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'tfenv.fs' has no attribute {name!r}")
-        import importlib
-
-        return getattr(importlib.import_module(f"tfenv.fs.{_MODULE_OF[name]}"), name)
+        return getattr(import_whole(f"tfenv.fs.{_MODULE_OF[name]}"), name)

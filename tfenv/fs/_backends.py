@@ -66,11 +66,13 @@ class RealBackends:
         return adapt(scheme, fs, self._options.get(family_of(scheme), {}), self._clock)
 
     def schemes(self) -> list[str]:
+        import_whole("importlib.util")
         from importlib.util import find_spec
 
         return [name for name, row in SCHEMES.items() if not row.extra or find_spec(row.package)]
 
     def mounts(self) -> list[FsInfo]:
+        import_whole("tfenv.fs._types")
         from tfenv.fs._types import local_mounts
 
         return local_mounts()

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, final
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import (
     InvalidArgumentError,
     NotFoundError,
@@ -201,6 +202,7 @@ class FileSystem(ABC):
 
         A backend with versions, locks and atomic renames gets `if_version` with no more work.
         """
+        import_whole("tfenv.fs._file_info")
         from tfenv.fs._file_info import FileInfo
 
         length, mtime_nsec, is_directory = self.stat(path)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Container, Mapping
 from typing import Any, Protocol
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._schemes import row_of
 
@@ -70,6 +71,7 @@ def _upath_text(path: Any) -> str:
 
 def authority_of(options: Mapping[str, Any]) -> str:
     """Spell the `user:password@host:port` that fsspec's options for SFTP stand for."""
+    import_whole("urllib.parse")
     from urllib.parse import quote
 
     user, password, host, port = (

@@ -6,6 +6,7 @@ import errno
 import os
 from collections.abc import Callable, Container
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError, from_errno
 from tfenv.fs._path_objects import UPath, text_of
 
@@ -59,6 +60,7 @@ def last_name(path: str) -> str:
     """Return the name that a copy would get: for a web address, decoded and without its query."""
     if not is_web_address(path):
         return split(path)[1]
+    import_whole("urllib.parse")
     from urllib.parse import unquote, urlsplit
 
     return unquote(split(urlsplit(path).path)[1])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError
 
 
@@ -17,6 +18,7 @@ class MetadataRules(NamedTuple):
 
     def checked(self, given: Mapping[str, str], kept: Mapping[str, str]) -> dict[str, str]:
         """Return what the store will hold if `given` is laid over `kept`."""
+        import_whole("re")
         import re
 
         for key in given:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from tfenv._interrupts import import_whole
 from tfenv.env import Env
 from tfenv.errors import (
     AlreadyExistsError,
@@ -139,6 +140,7 @@ def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
 
     A directory that may not be read is skipped, with a warning in the log.
     """
+    import_whole("tfenv.fs._ops.patterns")
     from tfenv.fs._ops.patterns import matching_paths
 
     if isinstance(pattern, Iterable) and not isinstance(pattern, str | bytes | os.PathLike):
@@ -153,6 +155,7 @@ def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
 
 
 def _log_refusal(error: OpError) -> None:
+    import_whole("tfenv.fs._log")
     from tfenv.fs._log import logger
 
     logger.warning("gfile skips what it may not read: %s", error.message)

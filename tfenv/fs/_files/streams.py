@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from tfenv._checks import whole_number
+from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._files.handles import WritableFile, open_writable
 from tfenv.fs._files.read_streams import binary_reader
@@ -61,6 +62,7 @@ def open_stream(
     else:
         write_mode = mode_with("w" if action == "r" else action, content_type, metadata)
         if updates:
+            import_whole("tfenv.fs._files.updates")
             from tfenv.fs._files.updates import open_update
 
             options = options_of(write_mode)

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import aiohttp
 
+from tfenv._fork import first_use
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.fs._log import logged_request
 
@@ -72,7 +73,7 @@ class Activity:
         async with self._line.turns:
             self._last_nanos, self._is_waiting = self._last_sign(), False
             current_activity.set(self)
-            with self._log:
+            with first_use(self._line), self._log:
                 result = await send()
             self.note()
             return result

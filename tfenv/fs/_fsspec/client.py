@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from tfenv import errors
-from tfenv._fork import call_after_fork
+from tfenv._fork import call_after_fork, held_off
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.errors import OpError
 from tfenv.fs._log import logger
@@ -58,7 +58,8 @@ class PerProcess(Generic[T]):
     def get(self) -> T:
         pid = os.getpid()
         if pid not in self._by_pid:
-            self._by_pid.setdefault(pid, self._build())
+            with held_off():  # A client imports what it needs to find its credentials.
+                self._by_pid.setdefault(pid, self._build())
         return self._by_pid[pid]
 
     def __reduce__(self) -> tuple[Any, ...]:

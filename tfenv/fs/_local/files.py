@@ -10,6 +10,7 @@ import stat
 import sys
 from collections.abc import Callable
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import from_errno, from_os_error
 from tfenv.fs._descriptors import Descriptor
 
@@ -149,6 +150,7 @@ class LocalWriter(Descriptor):
     def sync(self) -> None:
         try:
             if sys.platform == "darwin":  # On macOS, fsync stops at the drive's own cache.
+                import_whole("fcntl")
                 import fcntl
 
                 fcntl.fcntl(self.fd, fcntl.F_FULLFSYNC)

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 
-from tfenv._interrupts import unpacked_call
+from tfenv._interrupts import import_whole, unpacked_call
 from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -113,6 +113,7 @@ class LocalFileSystem(FileSystem):
         return FileStatistics(found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))
 
     def file_info(self, path: str) -> FileInfo:
+        import_whole("tfenv.fs._local.versions")
         from tfenv.fs._local.versions import local_file_info
 
         return _call(path, local_file_info, path)
@@ -137,6 +138,7 @@ class LocalFileSystem(FileSystem):
             if overwrite:
                 os.replace(src, dst)
             else:
+                import_whole("tfenv.fs._local.calls")
                 from tfenv.fs._local.calls import rename_without_replacing
 
                 rename_without_replacing(src, dst)
@@ -147,11 +149,13 @@ class LocalFileSystem(FileSystem):
         _call(path, _sync_dir, path)
 
     def describe(self, path: str) -> FsInfo:
+        import_whole("tfenv.fs._types")
         from tfenv.fs._types import local_fs_info
 
         return local_fs_info(path)
 
     def lock(self, path: str, *, blocking: bool) -> Callable[[], None] | None:
+        import_whole("tfenv.fs._local.calls")
         from tfenv.fs._local.calls import lock_file
 
         try:  # Through `_call`, Ctrl-C could drop the result.
@@ -183,6 +187,7 @@ class LocalFileSystem(FileSystem):
             raise _translate(error, path) from error
 
     def try_map(self, path: str) -> memoryview:
+        import_whole("mmap")
         import mmap
 
         with contextlib.closing(self.open_read(path)) as reader:
@@ -226,6 +231,7 @@ class LocalFileSystem(FileSystem):
 
     def type_name(self, path: str) -> str:
         """Return the `type` that `describe` would give."""
+        import_whole("tfenv.fs._types")
         from tfenv.fs import _types
 
         return _types.local_fs_type(path)

@@ -8,6 +8,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import (
     FailedPreconditionError,
     from_errno,
@@ -115,6 +116,7 @@ def _check_left_file(name: str, path: str) -> None:
 
 
 def _is_open_for_writing(name: str) -> bool:
+    import_whole("psutil")
     import psutil
 
     with contextlib.suppress(psutil.Error, OSError):

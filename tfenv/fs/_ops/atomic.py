@@ -7,6 +7,7 @@ import errno
 import os
 from collections.abc import Iterator
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import (
     AbortedError,
     NotFoundError,
@@ -128,6 +129,7 @@ class SiblingWriter:
     @contextlib.contextmanager
     def _at_expected_version(self) -> Iterator[None]:
         """Check the version, and keep others who check it waiting until the block has ended."""
+        import_whole("zlib")
         import zlib
 
         # The lock has a file of its own, since the caller may hold one on the target. A disk may

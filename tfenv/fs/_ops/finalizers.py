@@ -5,9 +5,11 @@ from __future__ import annotations
 import _thread
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator
 
 from tfenv import _cancellation
+from tfenv._interrupts import import_whole
 
 
 class _ThisThread(_thread._local):
@@ -30,8 +32,6 @@ def holding_up_requests() -> Iterator[None]:
 def clean_up(work: Callable[[], object]) -> None:
     """Do a finalizer's `work` now, or on a new thread if its requests would wait for this one."""
     if this_thread.holds_up_requests:
-        import threading
-
         threading.Thread(target=work, name="tfenv-clean-up", daemon=False).start()
     else:
         with _cancellation.shielded():  # A finalizer would swallow the cancellation of other work.
@@ -42,6 +42,7 @@ def report_lost_work(message: str) -> None:
     if sys.is_finalizing():  # Python can no longer import `logging`.
         print(message, file=sys.stderr)
     else:
+        import_whole("logging")
         import logging
 
         logging.getLogger("tfenv").warning("%s", message)

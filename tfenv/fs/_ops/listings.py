@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from tfenv import _cancellation
+from tfenv._interrupts import import_whole
 from tfenv.errors import OpError
 from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, DirEntry, FileSystem
@@ -67,6 +68,7 @@ def file_info(fs: FileSystem, path: str, shown_path: str) -> FileInfo:
     info = fs.file_info(path)
     if info.path == shown_path:
         return info
+    import_whole("dataclasses")
     import dataclasses
 
     return dataclasses.replace(info, path=shown_path)

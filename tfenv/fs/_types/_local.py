@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError, from_os_error
 from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._types import _mount_table, _statfs
@@ -101,6 +102,7 @@ def _linux_info(path: bytes) -> FsInfo:
 
 
 def _portable_info(path: bytes) -> FsInfo:
+    import_whole("psutil")
     import psutil
 
     usage = psutil.disk_usage(os.fsdecode(path))

@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import redact
 from tfenv.host import unescape_mount_field
 
@@ -28,6 +29,7 @@ def kernel_mounts() -> list[MountEntry]:
 
 def portable_mounts() -> list[MountEntry]:
     """Return the mounts of a system that has no `mountinfo`."""
+    import_whole("psutil")
     import psutil
 
     return [

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from tfenv._interrupts import import_whole
 from tfenv.clock import Clock
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs import _paths
@@ -89,6 +90,7 @@ class FakeBackends:
             return self._stores[scheme]
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:
+        import_whole("tfenv.fs._fsspec")
         from tfenv.fs import _fsspec
 
         return _fsspec.adapt(scheme, fs, self.options.get(scheme, {}), self._clock)

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError, OpError, about, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
@@ -293,7 +294,8 @@ class FakeSftpFileSystem(PosixFileSystem):
         return dataclasses.replace(super().file_info(path), version=None)
 
     def describe(self, path: str) -> FsInfo:
-        from tfenv.fs import FsInfo
+        import_whole("tfenv.fs._types")
+        from tfenv.fs._types import FsInfo
 
         self.stat(path)
         return FsInfo(type="sftp", is_network=True, atomic_rename=True)
@@ -353,6 +355,7 @@ def _check_rename(source: _Place, target: _Place, *, overwrite: bool) -> bool:
 def _describe(
     mount: Mount, point: str, total: int | None = None, free: int | None = None
 ) -> FsInfo:
+    import_whole("tfenv.fs._types")
     from tfenv.fs._types import info_for_type
 
     return info_for_type(

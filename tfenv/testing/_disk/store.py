@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import OpError, from_errno
 from tfenv.fs._log import logged_request, logger
 from tfenv.fs._objects.store import (
@@ -154,7 +155,8 @@ class FakeStore(Store):
         return lock
 
     def describe(self) -> FsInfo:
-        from tfenv.fs import FsInfo
+        import_whole("tfenv.fs._types")
+        from tfenv.fs._types import FsInfo
 
         is_remote = not self._root.device.is_volatile
         return FsInfo(

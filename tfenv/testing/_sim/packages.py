@@ -7,11 +7,14 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
+from tfenv import _fork, _interrupts
 from tfenv.errors import InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._source import Site
 
 _TFENV_TESTING = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The last two run more lines in a process's first run than in later ones, which would not replay.
+_NEVER_FOLLOWED = (_TFENV_TESTING, _fork.__file__, _interrupts.__file__)
 
 
 class _Named:
@@ -84,4 +87,4 @@ def site_of_error(error: BaseException) -> Site | None:
 
 
 def _is_named(filename: str) -> bool:
-    return filename.startswith(_named.paths) and not filename.startswith(_TFENV_TESTING)
+    return filename.startswith(_named.paths) and not filename.startswith(_NEVER_FOLLOWED)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import DataLossError, UnimplementedError
 
 # An object's description and the header `X-Goog-Hash` have different names for a checksum.
@@ -24,6 +25,7 @@ class Digest:
         if kind == "md5":
             self._hash = hashlib.md5(usedforsecurity=False)
         elif kind == "crc32c":
+            import_whole("google_crc32c")
             import google_crc32c  # It warns on import where it has no compiled part.
 
             self._hash = google_crc32c.Checksum()  # type: ignore[no-untyped-call]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfenv import _cancellation, errors
+from tfenv._fork import first_use
 from tfenv._interrupts import unpacked_call
 from tfenv.errors import OpError
 from tfenv.fs._fsspec.client import refuse_if_finalizing, translating
@@ -66,7 +67,7 @@ class Session:
     def _connected(self, url: str, stall_seconds: float) -> Client:
         if self._fs is None or self._fs.ftp.sock.closed:
             self._drop()
-            with logged_request("CONNECT", url):
+            with first_use(self), logged_request("CONNECT", url):
                 self._fs = connect(self._options, stall_seconds)
             self._disconnect = weakref.finalize(self, _disconnect, self._fs.client, os.getpid())
             self._disconnect.atexit = False  # Other exit handlers may still have files to close.

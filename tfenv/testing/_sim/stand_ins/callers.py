@@ -23,6 +23,7 @@ _ON_REAL_TIME = _TRACERS | {
     "multiprocessing.connection",
     "multiprocessing.queues",
     "subprocess",
+    "tfenv._fork",
 }
 # How often these modules lock depends on what ran before, so switches there would break replays.
 _NEVER_PREEMPTED = frozenset({"_py_warnings", "importlib._bootstrap", "logging", "tempfile"})
