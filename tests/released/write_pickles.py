@@ -3,6 +3,7 @@
 PYTHONPATH=CHECKOUT python tests/released/write_pickles.py tests/released/VERSION
 """
 
+import base64
 import contextlib
 import errno
 import pickle
@@ -11,8 +12,9 @@ from pathlib import Path
 
 import fsspec
 
+from tests.support.wrappers import Unchanged
 from tfenv import Env, ThreadOptions, errors
-from tfenv.cache import ExpiringLRUCache
+from tfenv.cache import ExpiringLRUCache, cached
 from tfenv.fs import (
     CachingFileSystem,
     DirEntry,
@@ -71,6 +73,20 @@ def registered():
     return env
 
 
+def since_1_1():
+    """A user's wrapper around Azure, views, and the cache of a function that has a grace."""
+    key = base64.b64encode(b"a dummy key for the tests").decode()
+    account = f"AccountName=tests;AccountKey={key};BlobEndpoint={ENDPOINT}/tests"
+    env = Env(storage_options={"az": {"connection_string": account}, "s3": OPTIONS["s3"]})
+    env.register_file_system("az", Unchanged(env.get_file_system("az")))
+    return {
+        "azure": env,
+        "backend": env.get_file_system("s3"),
+        "view": env.as_fsspec("memory"),
+        "cache": cached(max_age=5, stale_if_error=7)(abs).cache,
+    }
+
+
 def raised(call, *arguments):
     try:
         call(*arguments)
@@ -124,6 +140,7 @@ if __name__ == "__main__":
         "cache": ExpiringLRUCache(30, 2, clock=Env().clock, max_size=10, size_of=len),
         "errors": every_error(),
         "results": results(),
+        "since_1_1": since_1_1(),
         "results_since_1_1": [
             FileInfo("s3://b/k", 3, 10**18, False, "v1", "text/plain", {"step": "7"}),
             Exploration(12, exhaustive=True),
