@@ -10,7 +10,7 @@ import pytest
 from tests.support.azurite import ACCOUNT, OnAzurite, azure_options, failure
 from tests.support.proxy import Proxy, Reply
 from tfenv import Env, errors
-from tfenv.fs._fsspec.azure import directories
+from tfenv.fs._clients.azure import directories
 
 MARKERS = [
     ("", {"hdi_isfolder": "true"}),

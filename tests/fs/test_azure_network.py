@@ -17,7 +17,7 @@ from tests.support.proxy import Proxy
 from tests.support.servers import free_port
 from tfenv import Env, errors
 from tfenv.fs import RetryingFileSystem
-from tfenv.fs._fsspec.azure import client
+from tfenv.fs._clients.azure import client
 from tfenv.testing import FakeClock
 
 pytestmark = pytest.mark.usefixtures("no_collector_pauses")

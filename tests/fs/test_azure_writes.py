@@ -9,7 +9,7 @@ from azure.storage.blob import ContentSettings, StandardBlobTier
 from tests.support.azurite import BLOCK, LARGE, OnAzurite, azure_options, failure
 from tests.support.proxy import LoseReply, Reply
 from tfenv import Env, errors
-from tfenv.fs._fsspec.azure.upload import block_bytes
+from tfenv.fs._clients.azure.upload import block_bytes
 
 pytestmark = pytest.mark.usefixtures("no_collector_pauses")
 

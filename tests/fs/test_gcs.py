@@ -13,7 +13,7 @@ from tests.support.gcs import exchange
 from tests.support.gcs_rig import LARGE, SMALL, json_reply, rig
 from tests.support.proxy import Reply
 from tfenv import errors
-from tfenv.fs._fsspec import cloud
+from tfenv.fs._clients import cloud
 from tfenv.fs._objects import store
 
 

@@ -16,7 +16,7 @@ from tests.support.gcs import checksum
 from tests.support.gcs_rig import CHUNK, LARGE, SMALL, json_reply, rig
 from tests.support.proxy import Proxy, Reply
 from tfenv import errors
-from tfenv.fs._fsspec.gcs import options
+from tfenv.fs._clients.gcs import options
 
 pytestmark = pytest.mark.usefixtures("no_collector_pauses")
 

@@ -10,7 +10,7 @@ from tests.support.proxy import Reply
 from tests.support.servers import unique_name
 from tests.support.website import HTML, Website, file
 from tfenv import Env, errors
-from tfenv.fs._fsspec.http import index
+from tfenv.fs._clients.http import index
 
 
 @pytest.fixture

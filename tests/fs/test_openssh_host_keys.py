@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.openssh import KEY_TYPES, certify, make_key, openssh, program, public_key
 from tfenv import Env, errors
-from tfenv.fs._fsspec.sftp.known_hosts import KnownHosts
+from tfenv.fs._clients.sftp.known_hosts import KnownHosts
 
 TRUSTED, UNKNOWN, CHANGED, REVOKED = None, "is not known", "does not match line", "is revoked by"
 FILES = {

@@ -10,7 +10,7 @@ import pytest
 from tests.support.proxy import Proxy
 from tests.support.servers import s3_client, s3_options, unique_name
 from tfenv import Env, errors
-from tfenv.fs._fsspec.s3 import store, upload
+from tfenv.fs._clients.s3 import store, upload
 from tfenv.testing import FakeClock
 
 MIB = 1 << 20

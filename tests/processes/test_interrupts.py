@@ -176,7 +176,7 @@ def test_an_sftp_connection_is_not_left_taken(place):
 
 @pytest.mark.slow
 def test_an_upload_that_is_interrupted_as_it_starts_is_aborted(moto_endpoint, monkeypatch):
-    from tfenv.fs._fsspec.s3 import upload
+    from tfenv.fs._clients.s3 import upload
 
     def sender(method, **arguments):
         send = real_sender(method, **arguments)

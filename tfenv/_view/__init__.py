@@ -1,5 +1,6 @@
-"""`Env.as_fsspec`: an Env's files, for the libraries that take an fsspec filesystem."""
+"""The fsspec view of an Env."""
 
-from tfenv._view.registry import in_fsspec_registry, view_of
+from tfenv._view.classes import view_of
+from tfenv._view.fsspec_registry import in_fsspec_registry
 
 __all__ = ["in_fsspec_registry", "view_of"]

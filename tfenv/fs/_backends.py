@@ -49,8 +49,8 @@ class RealBackends:
                 advice = f"available are {available}; add others with register_file_system"
             raise UnimplementedError(f"No filesystem for the scheme {scheme!r}; {advice}")
         try:
-            import_whole("tfenv.fs._fsspec")
-            from tfenv.fs._fsspec import open_scheme
+            import_whole("tfenv.fs._clients")
+            from tfenv.fs._clients import open_scheme
         except RuntimeError as error:  # Importing `concurrent.futures` raises this at exit.
             raise FailedPreconditionError(
                 "Python cannot import fsspec after the main thread has ended;"
@@ -60,8 +60,8 @@ class RealBackends:
         return open_scheme(scheme, self._options.get(scheme, {}), self._clock)
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:
-        import_whole("tfenv.fs._fsspec")
-        from tfenv.fs._fsspec import adapt
+        import_whole("tfenv.fs._clients")
+        from tfenv.fs._clients import adapt
 
         return adapt(scheme, fs, self._options.get(family_of(scheme), {}), self._clock)
 

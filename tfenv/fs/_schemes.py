@@ -58,7 +58,7 @@ class KeyRules(NamedTuple):
 class Scheme(NamedTuple):
     """One backend. Its URLs begin with a bucket if it has `key_rules`, or else perhaps a host.
 
-    `backend` is the class that sends its requests, as `module:name` within `_fsspec`. That needs
+    `backend` is the class that sends its requests, as `module:name` within `_clients`. That needs
     `package`, which `extra` installs. Unless it `retries_requests`, whole calls are repeated.
     With `separate_aliases`, each of its names may be registered to a filesystem of its own.
     """

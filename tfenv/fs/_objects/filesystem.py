@@ -20,10 +20,11 @@ from tfenv.errors import (
 from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Progress
 from tfenv.fs._objects import deletions, listings, names, renames
 from tfenv.fs._objects.checks import ConflictChecks
-from tfenv.fs._objects.files import ObjectReader, ObjectWriter
 from tfenv.fs._objects.hints import already_checked, expecting_directory, listed_objects
 from tfenv.fs._objects.lister import Lister, note_change
+from tfenv.fs._objects.reader import ObjectReader
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Store
+from tfenv.fs._objects.writer import ObjectWriter
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._ops.listings import DescribedEntries
 from tfenv.fs._write_options import WriteMode, WriteOptions

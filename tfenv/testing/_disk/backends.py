@@ -90,10 +90,10 @@ class FakeBackends:
             return self._stores[scheme]
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:
-        import_whole("tfenv.fs._fsspec")
-        from tfenv.fs import _fsspec
+        import_whole("tfenv.fs._clients")
+        from tfenv.fs import _clients
 
-        return _fsspec.adapt(scheme, fs, self.options.get(scheme, {}), self._clock)
+        return _clients.adapt(scheme, fs, self.options.get(scheme, {}), self._clock)
 
     def schemes(self) -> list[str]:
         return list(SCHEMES)

@@ -1,0 +1,118 @@
+"""Blobs as `Object`s: reading their headers and listings, and writing their attributes."""
+
+from __future__ import annotations
+
+import email.utils
+import functools
+from collections.abc import Mapping
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+from tfenv.clock import NANOS_PER_SECOND
+from tfenv.errors import InternalError, UnavailableError
+from tfenv.fs._clients.cloud import metadata_as_headers, metadata_from_headers
+from tfenv.fs._objects.store import Attributes, Condition, Expect, Object, Page, marker
+
+TOKEN_HEADER = "x-ms-meta-tfenv_write"
+# In `Attributes.headers`, this has an empty value if there are tags that have yet to be fetched.
+TAGS_HEADER = "x-ms-tags"
+# This is there too, likewise empty, for an append blob or a page blob.
+OTHER_KIND = "x-ms-blob-type"
+_METADATA_PREFIX = "x-ms-meta-"
+_DIRECTORY_KEYS = ("hdi_isfolder", "is_directory")
+_KEPT_HEADERS = ("cache-control", "content-disposition", "content-encoding", "content-language")
+_HEADER_OF_ELEMENT = {
+    "accesstier": "x-ms-access-tier",
+    "accesstierinferred": "x-ms-access-tier-inferred",
+    "resourcetype": "x-ms-resource-type",
+    "tagcount": "x-ms-tag-count",
+}
+
+
+def describe(name: str, headers: Mapping[str, str]) -> Object:
+    """Read the headers of a HEAD, or of a GET of all of a blob."""
+    metadata = {
+        header[len(_METADATA_PREFIX) :]: value
+        for header, value in headers.items()
+        if header.lower().startswith(_METADATA_PREFIX)
+    }
+    return _described(name, headers, metadata)
+
+
+def _described(name: str, headers: Mapping[str, str], metadata: dict[str, str]) -> Object:
+    length = int(headers.get("content-length") or 0)
+    flags = {key: metadata.pop(key) for key in list(metadata) if key.lower() in _DIRECTORY_KEYS}
+    kept = {f"x-ms-blob-{each}": headers[each] for each in _KEPT_HEADERS if headers.get(each)}
+    is_flagged = "true" in map(str.lower, flags.values())
+    # A blob with content stays a file, whatever it claims, so that the content is never hidden.
+    if (is_flagged or headers.get("x-ms-resource-type") == "directory") and not length:
+        name = name.removesuffix("/") + "/"
+    elif not is_flagged:
+        kept |= {_METADATA_PREFIX + key: value for key, value in flags.items()}
+    tier = headers.get("x-ms-access-tier", "")
+    if tier in ("Hot", "Cool", "Cold") and headers.get("x-ms-access-tier-inferred") != "true":
+        kept["x-ms-access-tier"] = tier
+    if headers.get("x-ms-tag-count", "0") != "0":
+        kept[TAGS_HEADER] = ""
+    if headers.get(OTHER_KIND, "BlockBlob") != "BlockBlob":
+        kept[OTHER_KIND] = ""
+    attributes = Attributes(
+        headers.get("content-type") or None, metadata_from_headers(metadata), kept
+    )
+    modified = _nanos(headers.get("last-modified", ""))
+    return Object(name, length, modified, etag_in(headers), attributes)
+
+
+def etag_in(headers: Mapping[str, str]) -> str:
+    """Spell an ETag with its quotes, which a listing leaves out."""
+    return '"{}"'.format(headers.get("etag", "").strip('"'))
+
+
+@functools.lru_cache(256)
+def _nanos(date: str) -> int:
+    parsed = email.utils.parsedate_tz(date)
+    return email.utils.mktime_tz(parsed) * NANOS_PER_SECOND if parsed else 0
+
+
+def parsed(xml: bytes, kind: str) -> ElementTree.Element:
+    try:
+        root = ElementTree.fromstring(xml)
+    except ElementTree.ParseError:
+        raise UnavailableError("The server's reply could not be parsed") from None
+    if root.tag != kind:
+        raise InternalError(f"The server sent {root.tag[:50]!r} in place of {kind!r}")
+    return root
+
+
+def read_page(bucket: str, xml: bytes) -> Page:
+    """Read a listing, in which a directory may show both as a blob and as a prefix."""
+    root, objects = parsed(xml, "EnumerationResults"), dict[str, Object]()
+    for item in root.iterfind("Blobs/*"):
+        key = item.findtext("Name", "")
+        if item.find("Name[@Encoded='true']") is not None:  # XML cannot carry every character.
+            key = unquote(key)
+        if item.tag == "BlobPrefix":
+            objects.setdefault(f"{bucket}/{key}", marker(f"{bucket}/{key}"))
+            continue
+        properties = {each.tag.lower(): each.text or "" for each in item.iterfind("Properties/*")}
+        headers = {_HEADER_OF_ELEMENT.get(tag, tag): text for tag, text in properties.items()}
+        metadata = {each.tag: each.text or "" for each in item.iterfind("Metadata/*")}
+        metadata.pop("x-ms-invalid-name", None)
+        found = _described(f"{bucket}/{key}", headers, metadata)
+        objects[found.name] = found
+    return Page(list(objects.values()), root.findtext("NextMarker") or None)
+
+
+def headers_for(attributes: Attributes) -> dict[str, str]:
+    """Return the headers that give a new blob these attributes."""
+    content_type, metadata, kept = attributes
+    headers = {**kept, "x-ms-blob-content-type": content_type}
+    return {name: value for name, value in headers.items() if value} | {
+        _METADATA_PREFIX + key: value for key, value in metadata_as_headers(metadata).items()
+    }
+
+
+def condition_headers(condition: Condition) -> dict[str, str]:
+    if isinstance(condition, Object):
+        return {"If-Match": str(condition.version)}
+    return {"If-None-Match": "*"} if condition is Expect.NOTHING else {}

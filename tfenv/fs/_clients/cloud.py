@@ -1,0 +1,202 @@
+"""What the S3, GCS and Azure stores share."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import email.header
+import itertools
+import sys
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from email.errors import HeaderParseError
+from typing import Any, NamedTuple
+
+from tfenv.errors import AbortedError, InternalError, NotFoundError, UnavailableError
+from tfenv.fs._clients.requests import Requests, Send
+from tfenv.fs._objects.pending import Later, Pending
+from tfenv.fs._objects.reader import joined
+from tfenv.fs._objects.store import Condition, Expect, Object, Page, Store, conflict
+from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._types import FsInfo
+from tfenv.fs._write_options import is_token_key
+
+# One connection to a service carries about 100 MB a second, so more than this is read by ranges.
+_LARGEST_SINGLE_READ = 4 * CHUNK_BYTES
+
+
+class _Cursor(NamedTuple):
+    """A listing's token, with an earlier one that shows if the server goes round in a circle."""
+
+    token: str | None = None
+    landmark: str | None = None
+    pages: int = 0
+
+    def moved_to(self, token: str) -> _Cursor:
+        if not token or token in (self.token, self.landmark):
+            fault = "repeated a token" if token else "gave no token for the rest"
+            raise InternalError(f"The server's listing is broken: it {fault}")
+        # The landmark moves at each power of two, so a circle of any length is found.
+        pages = self.pages + 1
+        return _Cursor(token, self.landmark if pages & self.pages else token, pages)
+
+
+class CloudStore(Store):
+    """A store of buckets, reached by HTTP. A subclass says how to send each single request."""
+
+    is_remote = True
+
+    def __init__(self, requests: Requests, scheme: str) -> None:
+        self.requests = requests
+        self._scheme = scheme
+
+    @abstractmethod
+    def head_request(self, name: str) -> Send[Object]:
+        """Build the request of `Store.head`."""
+
+    @abstractmethod
+    def page_request(
+        self, prefix: str, *, recursive: bool, limit: int | None, token: str | None
+    ) -> Send[Page]:
+        """Build the request of `Store.page`. Its token is empty if the server has left it out."""
+
+    @abstractmethod
+    def range_request(self, found: Object, start: int, end: int) -> Send[bytes]:
+        """Build the request of `Store.read`, which fails with a 404 or 412 for another version."""
+
+    @abstractmethod
+    def whole_request(self, name: str, *, splits: bool) -> Send[tuple[Object, bytes]]:
+        """Build a request for any version's content. If it `splits`, `bytes_to_take` is enough."""
+
+    def head(self, name: str) -> Object:
+        return self.start_head(name).result()
+
+    def start_head(self, name: str) -> Pending[Object]:
+        return self.requests.start(self.head_request(name))
+
+    def page(self, prefix: str, *, recursive: bool, limit: int | None, token: object) -> Page:
+        return self.start_page(prefix, recursive=recursive, limit=limit, token=token).result()
+
+    def start_page(
+        self, prefix: str, *, recursive: bool, limit: int | None, token: object
+    ) -> Pending[Page]:
+        cursor = token if isinstance(token, _Cursor) else _Cursor()
+        send = self.page_request(prefix, recursive=recursive, limit=limit, token=cursor.token)
+        request = self.requests.start(send)
+
+        def finish() -> Page:
+            objects, following = request.result()
+            is_enough = following is None or (limit and len(objects) >= limit and not following)
+            return Page(objects, None if is_enough else cursor.moved_to(str(following)))
+
+        return Later(finish, request.cancel)
+
+    def read(self, found: Object, start: int, end: int) -> bytes:
+        return self.start_read(found, start, end).result()
+
+    def start_read(self, found: Object, start: int, end: int) -> Pending[bytes]:
+        get = self.range_request(found, start, end)
+
+        async def send(fs: Any, activity: Any) -> bytes:
+            return whole_range(await get(fs, activity), start, end)
+
+        request = self.requests.start(send)
+
+        def finish() -> bytes:
+            with expecting(found):
+                return request.result()
+
+        return Later(finish, request.cancel)
+
+    def read_all(self, name: str) -> bytes:
+        found, first = self.requests.run(self.whole_request(name, splits=True))
+        if len(first) >= found.length:
+            return first
+        with contextlib.suppress(AbortedError):
+            return joined(itertools.chain([first], self.chunks(found, len(first), found.length)))
+        # The object was replaced between two ranges, which cannot happen within one request.
+        return self.requests.run(self.whole_request(name, splits=False))[1]
+
+    def describe(self) -> FsInfo:
+        return FsInfo(type=self._scheme, is_network=True, durable_sync=True, exclusive_create=True)
+
+
+def bytes_to_take(length: int, *, splits: bool) -> int:
+    """Say how much of the reply to a `whole_request` to read, before its connection is dropped."""
+    return CHUNK_BYTES if splits and length > _LARGEST_SINGLE_READ else sys.maxsize
+
+
+@contextlib.contextmanager
+def expecting(condition: Condition, *, may_have_landed: bool = False) -> Iterator[None]:
+    """Report a failed precondition, or a version that is gone, as the `conflict` that it is."""
+    try:
+        yield
+    except (AbortedError, NotFoundError) as error:
+        gone = isinstance(error, NotFoundError)
+        if condition is Expect.ANYTHING or (gone and not isinstance(condition, Object)):
+            raise
+        raise conflict(condition, may_have_landed=may_have_landed) from error.__cause__
+
+
+def whole_range(data: bytes, start: int, end: int) -> bytes:
+    if len(data) != end - start:
+        raise UnavailableError(f"The server sent {len(data)} bytes in place of {end - start}")
+    return data
+
+
+def metadata_as_headers(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Encode, as RFC 2047 does, each value that a header could not carry unchanged."""
+
+    def encoded(value: str) -> str:
+        is_plain = value.isascii() and value.isprintable() and "=?" not in value
+        if is_plain and value == " ".join(value.split()):
+            return value
+        return f"=?UTF-8?B?{base64.b64encode(value.encode()).decode()}?="
+
+    return {key: encoded(value) for key, value in metadata.items()}
+
+
+def metadata_from_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Undo `metadata_as_headers`, or the same work of AWS, and leave out tfenv's own key."""
+
+    def decoded(value: str) -> str:
+        if value.startswith("=?") and value.endswith("?="):
+            with contextlib.suppress(HeaderParseError, LookupError, ValueError):
+                return str(email.header.make_header(email.header.decode_header(value)))
+        return value
+
+    return {key: decoded(value) for key, value in headers.items() if not is_token_key(key)}
+
+
+class Parts:
+    """Cuts a stream of writes into parts."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes | memoryview] = []
+        self._held = 0
+        self.length = 0
+
+    def fill(self, data: memoryview, part_bytes: int) -> memoryview:
+        """Take what fits in the current part, and return the rest.
+
+        A rest means that the part is full: call `take` before the caller's buffer can change.
+        """
+        piece, rest = data[: part_bytes - self._held], data[part_bytes - self._held :]
+        # Bytes cannot change, but a small piece would keep all of them in memory.
+        is_kept = rest or (type(piece.obj) is bytes and len(piece.obj) <= 2 * len(piece))
+        self._pieces.append(piece if is_kept else bytes(piece))
+        self._held += len(piece)
+        self.length += len(piece)
+        return rest
+
+    def take(self) -> bytes:
+        part = b"".join(self._pieces)
+        self._pieces, self._held = [], 0
+        return part
+
+    def take_view(self) -> memoryview:
+        """Do as `take` does, with no copy if the part lies within one `bytes`."""
+        if len(self._pieces) == 1 and type((view := memoryview(self._pieces[0])).obj) is bytes:
+            self._pieces, self._held = [], 0
+            return view
+        return memoryview(self.take())

@@ -1,0 +1,83 @@
+"""`HttpFileSystem`: web addresses as files and directories."""
+
+from __future__ import annotations
+
+import errno
+import functools
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from tfenv.errors import InvalidArgumentError, from_errno
+from tfenv.fs import _paths
+from tfenv.fs._clients.client import PerProcess
+from tfenv.fs._clients.http.calls import connect
+from tfenv.fs._clients.http.files import WebReader, look_up, read_whole
+from tfenv.fs._clients.http.index import list_index
+from tfenv.fs._clients.requests import Requests, translate_aiohttp
+from tfenv.fs._file_info import FileInfo
+from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Reader, WriteMode
+from tfenv.fs._types import FsInfo
+
+
+class HttpFileSystem(FileSystem):
+    """A directory is an HTML page whose address ends in a slash; its links are its entries."""
+
+    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
+        client = PerProcess(functools.partial(connect, options))
+        self._requests = Requests(client, translate_aiohttp)
+
+    def open_read(self, path: str) -> Reader:
+        return WebReader(self._requests, path)
+
+    def stat(self, path: str) -> FileStatistics:
+        found = look_up(self._requests, path)
+        return FileStatistics(found.length or 0, found.mtime_nsec or 0, found.is_directory)
+
+    def file_info(self, path: str) -> FileInfo:
+        found = look_up(self._requests, path)
+        return FileInfo(
+            path,
+            found.length or 0,
+            found.mtime_nsec or None,
+            found.is_directory,
+            version=found.version,
+            content_type=None if found.is_directory else found.content_type,
+        )
+
+    def list_dir(self, path: str) -> list[DirEntry]:
+        return list_index(self._requests, path)
+
+    def try_read(self, path: str) -> bytes | None:
+        return read_whole(self._requests, path)
+
+    def try_list_page(self, top: str, after: object) -> None:
+        # A name joined to such an address would still lead to `top`, so no file would be found.
+        if "?" in top or "#" in top:
+            raise InvalidArgumentError(
+                "The files below an address with a query or a fragment have no addresses;"
+                " give the query as the storage option params",
+                filename=top,
+            )
+
+    def describe(self, path: str) -> FsInfo:
+        return FsInfo(type="http", is_network=True, is_read_only=True)
+
+    def is_root(self, path: str) -> bool:
+        return _paths.has_one_segment(path)
+
+    def file_identity(self, path: str) -> str:
+        return path
+
+    def stages_writes(self) -> bool:
+        return True  # An atomic write then goes straight to `open_write`, and is refused there.
+
+    def _refuse(self, path: str) -> NoReturn:
+        raise from_errno(errno.EROFS, path)
+
+    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> NoReturn:
+        self._refuse(path)
+
+    def rename_file(self, src: str, dst: str, *, overwrite: bool) -> NoReturn:
+        self._refuse(src)
+
+    create_dir = delete_dir = delete_file = sync_dir = try_delete_tree = _refuse

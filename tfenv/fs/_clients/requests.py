@@ -1,0 +1,164 @@
+"""Requests on fsspec's event loop: each is watched for silence, and retried by itself."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import aiohttp
+import fsspec.asyn
+
+from tfenv import _cancellation
+from tfenv.errors import DeadlineExceededError, OpError, UnavailableError
+from tfenv.fs._clients.activity import Activity, Line
+from tfenv.fs._clients.client import (
+    PerProcess,
+    refuse_if_finalizing,
+    status_of,
+    translate_local,
+    translating,
+)
+from tfenv.fs._ops.finalizers import this_thread
+from tfenv.fs._retrier import TRANSIENT, current_retrier
+
+T = TypeVar("T")
+
+# With these, a server says that it has not done what was asked.
+_TURNED_AWAY = (408, 429, 503)
+
+# Clients close through `weakref.finalize`, which registers an exit hook on its first use. If that
+# use came from an exit handler, they would close after their loop had stopped, so it comes here.
+weakref.finalize(sys, int).detach()
+
+
+# A `Send` makes one attempt at a request, through the fsspec filesystem that it is given.
+Send = Callable[[Any, Activity], Coroutine[Any, Any, T]]
+
+
+def translate_aiohttp(error: Exception) -> OpError:
+    lost = aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | aiohttp.ClientResponseError
+    lasting = aiohttp.ClientSSLError | aiohttp.TooManyRedirects
+    if isinstance(error, lost) and not isinstance(error, lasting):
+        return UnavailableError(f"{type(error).__name__}: {error}")
+    return translate_local(error)
+
+
+class _LastingExecutor(concurrent.futures.ThreadPoolExecutor):
+    """Works on after the main thread has ended, when Python shuts every pool down."""
+
+    def submit(
+        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future[T]:
+        with contextlib.suppress(RuntimeError):
+            return super().submit(fn, *args, **kwargs)
+        future = concurrent.futures.Future[T]()
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+@functools.cache
+def _prepare(loop: asyncio.AbstractEventLoop) -> None:
+    # Clients look up host names and load certificates in the loop's executor.
+    loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))
+    loop.call_soon_threadsafe(setattr, this_thread, "holds_up_requests", True)
+
+
+class Requests(NamedTuple):
+    """Sends requests through one asynchronous fsspec filesystem."""
+
+    client: PerProcess[Any]
+    classify: Callable[[Exception], OpError]
+    unused: object = None  # Pickles from release 1.0 have a third field.
+
+    def start(self, send: Send[T], *, work_seconds: float = 0) -> Request[T]:
+        """Begin a request. `work_seconds` is extra silence allowed for work on the server."""
+        return Request(self, send, work_seconds)
+
+    def run(self, send: Send[T]) -> T:
+        return self.start(send).result()
+
+    def clean_up(self, send: Send[Any]) -> None:
+        """Send a request that tidies up after a failure, briefly, and ignore its own errors."""
+        retrier = current_retrier()
+        brief = retrier._replace(deadline_nanos=retrier.deadline_nanos // 4)
+        with contextlib.suppress(OpError), _cancellation.shielded():
+            brief.call(self.start(send).attempt)
+
+
+class Request(Generic[T]):
+    """A request whose first attempt is under way. Retries run in `result`, on the caller.
+
+    `may_have_landed` says that the server may have acted on an attempt before the last.
+    """
+
+    _future: concurrent.futures.Future[T] | None = None
+
+    def __init__(self, requests: Requests, send: Send[T], work_seconds: float) -> None:
+        self._requests = requests
+        self._send = send
+        self._retrier = current_retrier()
+        self._stall_seconds = self._retrier.stall_seconds + work_seconds
+        self.may_have_landed = False
+        self._future = self._begin()
+
+    def _begin(self) -> concurrent.futures.Future[T]:
+        refuse_if_finalizing()
+        _cancellation.check()
+        with translating(self._requests.classify):
+            _prepare(fsspec.asyn.get_loop())
+            fs = self._requests.client.get()
+        self._line = Line.of(fs)
+        self._activity = activity = Activity(self._line)
+        attempt = activity.run(functools.partial(self._send, fs, activity))
+        return asyncio.run_coroutine_threadsafe(attempt, fs.loop)
+
+    def attempt(self) -> T:
+        try:
+            return self._wait()
+        except OpError as error:
+            is_answered = status_of(error) in _TURNED_AWAY or not isinstance(error, TRANSIENT)
+            self.may_have_landed |= self._activity.bodies_sent > is_answered
+            raise
+
+    def _wait(self) -> T:
+        future, self._future = self._future or self._begin(), None
+        try:
+            while not future.done():
+                left = self._stall_seconds - self._activity.silent_seconds()
+                if left <= 0:
+                    reason = f"The server was silent for {self._stall_seconds:.3g} s"
+                    raise DeadlineExceededError(reason)
+                with _cancellation.ended_by(future.cancel), contextlib.suppress(TimeoutError):
+                    future.exception(left)
+        finally:
+            future.cancel()
+        with translating(self._requests.classify):
+            return future.result()
+
+    def result(self) -> T:
+        limit = self._line.max_attempts
+        return self._retrier.call(
+            self.attempt, ends_stalls=True, max_attempts=limit, subject=self._subject
+        )
+
+    def _subject(self) -> str:
+        entry = self._activity.entry
+        return f"{entry.operation} {entry.path!r}: " if entry else ""
+
+    def cancel(self) -> None:
+        if self._future is not None:
+            self._future.cancel()
+
+    def __del__(self) -> None:
+        # Nobody watches a dropped request, so a silent server would hold its connection for ever.
+        if not sys.is_finalizing():
+            self.cancel()

@@ -1,7 +1,0 @@
-"""The Azure Blob Storage backend.
-
-adlfs finds the endpoint and the credentials, and Azure's SDK signs each request. They are sent
-from here, as the SDK's transport would tidy a key's dots and hide how a body moves.
-"""
-
-from tfenv.fs._fsspec.azure.store import AzureStore as AzureStore

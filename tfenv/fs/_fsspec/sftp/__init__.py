@@ -1,8 +1,0 @@
-"""The SFTP backend, over paramiko."""
-
-import sys
-
-from tfenv.fs._fsspec.sftp import session
-from tfenv.fs._fsspec.sftp.filesystem import SftpFileSystem as SftpFileSystem
-
-sys.modules["tfenv.fs._fsspec.sftp_session"] = session  # Pickles from release 1.0 use this name.

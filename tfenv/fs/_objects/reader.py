@@ -1,0 +1,84 @@
+"""Reading one version of an object."""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections.abc import Iterable
+
+from tfenv import _fork
+from tfenv.errors import naming
+from tfenv.fs._objects.pending import Pending
+from tfenv.fs._objects.store import (
+    READS_AT_ONCE,
+    Object,
+    Store,
+)
+from tfenv.fs._ops.copies import CHUNK_BYTES
+
+
+def joined(chunks: Iterable[bytes]) -> bytes:
+    """Join chunks as they come, where `bytes.join` would hold them all twice."""
+    whole = io.BytesIO()
+    whole.writelines(chunks)
+    return whole.getvalue()
+
+
+class ObjectReader:
+    """A `Reader` that stays on one version, whose `first` bytes came as it was opened.
+
+    Copies and streams read a long way in whole chunks. When such a read carries on from the
+    last, the next few chunks are started before they are asked for.
+    """
+
+    def __init__(self, store: Store, found: Object, path: str, first: bytes) -> None:
+        self._store = store
+        self._found = found
+        self._first = first
+        self._path = path
+        self.pinned_version = store.version_text(found) or found.version
+        self._lock = threading.Lock()
+        self._last_end = 0
+        self._ahead: dict[int, Pending[bytes]] = {}
+        _fork.call_after_fork(ObjectReader._leave_requests_to_parent, self)
+
+    def _leave_requests_to_parent(self) -> None:
+        _fork.inherited.extend(self._ahead.values())
+        self._lock, self._ahead = threading.Lock(), {}
+
+    def read(self, offset: int, n: int) -> bytes:
+        store, found = self._store, self._found
+        end = min(offset + n, found.length)
+        if offset >= end:
+            return b""
+        if end <= len(self._first):
+            self._last_end = end
+            return self._first[offset:end]
+        with naming(self._path):
+            if n == CHUNK_BYTES and store.is_remote:
+                return self._start_chunk(offset).result()
+            self._last_end = end
+            if end - offset > 2 * CHUNK_BYTES and store.is_remote:
+                return joined(store.chunks(found, offset, end))
+            return store.read(found, offset, end)
+
+    def _start_chunk(self, offset: int) -> Pending[bytes]:
+        length = self._found.length
+        with self._lock:
+            count = READS_AT_ONCE if offset == self._last_end else 1
+            starts = range(offset, min(offset + count * CHUNK_BYTES, length), CHUNK_BYTES)
+            started, self._ahead, self._last_end = self._ahead, {}, offset + CHUNK_BYTES
+            for start in starts:
+                end = min(start + CHUNK_BYTES, length)
+                request = started.pop(start, None)
+                self._ahead[start] = request or self._store.start_read(self._found, start, end)
+            for unwanted in started.values():
+                unwanted.cancel()
+            return self._ahead.pop(offset)
+
+    def size(self) -> int:
+        return self._found.length
+
+    def close(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].cancel()

@@ -1,0 +1,94 @@
+"""Writing an object, or appending to one."""
+
+from __future__ import annotations
+
+from tfenv.errors import AbortedError, AlreadyExistsError, naming
+from tfenv.fs._objects.store import (
+    Attributes,
+    Condition,
+    Object,
+    Store,
+    TakenAfterLostReplyError,
+    Upload,
+    unknown_outcome,
+)
+from tfenv.fs._ops.copies import ignore_progress
+
+
+class CreatedMeanwhileError(AbortedError, AlreadyExistsError):
+    """Another appender created the object first."""
+
+
+class ObjectWriter:
+    """A `Writer` that publishes whole objects.
+
+    If it `appends` to an `Object`, it uploads that version's bytes again, then the new ones, and
+    fails if the object has changed meanwhile. Each `sync` makes it append from then on.
+    """
+
+    staged = True
+
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        path: str,
+        condition: Condition,
+        attributes: Attributes,
+        *,
+        appends: bool = False,
+    ) -> None:
+        self._store = store
+        self._name = name
+        self._path = path
+        self._condition = condition
+        self._attributes = attributes
+        self._appends = appends
+        self._base = condition if appends and isinstance(condition, Object) else None
+        self._upload: Upload | None = None
+        self._length = self._base.length if self._base else 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        with naming(self._path):
+            self._started_upload().write(data)
+        self._length += len(data)
+
+    def tell(self) -> int:
+        return self._length
+
+    def sync(self) -> None:
+        if self._upload is None and self._base and self._has_own_attributes(self._base):
+            return
+        with naming(self._path):
+            try:
+                published = self._started_upload().commit()
+            except AlreadyExistsError as error:
+                if not self._appends:
+                    raise
+                if isinstance(error, TakenAfterLostReplyError):
+                    raise unknown_outcome() from error
+                raise CreatedMeanwhileError("The object was created by another client") from error
+        self._condition = self._base = published._replace(attributes=self._attributes)
+        self._upload = None
+
+    def close(self) -> None:
+        try:
+            self.sync()
+        except BaseException:
+            self.abort()
+            raise
+
+    def abort(self) -> None:
+        upload, self._upload = self._upload, None
+        if upload is not None:
+            upload.abort()
+
+    def _has_own_attributes(self, found: Object) -> bool:
+        return found.attributes in (None, self._attributes)
+
+    def _started_upload(self) -> Upload:
+        if self._upload is None:
+            self._upload = self._store.upload(self._name, self._condition, self._attributes)
+            if self._base:
+                self._store.send_content(self._base, self._upload, ignore_progress)
+        return self._upload
