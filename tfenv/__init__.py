@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from tfenv import errors
+from tfenv import _old_pickles, errors
 from tfenv._interrupts import import_whole
 from tfenv.clock import Clock
 from tfenv.env import Env, use_env
 
 __all__ = ["Clock", "Env", "ThreadOptions", "errors", "use_env"]
+
+_old_pickles.add_old_names()
 
 if TYPE_CHECKING:
     from tfenv.threads import ThreadOptions

@@ -6,19 +6,20 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack, overload
 
+from tfenv import _old_pickles
 from tfenv import clock as clocks
 from tfenv._interrupts import import_whole
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK, Clock, Duration
-from tfenv.errors import InvalidArgumentError
-from tfenv.fs._backends import RealBackends, StorageOptions
+from tfenv.errors import InvalidArgumentError, UnimplementedError
+from tfenv.fs._backends import RealBackends, StorageOptions, built_from
+from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._files.handles import RandomAccessFile, WritableFile, open_writable
 from tfenv.fs._files.streams import open_stream
-from tfenv.fs._interface import FileStatistics, FileSystem, Progress
+from tfenv.fs._interface import FileStatistics, FileSystem, Progress, write_options
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops import copies, listings, locks, temporaries, trees
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._registry import Backends, Registry
-from tfenv.fs._write_options import mode_with
 from tfenv.host import Host
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ AnyEnv = TypeVar("AnyEnv", bound="Env")
 Args = TypeVarTuple("Args")
 _ANY_VERSION: Any = object()
 _CALLS_AT_ONCE = 64
+_PARTS = ("_clock", "_host", "_files", "_thread_options")
 
 
 class Env:
@@ -50,6 +52,8 @@ class Env:
     URLs, and literal. A `UPath`, `CloudPath` or `epath.Path` means its URL. Failures are
     `tfenv.errors`.
     """
+
+    __module__ = "tfenv"
 
     def __init__(
         self,
@@ -73,6 +77,28 @@ class Env:
         self._host = host
         self._files = Registry(backends)
         self._thread_options = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        backends = self._files._backends
+        assert isinstance(backends, RealBackends)
+        return {
+            "clock": None if self._clock is SYSTEM_CLOCK else self._clock,
+            "thread_options": self._thread_options,
+            "storage_options": backends.options,
+            "registered": {
+                scheme: fs.settings if isinstance(fs, BuiltIn) and fs.settings else fs
+                for scheme, fs in self._files.given().items()
+            },
+            "attributes": {name: value for name, value in vars(self).items() if name not in _PARTS},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _old_pickles.settings_of_env(state) if "_files" in state else state
+        arguments = ("clock", "thread_options", "storage_options")
+        Env.__init__(self, **{name: state[name] for name in arguments})
+        vars(self).update(state["attributes"])
+        for scheme, fs in state["registered"].items():
+            self._files.restore(scheme, built_from(fs) if isinstance(fs, dict) else fs)
 
     @staticmethod
     def default() -> Env:
@@ -212,12 +238,12 @@ class Env:
 
         `content_type` and `metadata` are stored with an object, and ignored where files have none.
         """
-        mode = mode_with("w", content_type, metadata)
-        return open_writable(*self._files.resolve(path), mode, atomic=atomic)
+        options = write_options(content_type, metadata)
+        return open_writable(*self._files.resolve(path), "w", options, atomic=atomic)
 
     def new_appendable_file(self, path: PathLike) -> WritableFile:
         """Open a file at its end, creating it if need be. An object is rewritten whole."""
-        return open_writable(*self._files.resolve(path), "a", atomic=False)
+        return open_writable(*self._files.resolve(path), "a", None, atomic=False)
 
     def new_random_access_file(self, path: PathLike) -> RandomAccessFile:
         """Open a file for reads at any offset."""
@@ -320,11 +346,15 @@ class Env:
         None, it is `UnimplementedError`.
         """
         fs, name = self._files.resolve(path)
-        if if_version is _ANY_VERSION:
-            copies.write_file(fs, name, data, mode_with("w", content_type, metadata), atomic=atomic)
-        else:
-            mode = mode_with("w", content_type, metadata, if_version)
-            copies.write_if_version(fs, name, data, mode)
+        if if_version is None:
+            raise UnimplementedError(
+                "if_version is None, as a version is where the filesystem has none;"
+                " leave it out to write whatever is there",
+                filename=name,
+            )
+        version = None if if_version is _ANY_VERSION else if_version
+        options = write_options(content_type, metadata, version)
+        copies.write_file(fs, name, data, "w", options, atomic=atomic or version is not None)
 
     def copy_file(
         self,
@@ -400,7 +430,7 @@ class Env:
 
         Unlike `os.walk` it hides no error, not even a missing `top`.
         """
-        return listings.walk(*self._files.resolve(top), to_text(top))
+        return listings.rows(*self._files.resolve(top), to_text(top))
 
     def list_files(self, top: PathLike) -> Iterator[FileInfo]:
         """Yield every file below a directory, in no set order, following no link to another.

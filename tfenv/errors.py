@@ -9,7 +9,7 @@ import enum
 import errno as errnos
 import functools
 import os
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 from tfenv._interrupts import import_whole
 
@@ -60,6 +60,14 @@ class Code(enum.IntEnum):
     UNAUTHENTICATED = 16
 
 
+class Reply(NamedTuple):
+    """What a server said in refusing a request. `code` is the service's own name for the error."""
+
+    status: int | None = None
+    code: str = ""
+    retry_after_seconds: int = 0
+
+
 class OpError(OSError):
     """The base of every error that tfenv raises.
 
@@ -74,6 +82,10 @@ class OpError(OSError):
     _usual_errno: ClassVar[int | None] = None
     undeleted_files: int = 0
     undeleted_dirs: int = 0
+    # These three are for whoever may repeat the call, and a pickle leaves them out.
+    _reply = Reply()
+    _changed_nothing = False  # The call is known to have had no effect, so no reply was lost.
+    _given_up_by: object = None  # This policy has repeated the call for as long as it may.
 
     def __init__(
         self, message: str = "", *, errno: int | None = None, filename: str | None = None
@@ -92,8 +104,30 @@ class OpError(OSError):
         return self.message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = {"errno": self.errno, "strerror": self.strerror, "filename": self.filename}
-        return type(self), (self.message,), {**self.__dict__, **fields}
+        state = {name: value for name, value in vars(self).items() if name not in _FOR_RETRIES}
+        state |= {"errno": self.errno, "strerror": self.strerror, "filename": self.filename}
+        kind = type(self)
+        # A private class is stored as its public base, and the built-in error that it is as well.
+        module = kind.__module__
+        if module.startswith("tfenv.") and "._" in f"{module}.{kind.__name__}":
+            kind, *built_ins = kind.__bases__
+            state |= {"_is_also": built_ins[0]} if built_ins else {}
+        return kind, (self.message,), state
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        if state and "_is_also" in state:
+            self.__class__ = _also_a(cast(Any, type(self)), state.pop("_is_also"))
+        super().__setstate__(state)
+
+
+_FOR_RETRIES = ("_reply", "_changed_nothing", "_given_up_by")
+
+
+def _also_a(kind: type[OpError], built_in: type[Exception]) -> type[OpError]:
+    for each in kind.__subclasses__():
+        if each.__bases__ == (kind, built_in) and each.__module__.startswith("tfenv."):
+            return each
+    return type(f"_{kind.__name__}", (kind, built_in), {"__module__": __name__})
 
 
 class CancelledError(OpError):

@@ -124,7 +124,7 @@ def test_sftp_files_collected_during_a_request(sftp_server, drop_in_a_cycle, thr
     env = Env(storage_options={"sftp": {**sftp_server[0], "deadline": 8}})
     url = f"sftp:///{unique_name()}"
     drop_in_a_cycle(env, lambda: (written(url), env.open(url)))
-    (sessions,) = env.get_file_system("sftp")._inner._inner._sessions.values()
+    (sessions,) = env.get_file_system("sftp")._inner._sessions.values()
     with sessions.get().client() as client:
         if thread == "caller":
             gc.collect()

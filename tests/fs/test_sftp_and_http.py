@@ -80,7 +80,7 @@ def test_lost_connection(sftp):
     writer = env.new_writable_file(f"{url}/f", atomic=True)
     writer.append(b"new")
     writer.flush()
-    (session,) = env.get_file_system("sftp")._inner._inner._sessions.values()
+    (session,) = env.get_file_system("sftp")._inner._sessions.values()
     session.get()._fs.client.get_transport().sock.shutdown(2)
     with pytest.raises(errors.UnavailableError):
         writer.close()

@@ -163,7 +163,7 @@ def test_a_caller_that_is_waiting_is_not_left_behind():
 @pytest.mark.parametrize("place", ["sftp"], indirect=True)
 def test_an_sftp_connection_is_not_left_taken(place):
     env, root = place
-    session = env.get_file_system("sftp")._inner._inner._locate(root)[0].get()
+    session = env.get_file_system("sftp")._inner._locate(root)[0].get()
     session._connected = lambda *arguments: None  # The turn is all that is being tried.
 
     def take_a_turn():

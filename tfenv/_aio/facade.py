@@ -109,7 +109,7 @@ class AsyncEnv:
 
         def work() -> T:
             nonlocal is_under_way
-            if self._env._files.resolve(path)[0].stages_writes():
+            if self._env._files.resolve(path)[0].capabilities.stages_writes:
                 return write()
             is_under_way = True
             _cancellation.check()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import operator
 import os
 import weakref
 from typing import Any, NoReturn
@@ -39,7 +40,7 @@ class EnvFileSystem(BulkCalls):
                 setattr(self, f"_{name}", functools.partial(asyncio.to_thread, getattr(self, name)))
         backends = self._env._files._backends
         if isinstance(backends, RealBackends):
-            own = backends._options.get(family_of(self.protocol[0]), {})
+            own = backends.options.get(family_of(self.protocol[0]), {})
             ignored = options.keys() - _HARMLESS_OPTIONS - self._address.keys()
             self._warn_of_ignored(name for name in ignored if own.get(name) != options[name])
 
@@ -49,12 +50,16 @@ class EnvFileSystem(BulkCalls):
         return self._env.get_file_system(self.protocol[0]) if is_same else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rest = self.protocol[0], self._address, self._token
+        state = {"address": self._address, "token": self._token}
         if isinstance(self._env._files._backends, RealBackends):
-            return _restored, (self._env, *rest)
+            return operator.methodcaller("as_fsspec", self.protocol[0]), (self._env,), state
         # dask pickles its arguments to name its tasks, even if they never leave the process.
         _pickled_fakes[self._token] = self._env
-        return _restored_fake, (os.getpid(), *rest)
+        return _view_of_fake, (os.getpid(), self.protocol[0], self._token), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        EnvFileSystem.__init__(self, tfenv_env=self._env, **state["address"])
+        self._token = state["token"]
 
     def to_dict(self, **options: Any) -> NoReturn:
         raise UnimplementedError("An Env cannot be written as JSON; pickle its view instead")
@@ -78,13 +83,7 @@ def view_of(env: Env, scheme: str) -> EnvFileSystem:
     return class_for(scheme.lower())(tfenv_env=env)
 
 
-def _restored(env: Env, scheme: str, address: dict[str, Any], token: str) -> EnvFileSystem:
-    view = class_for(scheme)(tfenv_env=env, **address)
-    view._token = token
-    return view
-
-
-def _restored_fake(pid: int, scheme: str, address: dict[str, Any], token: str) -> EnvFileSystem:
+def _view_of_fake(pid: int, scheme: str, token: str) -> EnvFileSystem:
     if pid != os.getpid() or (env := _pickled_fakes.get(token)) is None:
         raise FailedPreconditionError("The view of a FakeEnv works only in the process that has it")
-    return _restored(env, scheme, address, token)
+    return view_of(env, scheme)

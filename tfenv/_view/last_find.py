@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from tfenv.clock import NANOS_PER_SECOND, Clock
 from tfenv.errors import AbortedError
+from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import FileSystem, Reader
-from tfenv.fs._objects.hints import ListedObjects, listed_objects
-from tfenv.fs._objects.lister import watch_changes
+from tfenv.fs._objects.changes import Changes
 from tfenv.fs._ops import copies
 
 _TRUSTED_NANOS = 10 * NANOS_PER_SECOND
@@ -21,39 +21,37 @@ _LARGEST_FILE_READ_WHOLE = 2 << 20
 class LastFind:
     """The files below `top`, a store's name, until they are old or it is changed."""
 
-    def __init__(self, top: str, clock: Clock) -> None:
-        self.sizes: dict[str, int] = {}
-        self.objects: ListedObjects = {}
+    def __init__(self, top: str, clock: Clock, changes: Changes) -> None:
+        self.files: dict[str, FileInfo] = {}
         self._top = top + "/"
         self._clock = clock
         self._trusted_until = clock.monotonic_nanos() + _TRUSTED_NANOS
         self._opened: set[str] = set()
         self._is_outdated = False
-        watch_changes(self)
+        changes.watch(self)
 
     def outdate(self, name: str) -> None:
         if name.startswith(self._top) or self._top.startswith(name + "/"):
             self._is_outdated = True
 
-    def size_of(self, name: str, *, is_opening: bool = False) -> int | None:
-        now, size = self._clock.monotonic_nanos(), self.sizes.get(name)
-        if size is None or self._is_outdated or now >= self._trusted_until:
+    def info_of(self, name: str, *, is_opening: bool = False) -> FileInfo | None:
+        now, info = self._clock.monotonic_nanos(), self.files.get(name)
+        if info is None or self._is_outdated or now >= self._trusted_until:
             return None
         if is_opening and name not in self._opened:  # A long scan is trusted while it moves on.
             self._opened.add(name)
             self._trusted_until = now + _TRUSTED_NANOS
-        return size
+        return info
 
 
 def open_reader(fs: FileSystem, path: str, name: str, found: LastFind | None) -> Reader:
     """Open a file, which the view calls `name`, with no request if it has just been listed."""
-    size = found.size_of(name, is_opening=True) if found else None
-    if not (found and size):  # An empty file is never read, so a change to it would go unnoticed.
+    info = found.info_of(name, is_opening=True) if found else None
+    if not (info and info.length):  # An empty file is never read, so a change would go unnoticed.
         return fs.open_read(path)
-    if size <= _LARGEST_FILE_READ_WHOLE:
-        return _SmallFile(fs, path, size)
-    with listed_objects(found.objects):
-        return fs.open_read(path)
+    if info.length <= _LARGEST_FILE_READ_WHOLE:
+        return _SmallFile(fs, path, info.length)
+    return fs.try_open_listed(info) or fs.open_read(path)
 
 
 class _SmallFile:

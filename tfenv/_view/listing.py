@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -18,15 +17,17 @@ from tfenv.fs import _paths
 from tfenv.fs._descriptions import describe_children, quick_info
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import backend_of
-from tfenv.fs._interface import ABSENT
+from tfenv.fs._interface import ABSENT, DirEntry
 from tfenv.fs._objects import ObjectFileSystem
-from tfenv.fs._objects.hints import expecting_directory, listed_objects
 from tfenv.fs._objects.names import ancestors, tidied_name
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.listings import paged_tree
+from tfenv.fs._ops.walk import walk
 from tfenv.fs._schemes import row_of
 
 Info = dict[str, Any]
+# This is a name as the view spells it, its description, and whether it is a link.
+_Found = tuple[str, FileInfo, bool]
 
 
 def _as_dict(name: str, info: FileInfo, *, is_link: bool = False) -> Info:
@@ -47,8 +48,23 @@ def _as_dict(name: str, info: FileInfo, *, is_link: bool = False) -> Info:
     return found | {key: value for key, value in known.items() if value}
 
 
+def _entry_as_dict(directory: str, entry: DirEntry, info: FileInfo) -> Info:
+    return _as_dict(_paths.join(directory, entry.name), info, is_link=entry.is_link)
+
+
 def _directory(name: str) -> Info:
     return _as_dict(name, FileInfo(name, 0, None, True))
+
+
+def _paged(top: str, url: str, tree: Iterator[FileInfo]) -> Iterator[_Found]:
+    start, directories = len(_paths.join(url, "")), set()
+    for info in tree:
+        below = info.path[start:]
+        directories.update(ancestors(below + "/." * info.is_directory))
+        if not info.is_directory:
+            yield _paths.join(top, below), info, False
+    for name in (_paths.join(top, each) for each in directories):
+        yield name, FileInfo(name, 0, None, True), False
 
 
 def _check_depth(maxdepth: int | None) -> None:
@@ -70,21 +86,21 @@ class Listing(ViewBase):
             return _directory(name)
         fs, url = self._resolve(name)
         # Libraries begin with their top directory, and a name with no suffix is most likely that.
-        with expecting_directory(url if "." not in _paths.split(url)[1] else None):
-            return _as_dict(name, quick_info(fs, url))
+        info = None if "." in _paths.split(url)[1] else fs.try_info_of_directory(url)
+        return _as_dict(name, info or quick_info(fs, url))
 
     def exists(self, path: Any, **options: Any) -> bool:
         return self._type_of(path) is not None
 
     def isdir(self, path: Any) -> bool:
         fs, url = self._resolve(path)
-        if fs.stages_writes() and self._name(path):  # With a slash, a store needs one request.
+        if fs.capabilities.is_store and self._name(path):  # With a slash, this takes one request.
             return trees.is_directory(fs, _paths.join(url, ""))
         return self._type_of(path) == "directory"
 
     def isfile(self, path: Any) -> bool:
         found = self._last_find
-        is_listed = found is not None and found.size_of(self._name(path)) is not None
+        is_listed = found is not None and found.info_of(self._name(path)) is not None
         return is_listed or self._type_of(path) == "file"
 
     def _type_of(self, path: Any) -> str | None:
@@ -114,16 +130,13 @@ class Listing(ViewBase):
         try:
             if not detail:
                 return [_paths.join(name, each) for each in self._env.get_children(self._url(name))]
-            return self._children(name)
+            return [_entry_as_dict(name, *child) for child in self._children(name).items()]
         except NotADirectoryError:
             info = self.info(name)
             return [info if detail else name]
 
-    def _children(self, name: str) -> list[Info]:
-        return [
-            _as_dict(_paths.join(name, entry.name), info, is_link=entry.is_link)
-            for entry, info in describe_children(*self._resolve(name))
-        ]
+    def _children(self, name: str) -> dict[DirEntry, FileInfo]:
+        return describe_children(*self._resolve(name))
 
     def walk(
         self,
@@ -136,27 +149,30 @@ class Listing(ViewBase):
     ) -> Iterator[tuple[str, Any, Any]]:
         """Do as fsspec does, but follow no link, and by default omit only what is missing."""
         _check_depth(maxdepth)
-        name = self._name(path)
-        try:
-            listing = self.ls(name, detail=True)
-        except OpError as error:
-            if callable(on_error):
-                on_error(error)
-            elif on_error == "raise" or (on_error is None and not isinstance(error, ABSENT)):
-                raise
-            return
-        below = {info["name"][len(_paths.join(name, "")) :]: info for info in listing}
-        directories = {each: info for each, info in below.items() if info["type"] == "directory"}
-        files = {each: info for each, info in below.items() if each not in directories}
-        row = (name, directories, files) if detail else (name, list(directories), list(files))
-        if topdown:
-            yield row
-        for each in row[1] if maxdepth != 1 else ():
-            if not below[each]["islink"]:
-                deeper = maxdepth and maxdepth - 1
-                yield from self.walk(below[each]["name"], deeper, topdown, on_error, detail)
-        if not topdown:
-            yield row
+
+        def list_dir(name: str) -> dict[DirEntry, Info] | None:
+            try:
+                listing = self.ls(name, detail=True)
+            except OpError as error:
+                if callable(on_error):
+                    on_error(error)
+                elif on_error == "raise" or (on_error is None and not isinstance(error, ABSENT)):
+                    raise
+                return None
+            start = len(_paths.join(name, ""))
+            return {
+                DirEntry(info["name"][start:], info["type"] == "directory", info["islink"]): info
+                for info in listing
+            }
+
+        for folder in walk(list_dir, self._name(path), top_down=topdown, max_depth=maxdepth):
+            directories, files = (
+                {e.name: info for e, info in folder.entries.items() if e.is_directory is wanted}
+                for wanted in (True, False)
+            )
+            row = (directories, files) if detail else (list(directories), list(files))
+            yield folder.path, row[0], row[1]
+            folder.directories[:] = row[0]
 
     def find(
         self,
@@ -171,12 +187,15 @@ class Listing(ViewBase):
         top = self._name(path)
         (fs, url), memory = self._resolve(top), None
         if isinstance(backend := backend_of(fs), ObjectFileSystem) and backend.store.is_remote:
-            memory = LastFind(tidied_name(backend.store, url), self._env.clock)
+            memory = LastFind(tidied_name(backend.store, url), self._env.clock, backend.changes)
         try:
-            with listed_objects(memory.objects if memory else None):
-                paged = self._find_by_pages(top) if maxdepth is None else None
-            found = self._find_by_level(top, maxdepth) if paged is None else paged
-            found.append(_directory(top))
+            tree = paged_tree(fs, url) if maxdepth is None and fs.capabilities.is_store else None
+            below = self._walked(top, maxdepth) if tree is None else _paged(top, url, tree)
+            found = [_directory(top)]
+            for name, info, is_link in below:
+                found.append(_as_dict(name, info, is_link=is_link))
+                if memory and not info.is_directory:
+                    memory.files[name] = info
         except NotFoundError:
             found = []
         except NotADirectoryError:
@@ -186,37 +205,15 @@ class Listing(ViewBase):
         if prefix:
             found = [info for info in found if info["name"].startswith(_paths.join(top, prefix))]
         wanted = {info["name"]: info for info in found if withdirs or info["type"] == "file"}
-        if memory:
-            memory.sizes = {info["name"]: info["size"] for info in found if info["type"] == "file"}
-            self._last_find = memory
+        self._last_find = memory or self._last_find
         return wanted if detail else list(wanted)
 
-    def _find_by_pages(self, top: str) -> list[Info] | None:
-        fs, url = self._resolve(top)
-        if not fs.stages_writes() or (tree := paged_tree(fs, url)) is None:
-            return None
-        start, found, directories = len(_paths.join(url, "")), [], set()
-        for info in tree:
-            below = info.path[start:]
-            directories.update(ancestors(below + "/." * info.is_directory))
-            if not info.is_directory:
-                found.append(_as_dict(_paths.join(top, below), info))
-        return found + [_directory(_paths.join(top, each)) for each in directories]
-
-    def _find_by_level(self, top: str, maxdepth: int | None) -> list[Info]:
-        def children(info: Info) -> list[Info]:
-            with contextlib.suppress(*ABSENT):
-                return self._children(info["name"])
-            return []
-
-        level = self._children(top)
-        found = list(level)
-        while level and maxdepth != 1:
-            parents = [info for info in level if info["type"] == "directory" and not info["islink"]]
-            level = [info for each in self._side_by_side(children, parents) for info in each]
-            found += level
-            maxdepth = maxdepth and maxdepth - 1
-        return found
+    def _walked(self, top: str, maxdepth: int | None) -> Iterator[_Found]:
+        for folder in walk(
+            self._children, top, max_depth=maxdepth, side_by_side=self._side_by_side
+        ):
+            for entry, info in folder.entries.items():
+                yield _paths.join(folder.path, entry.name), info, entry.is_link
 
     def du(
         self,

@@ -17,10 +17,9 @@ from tfenv._view.last_find import open_reader
 from tfenv._view.listing import Listing
 from tfenv.errors import AlreadyExistsError, NotFoundError, UnimplementedError, from_errno
 from tfenv.fs import _paths
-from tfenv.fs._interface import FileSystem
+from tfenv.fs._interface import FileSystem, WriteMode, write_options
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops import copies, trees
-from tfenv.fs._write_options import mode_with
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ def with_parents(
     try:
         return create()
     except NotFoundError:
-        if fs.stages_writes():
+        if fs.capabilities.is_store:
             raise
         if needs and not trees.is_taken(*needs):
             raise
@@ -100,7 +99,7 @@ class SingleFiles(Listing):
             file = ViewReader(self, name, reader, url, block_size=block_size, **caching)
             return cast("IO[bytes]", file)
         # An append to an object is held back until it is closed in any case.
-        is_held = not autocommit and not fs.stages_writes()
+        is_held = not autocommit and not fs.capabilities.stages_writes
 
         def create() -> Any:
             return self._env.open(url, mode, atomic=is_held, **_attributes(options))
@@ -126,8 +125,9 @@ class SingleFiles(Listing):
             return
         self._warn_of_unknown(options)
         fs, url = self._resolve(path)
-        write_mode = mode_with("x" if mode == "create" else "w", **_attributes(options))
-        with_parents(fs, url, lambda: copies.write_file(fs, url, value, write_mode, atomic=False))
+        action: WriteMode = "x" if mode == "create" else "w"
+        asked = write_options(**_attributes(options))
+        with_parents(fs, url, lambda: copies.write_file(fs, url, value, action, asked))
 
     def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
         self._copy_one(self._resolve(path1), self._resolve(path2), DEFAULT_CALLBACK)

@@ -63,6 +63,8 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
     A forked child keeps the entries. A pickle or a copy has only the settings.
     """
 
+    __module__ = "tfenv.cache"
+
     def __init__(
         self,
         max_age: Duration,
@@ -93,7 +95,8 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         self._table = EntryTable(self._slot.clock, self._max_entries, self._max_size, grace)
         self._tables = [self._table]  # Each clock has a table, and the one used last comes last.
 
-    __setstate__ = _start
+    def __setstate__(self, grace: tuple[float, str]) -> None:
+        self._start(Grace(*grace))
 
     @overload
     def lookup(self, key: K) -> V | None: ...
@@ -267,7 +270,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
         return (
             remake,
             (self._max_age, self._max_entries),
-            self._grace if self._grace.nanos else None,
+            tuple(self._grace) if self._grace.nanos else None,
         )
 
     def _snapshot(self) -> dict[K, V]:

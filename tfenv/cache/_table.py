@@ -42,6 +42,8 @@ class CacheStats:
         size: The sum of their sizes, or 0 if the cache does not measure values.
     """
 
+    __module__ = "tfenv.cache"
+
     hits: int
     misses: int
     evictions: int

@@ -50,7 +50,7 @@ def inside(env: Env, directory: str, src: str) -> str:
     if src == STANDARD or name in ("", ".", "..") or "/" in name:
         raise InvalidArgumentError("The source has no name, so the copy needs one", filename=src)
     fs, path = env._files.resolve(directory)
-    if not fs.stages_writes() and not trees.is_directory(fs, path):
+    if not fs.capabilities.is_store and not trees.is_directory(fs, path):
         trees.create_dirs(fs, path)
     return _paths.join(directory, name)
 

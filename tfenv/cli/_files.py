@@ -55,11 +55,11 @@ def _listing(env: Env, path: str, arguments: Namespace) -> Iterator[tuple[str, F
             children = describe_children(fs, name)
         else:
             entries = sorted(fs.list_dir(name))
-            children = [(each, FileInfo("", 0, None, each.is_directory)) for each in entries]
+            children = {each: FileInfo("", 0, None, each.is_directory) for each in entries}
     except NotADirectoryError:
         yield path, env.file_info(path)
         return
-    for entry, info in children:
+    for entry, info in children.items():
         whole = _paths.join(path, entry.name)
         yield whole if arguments.paths[1:] else entry.name, dataclasses.replace(info, path=whole)
 

@@ -100,7 +100,7 @@ def _refuse_same_file(env: Env, src: str, dst: str) -> None:
     if there[1].casefold() != _paths.split(old)[1].casefold():
         return
     probe = TEMPORARY_PREFIX + os.urandom(8).hex()
-    copies.write_file(other, _paths.join(there[0], probe), b"", "w", atomic=False)
+    copies.write_file(other, _paths.join(there[0], probe), b"")
     try:
         if trees.exists(fs, _paths.join(here, probe)):
             raise InvalidArgumentError("Cannot move a file onto itself", filename=src)
@@ -113,7 +113,7 @@ def _sync(env: Env, top: str) -> None:
     fs, path = env._files.resolve(top)
     if type(fs) is LocalFileSystem:
         os.sync()  # One call is quicker than one for each file, and needs no right to write.
-    elif not fs.stages_writes():
+    elif not fs.capabilities.stages_writes:
         rows = list(env.walk(top)) if env.is_directory(top) else []
         files = [_paths.join(row[0], name) for row in rows for name in row[2]] if rows else [top]
         for each in files:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import weakref
 from collections.abc import Iterator
 
 from tfenv._text import printable
@@ -48,11 +49,12 @@ class Failures:
 
     def __init__(self) -> None:
         self.status = OK
+        self._printed = weakref.WeakSet[OpError]()
 
     def add(self, error: OpError) -> None:
         self.status = FAILED
-        if not vars(error).get("_is_printed"):
-            vars(error)["_is_printed"] = True
+        if error not in self._printed:
+            self._printed.add(error)
             print_error(error.message)
         for note in getattr(error, "__notes__", ()):
             print_error(note)

@@ -1,16 +1,22 @@
 """Files: the `FileSystem` interface, its wrappers and handles, and filesystem types."""
 
-import sys
 from typing import TYPE_CHECKING
 
 from tfenv._interrupts import import_whole
-from tfenv.fs._files import handles as _handles
 from tfenv.fs._files.handles import RandomAccessFile, WritableFile
-from tfenv.fs._interface import DirEntry, Editor, FileStatistics, FileSystem, Reader, Writer
-from tfenv.fs._write_options import WriteOptions
+from tfenv.fs._interface import (
+    Capabilities,
+    DirEntry,
+    Editor,
+    FileStatistics,
+    FileSystem,
+    Reader,
+    Writer,
+)
 
 __all__ = [
     "CachingFileSystem",
+    "Capabilities",
     "DirEntry",
     "Editor",
     "FileInfo",
@@ -27,14 +33,13 @@ __all__ = [
     "fs_type_from_magic",
 ]
 
-sys.modules["tfenv.fs._handles"] = _handles  # Pickles from release 1.0 use this name.
-
 if TYPE_CHECKING:
     from tfenv.fs._caching import CachingFileSystem
     from tfenv.fs._file_info import FileInfo
     from tfenv.fs._forwarding import ForwardingFileSystem
     from tfenv.fs._retrying import RetryingFileSystem
     from tfenv.fs._types import FsInfo, fs_type_from_magic
+    from tfenv.fs._write_options import WriteOptions
 else:
     # These are imported on first use, so that a program with only local files starts quickly.
     _MODULE_OF = {
@@ -43,6 +48,7 @@ else:
         "ForwardingFileSystem": "_forwarding",
         "RetryingFileSystem": "_retrying",
         "FsInfo": "_types",
+        "WriteOptions": "_write_options",
         "fs_type_from_magic": "_types",
     }
 

@@ -15,6 +15,7 @@ from tfenv.fs._schemes import SCHEMES, family_of
 from tfenv.host import Host
 
 if TYPE_CHECKING:
+    from tfenv.fs._built_in import Settings
     from tfenv.fs._interface import FileSystem, Writer
     from tfenv.fs._types import FsInfo
 
@@ -32,13 +33,22 @@ def by_family(storage_options: StorageOptions) -> StorageOptions:
     return {family_of(scheme.lower()): dict(options) for scheme, options in storage_options.items()}
 
 
+def built_from(settings: Settings) -> FileSystem:
+    if settings == LocalFileSystem.settings:
+        return LocalFileSystem()
+    import_whole("tfenv.fs._clients")
+    from tfenv.fs._clients import build
+
+    return build(**settings)
+
+
 class RealBackends:
     """Implements `Backends`. fsspec is imported when the first URL needs it."""
 
     def __init__(self, clock: Clock, storage_options: StorageOptions) -> None:
         self.local = LocalFileSystem()
         self._clock = clock
-        self._options = by_family(storage_options)
+        self.options = by_family(storage_options)
 
     def open(self, scheme: str) -> FileSystem:
         if scheme not in self.schemes():
@@ -57,13 +67,13 @@ class RealBackends:
                 f" call get_file_system({scheme!r}) before then"
             ) from error
 
-        return open_scheme(scheme, self._options.get(scheme, {}), self._clock)
+        return open_scheme(scheme, self.options.get(scheme, {}), self._clock)
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:
         import_whole("tfenv.fs._clients")
         from tfenv.fs._clients import adapt
 
-        return adapt(scheme, fs, self._options.get(family_of(scheme), {}), self._clock)
+        return adapt(scheme, fs, self.options.get(family_of(scheme), {}), self._clock)
 
     def schemes(self) -> list[str]:
         import_whole("importlib.util")

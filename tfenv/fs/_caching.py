@@ -66,6 +66,8 @@ class CachingFileSystem(Interceptor):
     its cached blocks raises `AbortedError`. A pickled copy starts empty.
     """
 
+    __module__ = "tfenv.fs"
+
     def __init__(
         self,
         fs: FileSystem,
@@ -86,7 +88,9 @@ class CachingFileSystem(Interceptor):
             "max_bytes": max_bytes,
             "clock": clock,
         }
-        self._readers_are_pinned = fs.stages_writes()  # This is a guess until one is opened.
+        self._readers_are_pinned = (
+            fs.capabilities.stages_writes
+        )  # This is a guess until one is opened.
         self._block_size = min(block_size, max_bytes)
         # Cache keys hold these values, so a lookup that races a change stores under a dead key.
         self._spellings = weakref.WeakValueDictionary[str, _Spellings]()
@@ -135,6 +139,14 @@ class CachingFileSystem(Interceptor):
         info = self._inner.file_info(path)
         self._forget_other_versions(info)
         return info
+
+    def try_info_of_directory(self, path: str) -> FileInfo | None:
+        if info := self._inner.try_info_of_directory(path):
+            self._forget_other_versions(info)
+        return info
+
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
+        return None if self._block_size else self._inner.try_open_listed(info)
 
     def try_list_page(self, top: str, after: object) -> tuple[list[FileInfo], object] | None:
         page = self._inner.try_list_page(top, after)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from tfenv.errors import OpError
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import DirEntry, FileSystem
-from tfenv.fs._ops.listings import DescribedEntries, raise_unless_absent
+from tfenv.fs._ops.listings import details_of, raise_unless_absent
 
 
 def quick_info(fs: FileSystem, path: str) -> FileInfo:
@@ -15,22 +14,18 @@ def quick_info(fs: FileSystem, path: str) -> FileInfo:
     return fs.file_info(path) if _paths.scheme_of(path) else FileInfo(path, *fs.stat(path))
 
 
-def describe_children(fs: FileSystem, path: str) -> list[tuple[DirEntry, FileInfo]]:
+def describe_children(fs: FileSystem, path: str) -> dict[DirEntry, FileInfo]:
     """List a directory in order. A link to nothing is described as an empty file with no time."""
-    listing, inner = fs.list_dir(path), backend_of(fs, "stat", "file_info")
-    known = {}
-    if isinstance(listing, DescribedEntries) and listing.backend is inner:
-        known = listing.describe()
-    children = []
-    for entry in sorted(listing):
+    details, children = details_of(fs, path), {}
+    for entry in sorted(details):
         child = _paths.join(path, entry.name)
         try:
             if entry.is_directory and _paths.scheme_of(path):
-                children.append((entry, known.get(entry) or FileInfo(child, 0, None, True)))
+                children[entry] = details[entry] or FileInfo(child, 0, None, True)
             else:
-                children.append((entry, known.get(entry) or quick_info(fs, child)))
+                children[entry] = details[entry] or quick_info(fs, child)
         except OpError as error:
             raise_unless_absent(error)
             if entry.is_link:
-                children.append((entry, FileInfo(child, 0, None, False)))
+                children[entry] = FileInfo(child, 0, None, False)
     return children

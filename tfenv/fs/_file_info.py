@@ -21,6 +21,8 @@ class FileInfo:
         metadata: The names and values that were stored with it.
     """
 
+    __module__ = "tfenv.fs"
+
     path: str
     length: int
     mtime_nsec: int | None

@@ -8,13 +8,14 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
 from tfenv.errors import InvalidArgumentError, PermissionDeniedError
-from tfenv.fs._interface import ABSENT, FileSystem, editor_of
+from tfenv.fs._interface import ABSENT, FileSystem, editor_of, passing
 from tfenv.fs._ops import atomic, copies
-from tfenv.fs._write_options import options_of
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
     from tfenv.fs._interface import (
+        Capabilities,
+        Details,
         DirEntry,
         Editor,
         FileStatistics,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         Writer,
     )
     from tfenv.fs._types import FsInfo
+    from tfenv.fs._write_options import WriteOptions
 
 T = TypeVar("T")
 
@@ -43,6 +45,8 @@ class ForwardingFileSystem(FileSystem):
     all kept. To keep a shortcut in spite of an override, override it too and call it on `fs`.
     """
 
+    __module__ = "tfenv.fs"
+
     def __init__(self, fs: FileSystem) -> None:
         if not isinstance(fs, FileSystem):
             raise InvalidArgumentError(
@@ -51,6 +55,10 @@ class ForwardingFileSystem(FileSystem):
             )
         self._inner = fs
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._inner.capabilities
+
     def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
         """Make one `call` on the inner filesystem. A change lists its destination first."""
         return call()
@@ -58,8 +66,18 @@ class ForwardingFileSystem(FileSystem):
     def open_read(self, path: str) -> Reader:
         return self._forward("open_read", lambda: self._inner.open_read(path), path)
 
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        call = functools.partial(self._inner.open_write, path, mode, permissions=permissions)
+    def open_write(
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        permissions: int | None = None,
+        options: WriteOptions | None = None,
+    ) -> Writer:
+        more = passing(options, self._inner.open_write, path)
+        call = functools.partial(
+            self._inner.open_write, path, mode, permissions=permissions, **more
+        )
         return self._forward("open_write", call, path)
 
     def stat(self, path: str) -> FileStatistics:
@@ -128,9 +146,6 @@ class ForwardingFileSystem(FileSystem):
         except ABSENT:  # A subclass may show files that the inner filesystem does not have.
             return super().file_identity(path)
 
-    def stages_writes(self) -> bool:
-        return self._inner.stages_writes()
-
     def try_read(self, path: str) -> bytes | None:
         if overrides(self, "open_read"):
             return None
@@ -142,13 +157,27 @@ class ForwardingFileSystem(FileSystem):
         return self._forward("try_map", lambda: self._inner.try_map(path), path)
 
     def try_open_atomic(
-        self, path: str, mode: WriteMode, *, durable: bool, permissions: int | None
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        durable: bool,
+        permissions: int | None,
+        options: WriteOptions | None = None,
     ) -> Writer | None:
-        is_conditional = options_of(mode).if_version is not None
+        is_conditional = options is not None and options.if_version is not None
         if _overrides_writing(self, *(_VERSION_USES if is_conditional else ())):
             return None
-        call = functools.partial(atomic.open_atomic, self._inner, path, mode, durable=durable)
-        return self._forward("try_open_atomic", lambda: call(permissions=permissions), path)
+        call = functools.partial(
+            atomic.open_atomic,
+            self._inner,
+            path,
+            mode,
+            durable=durable,
+            permissions=permissions,
+            options=options,
+        )
+        return self._forward("try_open_atomic", call, path)
 
     def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:
         if overrides(self, "open_read", "open_write"):
@@ -156,11 +185,19 @@ class ForwardingFileSystem(FileSystem):
         call = functools.partial(self._inner.try_open_update, path, mode)
         return self._forward("try_open_update", call, path)
 
-    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+    def try_copy(
+        self,
+        src: str,
+        dst: str,
+        *,
+        overwrite: bool,
+        progress: Progress | None,
+        options: WriteOptions | None = None,
+    ) -> bool:
         if overrides(self, "open_read", "try_open_atomic") or _overrides_writing(self):
             return False
         call = functools.partial(copies.copy_to_another, self._inner, src, self._inner, dst)
-        self._forward("try_copy", lambda: call(overwrite, progress), dst)
+        self._forward("try_copy", lambda: call(overwrite, progress, options), dst)
         return True
 
     def try_delete_tree(self, path: str) -> bool:
@@ -172,6 +209,26 @@ class ForwardingFileSystem(FileSystem):
         if overrides(self, *_LISTING_USES):
             return None
         return self._forward("try_list_page", lambda: self._inner.try_list_page(top, after), top)
+
+    def try_list_details(self, path: str) -> Details | None:
+        if overrides(self, "stat", "file_info"):
+            return None
+        details = self._forward(
+            "try_list_details", lambda: self._inner.try_list_details(path), path
+        )
+        if details is None or not overrides(self, "list_dir"):
+            return details
+        # A second listing costs less than a request for each entry.
+        return {entry: details.get(entry) for entry in self.list_dir(path)}
+
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
+        return None if overrides(self, "open_read") else self._inner.try_open_listed(info)
+
+    def try_info_of_directory(self, path: str) -> FileInfo | None:
+        if overrides(self, "stat", "file_info"):
+            return None
+        call = functools.partial(self._inner.try_info_of_directory, path)
+        return self._forward("try_info_of_directory", call, path)
 
     def try_lister(self) -> Callable[[str], list[DirEntry]] | None:
         if overrides(self, "list_dir") or (lister := self._inner.try_lister()) is None:
@@ -196,7 +253,7 @@ def overrides(fs: ForwardingFileSystem, *methods: str) -> bool:
 
 def _overrides_writing(fs: ForwardingFileSystem, *more_steps: str) -> bool:
     overrides_a_step = overrides(fs, *_SIBLING_USES, *more_steps)
-    return overrides(fs, "open_write") or (overrides_a_step and not fs.stages_writes())
+    return overrides(fs, "open_write") or (overrides_a_step and not fs.capabilities.stages_writes)
 
 
 class Interceptor(ForwardingFileSystem):
@@ -208,18 +265,38 @@ class Interceptor(ForwardingFileSystem):
     def open_read(self, path: str) -> Reader:
         return InterceptedReader(super().open_read(path), self, path)
 
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        return self._intercepted(super().open_write(path, mode, permissions=permissions), path)
+    def open_write(
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        permissions: int | None = None,
+        options: WriteOptions | None = None,
+    ) -> Writer:
+        writer = super().open_write(path, mode, permissions=permissions, options=options)
+        return self._intercepted(writer, path)
 
     def try_open_atomic(
-        self, path: str, mode: WriteMode, *, durable: bool, permissions: int | None
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        durable: bool,
+        permissions: int | None,
+        options: WriteOptions | None = None,
     ) -> Writer | None:
-        writer = super().try_open_atomic(path, mode, durable=durable, permissions=permissions)
+        writer = super().try_open_atomic(
+            path, mode, durable=durable, permissions=permissions, options=options
+        )
         return None if writer is None else self._intercepted(writer, path)
 
     def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:
         writer = super().try_open_update(path, mode)
         return None if writer is None else self._intercepted(writer, path)
+
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
+        reader = super().try_open_listed(info)
+        return None if reader is None else InterceptedReader(reader, self, info.path)
 
     def _intercepted(self, writer: Writer, path: str) -> Writer:
         return InterceptedWriter(writer, self, path)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, final
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, final
 
 from tfenv._interrupts import import_whole
 from tfenv.errors import (
@@ -16,13 +16,14 @@ from tfenv.errors import (
 )
 from tfenv.fs import _paths
 from tfenv.fs._schemes import row_of
-from tfenv.fs._write_options import WriteMode as WriteMode
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
     from tfenv.fs._types import FsInfo
+    from tfenv.fs._write_options import WriteOptions
 
 Progress = Callable[[int, int], object]
+WriteMode = Literal["w", "a", "x"]
 UpdateMode = Literal["r", "w", "a", "x"]
 # A path below a file is as absent as a missing one.
 ABSENT = (NotFoundError, NotADirectoryError)
@@ -47,6 +48,56 @@ class DirEntry(NamedTuple):
     name: str
     is_directory: bool
     is_link: bool = False
+
+
+@final
+class Capabilities(NamedTuple):
+    """What a backend can do. The defaults describe a disk, whose files are written in place.
+
+    Attributes:
+        stages_writes: Every writer is `staged`, and publishes all at once and durably. An atomic
+            write then opens its destination, and needs no temporary file and no rename.
+        checks_versions: With `stages_writes`, `open_write` honours `if_version` by itself.
+        keeps_attributes: Files have a content type and metadata.
+        is_store: Names are flat keys. A file needs no directory above it, may share its name with
+            one, and may have an empty segment in its key.
+    """
+
+    stages_writes: bool = False
+    checks_versions: bool = False
+    keeps_attributes: bool = False
+    is_store: bool = False
+
+
+# A pickle names a class by its `__module__`, which must be the public one.
+FileStatistics.__module__ = DirEntry.__module__ = Capabilities.__module__ = "tfenv.fs"
+# This is a directory's entries, each with its description if the listing gave one.
+Details = dict[DirEntry, "FileInfo | None"]
+
+
+def write_options(
+    content_type: str | None, metadata: Mapping[str, str] | None, if_version: str | None = None
+) -> WriteOptions | None:
+    """Check what a caller has asked of a write. Return None if that is nothing."""
+    if content_type is None and metadata is None and if_version is None:
+        return None
+    import_whole("tfenv.fs._write_options")
+    from tfenv.fs._write_options import WriteOptions
+
+    metadata = {} if metadata is None else metadata
+    return WriteOptions(content_type=content_type, metadata=metadata, if_version=if_version)
+
+
+def passing(
+    options: WriteOptions | None, method: Callable[..., object], path: str
+) -> dict[str, Any]:
+    """Return the keyword that gives `options` to a method, or raise if it would drop a request."""
+    return {} if options is None else options._keyword_for(method, path)
+
+
+def refuse_condition(options: WriteOptions | None, path: str) -> None:
+    if options and options.if_version is not None:
+        raise UnimplementedError("This filesystem cannot write on a condition", filename=path)
 
 
 class Reader(Protocol):
@@ -118,6 +169,9 @@ def editor_of(writer: Writer) -> Editor | None:
     return found
 
 
+_OF_A_DISK = Capabilities()
+
+
 class FileSystem(ABC):
     """A backend: the primitives from which `Env` builds every file operation.
 
@@ -126,22 +180,41 @@ class FileSystem(ABC):
     A missing path is `NotFoundError`, and a file where a directory is needed, or the reverse, is
     `FailedPreconditionError`. `tfenv.testing.FileSystemContract` checks all this.
 
-    After the primitives come four questions, whose defaults suit most backends, and the
+    After the primitives come three questions, whose defaults suit most backends, and the
     shortcuts named `try_*`. A shortcut may decline, by returning None or False before it has
     changed anything, and `Env` then does the work with the primitives. By default all decline.
+
+    A method may leave out its `options`. A call that asks for one is then refused.
     """
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if "stages_writes" in vars(cls):  # To ignore it could tear an atomic write.
+            raise TypeError(f"{cls.__name__} must state stages_writes in its capabilities")
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What this backend can do. A subclass may make it a plain attribute of the class."""
+        return _OF_A_DISK
 
     @abstractmethod
     def open_read(self, path: str) -> Reader:
         """Open an existing file."""
 
     @abstractmethod
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
+    def open_write(
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        permissions: int | None = None,
+        options: WriteOptions | None = None,
+    ) -> Writer:
         """Open a file to replace (`w`), add to (`a`) or create (`x`) it.
 
         With `x`, a name that is taken is `AlreadyExistsError`, here or from `close`.
         `permissions` comes only with `x`: the new file's exact bits, where files have any.
-        `mode` may carry `WriteOptions`, so a wrapper passes it on as it came.
+        `options` is None if the caller has asked for nothing more.
         """
 
     @abstractmethod
@@ -241,13 +314,6 @@ class FileSystem(ABC):
         names = [name for name in rest.split("/") if name not in ("", ".")]
         return not prefix and rest.startswith("/"), *names
 
-    def stages_writes(self) -> bool:
-        """Say whether every writer is `staged`, and publishes all at once and durably.
-
-        An atomic write then opens its destination, and needs no temporary file and no rename.
-        """
-        return False
-
     def try_read(self, path: str) -> bytes | None:
         """Return all of a file."""
         return None
@@ -257,9 +323,15 @@ class FileSystem(ABC):
         return None
 
     def try_open_atomic(
-        self, path: str, mode: WriteMode, *, durable: bool, permissions: int | None
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        durable: bool,
+        permissions: int | None,
+        options: WriteOptions | None = None,
     ) -> Writer | None:
-        """Open a writer whose bytes replace `path` all at once, on `close` alone.
+        """Open a writer whose bytes replace `path` all at once, unless the backend `stages_writes`.
 
         `mode` is `w` or `x`. With `durable`, the file and its name survive power loss after
         `close`. A file that is replaced keeps its bits, and a new one gets any `permissions`.
@@ -273,7 +345,15 @@ class FileSystem(ABC):
         """
         return None
 
-    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+    def try_copy(
+        self,
+        src: str,
+        dst: str,
+        *,
+        overwrite: bool,
+        progress: Progress | None,
+        options: WriteOptions | None = None,
+    ) -> bool:
         """Copy a file to another of this filesystem, as `Env.copy_file` does, and return True."""
         return False
 
@@ -287,6 +367,18 @@ class FileSystem(ABC):
         `after` is None at first, and only then may this decline. Return the files, with any
         directories that hold none, and the `after` for the next page, or None for the last.
         """
+        return None
+
+    def try_list_details(self, path: str) -> Details | None:
+        """Do as `list_dir` does, and map each entry to what the listing says of it, or None."""
+        return None
+
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
+        """Open the very version that a listing has described, with no request."""
+        return None
+
+    def try_info_of_directory(self, path: str) -> FileInfo | None:
+        """Do as `file_info` does, but sooner if `path` is a directory, as the caller expects."""
         return None
 
     def try_lister(self) -> Callable[[str], list[DirEntry]] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs import _paths
@@ -12,8 +12,6 @@ from tfenv.fs._schemes import SCHEMES, family_of
 
 if TYPE_CHECKING:
     from tfenv.fs._types import FsInfo
-
-_SEPARATE_ALIASES = {name: row.aliases for name, row in SCHEMES.items() if row.separate_aliases}
 
 
 class Backends(Protocol):
@@ -48,6 +46,7 @@ class Registry:
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
         self.local = backends.local
+        self._given: dict[str, FileSystem] = {}
         self._registered: dict[str, FileSystem] = {}
         self._opened: dict[str, FileSystem] = {}
 
@@ -69,21 +68,33 @@ class Registry:
         family = self._checked_family(scheme)
         if family == "file":
             return self.local
-        fs = self._registered.get(family, self._opened.get(family))
-        if family in _SEPARATE_ALIASES:
-            names = (scheme.lower(), family, *_SEPARATE_ALIASES[family])
-            fs = next((self._registered[name] for name in names if name in self._registered), fs)
+        fs = self._registered.get(scheme.lower(), self._opened.get(family))
         return self._opened.setdefault(family, self._backends.open(family)) if fs is None else fs
 
     def register(self, scheme: str, fs: object) -> None:
-        family = self._checked_family(scheme)
-        if family in _SEPARATE_ALIASES:
-            family = scheme.lower()
-        adapted = fs if isinstance(fs, FileSystem) else self._backends.adapt(family, fs)
+        family, name = self._checked_family(scheme), scheme.lower()
+        # Two filesystems under two names would look apart, and yet the later would get all calls.
+        if (
+            earlier := next((each for each in self._given if family_of(each) == family), name)
+        ) != name:
+            raise InvalidArgumentError(
+                f"{name}:// and {earlier}:// are one filesystem, which is registered already;"
+                f" replace it under {earlier!r}, or give this one a scheme of its own"
+            )
+        self.restore(name, fs if isinstance(fs, FileSystem) else self._backends.adapt(family, fs))
+
+    def restore(self, name: str, fs: FileSystem) -> None:
+        """Serve a scheme, and each alias that has no filesystem of its own, from `fs`."""
+        self._given[name], family = fs, family_of(name)
         if family == "file":
-            self.local = adapted
-        else:
-            self._registered[family] = adapted
+            self.local = fs
+            return
+        aliases = SCHEMES[family].aliases if family in SCHEMES else ()
+        self._registered |= {each: self._given.get(each, fs) for each in (family, *aliases)}
+
+    def given(self) -> dict[str, FileSystem]:
+        """Return what has been registered, by the name that it was registered under."""
+        return dict(self._given)
 
     def has_registered(self) -> bool:
         return bool(self._registered) or self.local is not self._backends.local
@@ -110,6 +121,3 @@ class Registry:
         if not _paths.is_scheme(scheme):
             raise InvalidArgumentError(f"{scheme!r} is not a scheme, such as 's3' or 'file'")
         return family_of(scheme.lower())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_opened": {}}

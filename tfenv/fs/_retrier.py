@@ -8,8 +8,14 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from tfenv._text import printable
-from tfenv.clock import NANOS_PER_SECOND, Clock, default_slot
-from tfenv.errors import DeadlineExceededError, UnavailableError, redact
+from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, default_slot, to_nanos
+from tfenv.errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    OpError,
+    UnavailableError,
+    redact,
+)
 from tfenv.fs._log import logger
 
 T = TypeVar("T")
@@ -26,6 +32,20 @@ class Retrier(NamedTuple):
 
     clock: Clock | None
     deadline_nanos: int
+
+    def current(self) -> Retrier:
+        """Return this, a backend's own policy, unless a wrapper has replaced it for this call."""
+        replaced, chosen = _replacement.get()
+        return chosen if chosen and replaced is self else self
+
+    def call_in_place_of(self, own: Retrier, call: Callable[[], T]) -> T:
+        """Make a call in which this policy replaces a backend's own, unless another has."""
+        before = _replacement.get()
+        token = _replacement.set(before if before[0] is own else (own, self))
+        try:
+            return call()
+        finally:
+            _replacement.reset(token)
 
     @property
     def stall_seconds(self) -> float:
@@ -54,9 +74,8 @@ class Retrier(NamedTuple):
             try:
                 return attempt()
             except TRANSIENT as error:
-                if id(self) in (
-                    getattr(each, "_given_up_by", 0) for each in (error, error.__cause__)
-                ):
+                cause = error.__cause__ if isinstance(error.__cause__, OpError) else error
+                if error._given_up_by is self or cause._given_up_by is self:
                     raise
                 attempts += 1
                 now = clock.monotonic_nanos()
@@ -64,13 +83,13 @@ class Retrier(NamedTuple):
                     # An attempt that outlasted a stall was making progress, which does not count.
                     first_start = max(start, now - stall)
                 pause = self._pause_nanos(attempts, seed=now ^ clock.now_nanos())
-                pause = max(pause, getattr(error, "_retry_after_nanos", 0))
+                pause = max(pause, error._reply.retry_after_seconds * NANOS_PER_SECOND)
                 # The next attempt needs time to stall, and then time to clean up.
                 needed = 2 * stall if ends_stalls else now - start
                 is_late = now + pause + needed - first_start > self.deadline_nanos
                 if is_late or attempts == max_attempts:
                     error._describe(f"{error.strerror} (attempts: {attempts})", error.filename)
-                    vars(error)["_given_up_by"] = id(self)
+                    error._given_up_by = self
                     raise
                 logger.info(
                     "Attempt %d failed, and is repeated in %.2f s: %s",
@@ -88,20 +107,14 @@ class Retrier(NamedTuple):
         return random.Random(seed).randint(ceiling // 2, ceiling) + 1
 
 
-_DEFAULT = Retrier(None, DEFAULT_DEADLINE_SECONDS * NANOS_PER_SECOND)
-# This holds the backend that is being called, and the policy that its outermost wrapper chose.
-_chosen = contextvars.ContextVar[tuple[object, Retrier]]("retrier", default=(None, _DEFAULT))
+# This holds a backend's own policy, and the one that its outermost wrapper chose. It is no argument
+# because users' wrappers, which know nothing of retries, may stand between the two.
+_replacement = contextvars.ContextVar[tuple[Retrier | None, Retrier | None]](
+    "retrier", default=(None, None)
+)
 
 
-def current_retrier() -> Retrier:
-    return _chosen.get()[1]
-
-
-def call_with(retrier: Retrier, backend: object, call: Callable[[], T]) -> T:
-    """Make a call under `retrier`, unless an outer wrapper of `backend` has chosen another."""
-    chosen = _chosen.get()
-    token = _chosen.set(chosen if chosen[0] is backend else (backend, retrier))
-    try:
-        return call()
-    finally:
-        _chosen.reset(token)
+def new_retrier(clock: Clock | None, deadline: Duration) -> Retrier:
+    if not (deadline_nanos := to_nanos(deadline, "deadline")):
+        raise InvalidArgumentError("deadline must be more than zero")
+    return Retrier(clock, deadline_nanos)

@@ -2,7 +2,7 @@
 
 Each backend has one owner of retries. Most network backends are their own, since one call may
 take many requests, and each is repeated by itself. Any other gets a `_RetriedCalls` above it.
-The owner takes its policy from `current_retrier`.
+The owner has a policy of its own, which a `RetryingFileSystem` replaces for the length of a call.
 """
 
 from __future__ import annotations
@@ -12,18 +12,15 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, final
 
-from tfenv.clock import Clock, Duration, to_nanos
-from tfenv.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, NotFoundError
-from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, backend_of, overrides
-from tfenv.fs._interface import FileSystem, UpdateMode, WriteMode, Writer
+from tfenv import _old_pickles
+from tfenv.clock import Clock, Duration
+from tfenv.errors import AbortedError, AlreadyExistsError, NotFoundError
+from tfenv.fs._built_in import BuiltIn
+from tfenv.fs._forwarding import ForwardingFileSystem, Interceptor, overrides
+from tfenv.fs._interface import FileSystem, UpdateMode, WriteMode, Writer, passing
 from tfenv.fs._ops import trees
-from tfenv.fs._retrier import (
-    DEFAULT_DEADLINE_SECONDS,
-    TRANSIENT,
-    Retrier,
-    call_with,
-    current_retrier,
-)
+from tfenv.fs._retrier import DEFAULT_DEADLINE_SECONDS, TRANSIENT, Retrier, new_retrier
+from tfenv.fs._write_options import WriteOptions
 
 T = TypeVar("T")
 
@@ -32,7 +29,9 @@ _NEVER_REPEATED = (
     *("write", "truncate", "read_back", "sync", "sync_dir"),
     *("close", "abort", "close_reader"),
 )
-_METHODS = [name for name in vars(FileSystem) if not name.startswith("_")]
+_METHODS = [
+    name for name in vars(FileSystem) if callable(getattr(FileSystem, name)) and name[0] != "_"
+]
 
 
 @final
@@ -44,9 +43,11 @@ class RetryingFileSystem(Interceptor):
     request and not while a transfer makes progress. A sync is never repeated, nor is a write
     to a file that is changed in place.
 
-    Network backends come wrapped already. Wrapping one again replaces its policy, through any
+    Network backends retry already. Wrapping one replaces its policy, through any
     `ForwardingFileSystem` too, so there is only one layer of retries.
     """
+
+    __module__ = "tfenv.fs"
 
     def __init__(
         self,
@@ -55,33 +56,27 @@ class RetryingFileSystem(Interceptor):
         clock: Clock | None = None,
         deadline: Duration = DEFAULT_DEADLINE_SECONDS,
     ) -> None:
-        super().__init__(fs if _is_retried(fs) else _RetriedCalls(fs, ends_stalls=False))
-        self._retrier = Retrier(clock, to_nanos(deadline, "deadline"))
-        if not self._retrier.deadline_nanos:
-            raise InvalidArgumentError("deadline must be more than zero")
+        self._retrier = new_retrier(clock, deadline)
+        self._wrapped = fs
+        self._settings: dict[str, Any] = {"clock": clock, "deadline": deadline}
+        own, sees_every_failure = _own_retrier(fs)
+        self._replaced = own or self._retrier
+        super().__init__(
+            fs if sees_every_failure else _RetriedCalls(fs, self._replaced, ends_stalls=False)
+        )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 1.0 repeated whole calls in this class, unless `_pacing` was "retries".
-        if (pacing := state.pop("_pacing", "retries")) != "retries":
-            state["_inner"] = _RetriedCalls(state["_inner"], ends_stalls=pacing == "ends stalls")
-        vars(self).update(state)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(RetryingFileSystem, **self._settings), (self._wrapped,)
+
+    __setstate__ = _old_pickles.restore_retrying
 
     def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
-        return call_with(self._retrier, backend_of(self._inner), call)
+        return self._retrier.call_in_place_of(self._replaced, call)
 
 
-def retried_backend(
-    fs: FileSystem, clock: Clock, deadline: Duration, *, retries_requests: bool
-) -> RetryingFileSystem:
-    """Put the policy around a built-in backend, which gives up on a silent server by itself."""
-    retrying = RetryingFileSystem(fs, clock=clock, deadline=deadline)
-    retrying._inner = fs if retries_requests else _RetriedCalls(fs, ends_stalls=True)
-    return retrying
-
-
-def with_retried_calls(fs: FileSystem) -> FileSystem:
-    """Repeat each call of a built-in backend, under whatever policy is current."""
-    return _RetriedCalls(fs, ends_stalls=True)
+def with_retried_calls(fs: FileSystem, retrier: Retrier) -> BuiltIn:
+    """Repeat each call of a built-in backend, which gives up on a silent server by itself."""
+    return _RetriedCalls(fs, retrier, ends_stalls=True)
 
 
 @contextlib.contextmanager
@@ -90,30 +85,33 @@ def changing_nothing() -> Iterator[None]:
     try:
         yield
     except TRANSIENT as error:
-        vars(error)["_changed_nothing"] = True
+        error._changed_nothing = True
         raise
 
 
-def _is_retried(fs: FileSystem) -> bool:
-    """Say whether `fs` has an owner of retries, with no user's code above that could fail."""
-    while not isinstance(fs, RetryingFileSystem):
-        if not isinstance(fs, ForwardingFileSystem) or overrides(fs, *_METHODS):
-            return False
-        fs = fs._inner
-    return True
+def _own_retrier(fs: FileSystem) -> tuple[Retrier | None, bool]:
+    """Find the policy of the owner of retries, and whether no user's code stands above that."""
+    is_plain = True
+    while not (isinstance(fs, BuiltIn) and fs.own_retrier):
+        if not isinstance(fs, ForwardingFileSystem):
+            return None, False
+        is_plain, fs = is_plain and not overrides(fs, *_METHODS), fs._inner
+    return fs.own_retrier, is_plain
 
 
-class _RetriedCalls(Interceptor):
+class _RetriedCalls(Interceptor, BuiltIn):
     """Repeats whole calls. `ends_stalls` says that the backend gives up on a silent server."""
 
-    def __init__(self, fs: FileSystem, *, ends_stalls: bool) -> None:
+    own_retrier: Retrier
+
+    def __init__(self, fs: FileSystem, retrier: Retrier, *, ends_stalls: bool) -> None:
         super().__init__(fs)
-        self._ends_stalls = ends_stalls
+        self.own_retrier, self._ends_stalls = retrier, ends_stalls
 
     def _forward(self, method: str, call: Callable[[], T], *paths: str) -> T:
         if method in _NEVER_REPEATED:
             return call()
-        return current_retrier().call(call, ends_stalls=self._ends_stalls)
+        return self.own_retrier.current().call(call, ends_stalls=self._ends_stalls)
 
     def _change_once(
         self,
@@ -136,14 +134,24 @@ class _RetriedCalls(Interceptor):
                     return settle()
                 raise
             except TRANSIENT as error:
-                may_have_worked |= not vars(error).get("_changed_nothing")
-                vars(error)["_changed_nothing"] = not may_have_worked  # A layer above may ask too.
+                may_have_worked |= not error._changed_nothing
+                error._changed_nothing = not may_have_worked  # A layer above may ask too.
                 raise
 
-        return current_retrier().call(attempt, ends_stalls=self._ends_stalls)
+        return self.own_retrier.current().call(attempt, ends_stalls=self._ends_stalls)
 
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> Writer:
-        create = functools.partial(self._inner.open_write, path, mode, permissions=permissions)
+    def open_write(
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        permissions: int | None = None,
+        options: WriteOptions | None = None,
+    ) -> Writer:
+        more = passing(options, self._inner.open_write, path)
+        create = functools.partial(
+            self._inner.open_write, path, mode, permissions=permissions, **more
+        )
         return self._create_once(create, path)
 
     def try_open_update(self, path: str, mode: UpdateMode) -> Writer | None:

@@ -59,8 +59,7 @@ class Scheme(NamedTuple):
     """One backend. Its URLs begin with a bucket if it has `key_rules`, or else perhaps a host.
 
     `backend` is the class that sends its requests, as `module:name` within `_clients`. That needs
-    `package`, which `extra` installs. Unless it `retries_requests`, whole calls are repeated.
-    With `separate_aliases`, each of its names may be registered to a filesystem of its own.
+    `package`, which `extra` installs.
     """
 
     aliases: tuple[str, ...]
@@ -69,8 +68,6 @@ class Scheme(NamedTuple):
     extra: str = ""
     key_rules: KeyRules | None = None
     has_host: bool = False
-    retries_requests: bool = True
-    separate_aliases: bool = False
 
 
 # Each limit on metadata is the service's own, less room for the key that tfenv may add.
@@ -109,16 +106,12 @@ _AZURE_KEYS = _AzureKeyRules(
 )
 
 SCHEMES = {
-    "az": Scheme(
-        ("abfs", "abfss"), "azure:AzureStore", "adlfs", "azure", _AZURE_KEYS, separate_aliases=True
-    ),
+    "az": Scheme(("abfs", "abfss"), "azure:AzureStore", "adlfs", "azure", _AZURE_KEYS),
     "gs": Scheme(("gcs",), "gcs:GcsStore", "gcsfs", "gcs", _GCS_KEYS),
     "http": Scheme(("https",), "http:HttpFileSystem", "aiohttp", "http", has_host=True),
     "memory": Scheme(("ram",)),
     "s3": Scheme(("s3a",), "s3:S3Store", "s3fs", "s3", _S3_KEYS),
-    "sftp": Scheme(
-        ("ssh",), "sftp:SftpFileSystem", "paramiko", "sftp", has_host=True, retries_requests=False
-    ),
+    "sftp": Scheme(("ssh",), "sftp:SftpFileSystem", "paramiko", "sftp", has_host=True),
 }
 _FAMILY_OF_ALIAS = {alias: name for name, row in SCHEMES.items() for alias in row.aliases}
 

@@ -1,84 +1,80 @@
-"""What a caller may ask of a write besides its mode, and how that reaches the backend."""
+"""What a caller may ask of a write besides its mode."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Literal, cast, final
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, final
 
-from tfenv.errors import InvalidArgumentError
+from tfenv.errors import InvalidArgumentError, UnimplementedError
 
-WriteMode = Literal["w", "a", "x"]
 # After a lost reply, this metadata key tells a client's own write from a rival's.
 TOKEN_KEY = "tfenv-write"
 
 
 @final
+@dataclass(frozen=True, kw_only=True)
 class WriteOptions:
-    """The `content_type`, `metadata` and `if_version` of one write, as `Env.write_file` has them.
+    """All that was asked of one write. A wrapper changes it with `dataclasses.replace`.
 
-    They travel with the `mode` of `FileSystem.open_write`, which is still a `str`. So they pass
-    through a wrapper that knows nothing of them, as long as it passes `mode` on as it came.
+    Attributes:
+        content_type: The media type to store with the file.
+        metadata: The names and values to store with it.
+        if_version: The version that the file must still have when it is replaced.
+        keeps_attributes: With `if_version`, lay the type and metadata over that version's own.
+        check_conflicts: False if the caller knows that the path is no directory and lies below
+            no file, so that a store need not ask.
     """
 
-    def __init__(
-        self,
-        content_type: str | None = None,
-        metadata: Mapping[str, str] | None = None,
-        if_version: str | None = None,
-    ) -> None:
-        self.content_type = content_type
-        self.metadata: Mapping[str, str] = metadata or {}
-        self.if_version = if_version
-        self._is_taken = False
-        self._keeps_attributes = False  # With `if_version`, this lays the options over the old.
+    __module__ = "tfenv.fs"
 
-    @staticmethod
-    def take(mode: WriteMode) -> WriteOptions:
-        """Return the options that came with `mode`, and undertake to check their `if_version`.
+    content_type: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict, hash=False)
+    if_version: str | None = None
+    keeps_attributes: bool = False
+    check_conflicts: bool = True
 
-        A write with an `if_version` that no backend takes is `UnimplementedError`.
-        """
-        options = options_of(mode)
-        options._is_taken = True
-        return options
+    def __post_init__(self) -> None:
+        content_type, metadata = self.content_type, self.metadata
+        if content_type is not None and not (_is_name(content_type) and content_type.isascii()):
+            reason = f"content_type must be a media type, such as 'text/csv', not {content_type!r}"
+            raise InvalidArgumentError(reason)
+        if not isinstance(self.if_version, str | None):
+            kind = type(self.if_version).__name__
+            raise InvalidArgumentError(f"if_version must be the version of a FileInfo, not {kind}")
+        if not isinstance(metadata, Mapping):
+            raise InvalidArgumentError(f"metadata must be a mapping, not {type(metadata).__name__}")
+        for key, value in metadata.items():
+            if not _is_name(key) or is_token_key(key):
+                raise InvalidArgumentError(f"{key!r} cannot be a metadata key")
+            if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
+                raise InvalidArgumentError(f"The metadata {key!r} must be a str of valid Unicode")
+        object.__setattr__(self, "metadata", dict(metadata))  # The caller may change its own.
+
+    def _keyword_for(self, method: Callable[..., object], path: str) -> dict[str, Any]:
+        """Return what passes these to a filesystem's method, which need not take `options`."""
+        is_method = isinstance(method, MethodType)
+        if _method_takes_options(method.__func__) if is_method else _takes_options(method):  # type: ignore[attr-defined]
+            return {"options": self}
+        names = ("content_type", "metadata", "if_version")
+        if asked := [name for name in names if getattr(self, name) not in (None, {})]:
+            raise UnimplementedError(
+                f"{getattr(method, '__qualname__', method)} cannot carry {' or '.join(asked)};"
+                " add the argument options=None to it, and pass that on",
+                filename=path,
+            )
+        return {}
 
 
-class _ModeWithOptions(str):
-    options: WriteOptions
+def _takes_options(method: Callable[..., object]) -> bool:
+    parameters = inspect.signature(method).parameters
+    return "options" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-_NO_OPTIONS = WriteOptions()
-
-
-def options_of(mode: WriteMode) -> WriteOptions:
-    return getattr(mode, "options", _NO_OPTIONS)
-
-
-def mode_with(
-    mode: WriteMode,
-    content_type: str | None,
-    metadata: Mapping[str, str] | None,
-    if_version: str | None = None,
-) -> WriteMode:
-    """Check a caller's options, alike on every backend, and attach them to `mode`."""
-    if content_type is None and metadata is None and if_version is None:
-        return mode
-    if content_type is not None and not (_is_name(content_type) and content_type.isascii()):
-        reason = f"content_type must be a media type, such as 'text/csv', not {content_type!r}"
-        raise InvalidArgumentError(reason)
-    if not isinstance(if_version, str | None):
-        reason = f"if_version must be the version of a FileInfo, not {type(if_version).__name__}"
-        raise InvalidArgumentError(reason)
-    if not isinstance(metadata, Mapping | None):
-        raise InvalidArgumentError(f"metadata must be a mapping, not {type(metadata).__name__}")
-    for key, value in (metadata or {}).items():
-        if not _is_name(key) or is_token_key(key):
-            raise InvalidArgumentError(f"{key!r} cannot be a metadata key")
-        if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
-            raise InvalidArgumentError(f"The metadata {key!r} must be a str of valid Unicode")
-    carrier = _ModeWithOptions(mode)
-    carrier.options = WriteOptions(content_type, dict(metadata or {}), if_version)
-    return cast(WriteMode, carrier)
+_method_takes_options = functools.lru_cache(_takes_options)
 
 
 def is_token_key(key: str) -> bool:

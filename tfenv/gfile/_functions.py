@@ -20,6 +20,7 @@ from tfenv.errors import (
     from_errno,
 )
 from tfenv.fs import DirEntry, FileStatistics
+from tfenv.fs._ops.walk import walk as walk_tree
 from tfenv.fs._paths import PathLike, scheme_of, split_scheme, to_text
 
 T = TypeVar("T")
@@ -161,13 +162,6 @@ def _log_refusal(error: OpError) -> None:
     logger.warning("gfile skips what it may not read: %s", error.message)
 
 
-def _lister(env: Env, top: str) -> Callable[[str], list[DirEntry]]:
-    """Return what lists the directories of one walk, reading ahead as `Env.walk` does."""
-    fs, _ = env._files.resolve(top)
-    list_dir = fs.try_lister() or fs.list_dir
-    return lambda path: sorted(list_dir(env._files.resolve(path)[1]))
-
-
 def walk(
     top: PathLike, topdown: bool = True, onerror: Callable[[OpError], object] | None = None
 ) -> Iterator[_Row]:
@@ -176,28 +170,22 @@ def walk(
     A directory that is missing or may not be read is passed to `onerror` and skipped. Without
     `onerror`, a refusal is logged. Other failures are raised.
     """
-    list_dir = _lister(Env.default(), to_text(top))
-    pending: list[str | _Row] = [to_text(top)]
-    while pending:
-        directory = pending.pop()
-        if not isinstance(directory, str):
-            yield directory
-            continue
+    env = Env.default()
+    fs, _ = env._files.resolve(top)
+    lister = fs.try_lister() or fs.list_dir
+
+    def list_dir(directory: str) -> list[DirEntry] | None:
         try:
-            entries = _listing(list_dir, directory)
+            return _listing(lambda path: lister(env._files.resolve(path)[1]), directory)
         except (NotFoundError, PermissionDeniedError) as error:
             if onerror:
                 onerror(error)
             elif isinstance(error, PermissionDeniedError):
                 _log_refusal(error)
-            continue
-        directories = [entry.name for entry in entries if entry.is_directory]
-        files = [entry.name for entry in entries if not entry.is_directory]
-        if topdown:
-            yield directory, directories, files
-        else:
-            pending.append((directory, directories, files))
-        pending += [join(directory, name) for name in reversed(directories)]
+            return None
+
+    for folder in walk_tree(list_dir, to_text(top), top_down=topdown, follows_links=True):
+        yield folder.path, folder.directories, folder.files
 
 
 def join(path: PathLike, *paths: PathLike) -> str:

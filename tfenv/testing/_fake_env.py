@@ -17,7 +17,7 @@ from tfenv.errors import FailedPreconditionError, InvalidArgumentError, naming
 from tfenv.fs._backends import StorageOptions, by_family
 from tfenv.fs._ops.copies import as_bytes
 from tfenv.fs._paths import PathLike, to_text
-from tfenv.fs._write_options import mode_with, options_of
+from tfenv.fs._write_options import WriteOptions
 from tfenv.host import Host
 from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
@@ -211,7 +211,9 @@ class FakeEnv(Env):
         fires and no wrapper sees it. Only what the service itself refuses is refused.
         """
         url = to_text(url)
-        options = options_of(mode_with("w", content_type, metadata))
+        options = WriteOptions(
+            content_type=content_type, metadata={} if metadata is None else metadata
+        )
         with naming(url):
             self._backends.put_object(url, bytes(as_bytes(data)), options)
 

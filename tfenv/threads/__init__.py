@@ -1,7 +1,5 @@
 """Threads, pools and timers. An `Env` makes them; these are their types."""
 
-import sys
-
 from tfenv.threads._options import ThreadOptions
 from tfenv.threads._pool import ThreadPool
 from tfenv.threads._thread import Thread
@@ -11,6 +9,3 @@ from tfenv.threads._timer import schedule_after as schedule_after
 from tfenv.threads._timer import schedule_every as schedule_every
 
 __all__ = ["Thread", "ThreadOptions", "ThreadPool", "Timer"]
-
-# Pickles from release 1.0.0 look for `PoolShutDownError` under its module's former name.
-sys.modules[f"{__name__}._crew"] = sys.modules[f"{__name__}._workers"]

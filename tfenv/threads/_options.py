@@ -25,6 +25,8 @@ class ThreadOptions:
         daemon: Whether the process may exit while the thread runs.
     """
 
+    __module__ = "tfenv.threads"
+
     stack_size: int = 0
     guard_size: int = 0
     numa_node: int = -1

@@ -41,8 +41,8 @@ def fails(call, *arguments):
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_each_operation_can_fail(fake_env, top, op, when):
     for name in (op, "*"):
-        fault = fake_env.faults.add(name, f"{top}/*", error=errno.EACCES, when=when)
-        with pytest.raises(errors.PermissionDeniedError) as caught:
+        fault = fake_env.faults.add(name, f"{top}/*", error=errno.EDQUOT, when=when)
+        with pytest.raises(errors.ResourceExhaustedError) as caught:
             OPERATIONS[op](fake_env, top)
         assert fault.hits == 1
         assert caught.value.filename.startswith(top)

@@ -44,7 +44,8 @@ class Line:
 class Activity:
     """One attempt at a request, in real time. `bodies_sent` counts repeats by aiohttp too."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Line, stall_seconds: float) -> None:
+        self.stall_seconds = stall_seconds
         self._line = line
         self._last_nanos = SYSTEM_CLOCK.monotonic_nanos()
         self._is_waiting = True
@@ -62,8 +63,10 @@ class Activity:
         if self.entry:
             self.entry.byte_count += byte_count
 
-    def silent_seconds(self) -> float:
-        return (SYSTEM_CLOCK.monotonic_nanos() - self._last_sign()) / NANOS_PER_SECOND
+    def seconds_left(self) -> float:
+        """Say how much longer the silence may last."""
+        silent_nanos = SYSTEM_CLOCK.monotonic_nanos() - self._last_sign()
+        return self.stall_seconds - silent_nanos / NANOS_PER_SECOND
 
     def _last_sign(self) -> int:
         # A wait for a connection is silence only if those who hold one hear nothing either.

@@ -49,7 +49,7 @@ call_after_fork(_free_fsspecs_lock, sys)
 
 
 class PerProcess(Generic[T]):
-    """A value that is built on first use, and again after a `fork` or a trip through pickle."""
+    """A value that is built on first use, and again after a `fork`."""
 
     def __init__(self, build: Callable[[], T]) -> None:
         self._build = build
@@ -61,9 +61,6 @@ class PerProcess(Generic[T]):
             with held_off():  # A client imports what it needs to find its credentials.
                 self._by_pid.setdefault(pid, self._build())
         return self._by_pid[pid]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PerProcess, (self._build,)
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         _inherited.extend(value for pid, value in self._by_pid.items() if pid != getpid())
@@ -104,13 +101,8 @@ def from_status(status: int, detail: str, *, retry_after: str | None = None) -> 
     seconds = _seconds_to_wait(retry_after or "")
     advice = f", retry after {seconds} s" if seconds else ""
     error = _CLASS_OF_STATUS.get(status, other)(f"{words} (HTTP {status}{advice})".lstrip())
-    vars(error).update(_status=status, _retry_after_nanos=seconds * NANOS_PER_SECOND)
+    error._reply = errors.Reply(status, retry_after_seconds=seconds)
     return error
-
-
-def status_of(error: BaseException) -> int | None:
-    """Return the status of an error that `from_status` built."""
-    return getattr(error, "_status", None)
 
 
 def _seconds_to_wait(retry_after: str) -> int:

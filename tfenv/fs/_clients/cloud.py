@@ -48,6 +48,7 @@ class CloudStore(Store):
 
     def __init__(self, requests: Requests, scheme: str) -> None:
         self.requests = requests
+        self.own_retrier = requests.retrier
         self._scheme = scheme
 
     @abstractmethod

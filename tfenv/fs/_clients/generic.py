@@ -35,7 +35,7 @@ from tfenv.fs._objects.store import (
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 from tfenv.fs._ops.copies import CHUNK_BYTES
 from tfenv.fs._ops.finalizers import holding_up_requests
-from tfenv.fs._retrier import TRANSIENT, current_retrier
+from tfenv.fs._retrier import TRANSIENT, Retrier
 from tfenv.fs._types import FsInfo
 
 T = TypeVar("T")
@@ -102,7 +102,8 @@ class GenericStore(Store):
 
     keeps_times = False
 
-    def __init__(self, fs: Any, scheme: str) -> None:
+    def __init__(self, fs: Any, scheme: str, retrier: Retrier) -> None:
+        self.own_retrier: Retrier = retrier
         self._connection = PerProcess(functools.partial(_Connection, fs, os.getpid()))
         self._scheme = scheme
         self._root = str(fs.root_marker)
@@ -124,7 +125,7 @@ class GenericStore(Store):
                 entry.byte_count = len(result) if isinstance(result, bytes) else 0
                 return result
 
-        return current_retrier().call(attempt)
+        return self.own_retrier.current().call(attempt)
 
     def _info(self, name: str) -> Any:
         try:

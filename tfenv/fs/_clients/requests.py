@@ -20,12 +20,11 @@ from tfenv.fs._clients.activity import Activity, Line
 from tfenv.fs._clients.client import (
     PerProcess,
     refuse_if_finalizing,
-    status_of,
     translate_local,
     translating,
 )
 from tfenv.fs._ops.finalizers import this_thread
-from tfenv.fs._retrier import TRANSIENT, current_retrier
+from tfenv.fs._retrier import TRANSIENT, Retrier
 
 T = TypeVar("T")
 
@@ -77,7 +76,7 @@ class Requests(NamedTuple):
 
     client: PerProcess[Any]
     classify: Callable[[Exception], OpError]
-    unused: object = None  # Pickles from release 1.0 have a third field.
+    retrier: Retrier
 
     def start(self, send: Send[T], *, work_seconds: float = 0) -> Request[T]:
         """Begin a request. `work_seconds` is extra silence allowed for work on the server."""
@@ -88,7 +87,7 @@ class Requests(NamedTuple):
 
     def clean_up(self, send: Send[Any]) -> None:
         """Send a request that tidies up after a failure, briefly, and ignore its own errors."""
-        retrier = current_retrier()
+        retrier = self.retrier.current()
         brief = retrier._replace(deadline_nanos=retrier.deadline_nanos // 4)
         with contextlib.suppress(OpError), _cancellation.shielded():
             brief.call(self.start(send).attempt)
@@ -105,7 +104,7 @@ class Request(Generic[T]):
     def __init__(self, requests: Requests, send: Send[T], work_seconds: float) -> None:
         self._requests = requests
         self._send = send
-        self._retrier = current_retrier()
+        self._retrier = requests.retrier.current()
         self._stall_seconds = self._retrier.stall_seconds + work_seconds
         self.may_have_landed = False
         self._future = self._begin()
@@ -117,32 +116,29 @@ class Request(Generic[T]):
             _prepare(fsspec.asyn.get_loop())
             fs = self._requests.client.get()
         self._line = Line.of(fs)
-        self._activity = activity = Activity(self._line)
+        self._activity = activity = Activity(self._line, self._stall_seconds)
         attempt = activity.run(functools.partial(self._send, fs, activity))
         return asyncio.run_coroutine_threadsafe(attempt, fs.loop)
 
     def attempt(self) -> T:
+        future, self._future = self._future, None
         try:
-            return self._wait()
-        except OpError as error:
-            is_answered = status_of(error) in _TURNED_AWAY or not isinstance(error, TRANSIENT)
-            self.may_have_landed |= self._activity.bodies_sent > is_answered
-            raise
-
-    def _wait(self) -> T:
-        future, self._future = self._future or self._begin(), None
-        try:
+            future = future or self._begin()
             while not future.done():
-                left = self._stall_seconds - self._activity.silent_seconds()
-                if left <= 0:
+                if (left := self._activity.seconds_left()) <= 0:
                     reason = f"The server was silent for {self._stall_seconds:.3g} s"
                     raise DeadlineExceededError(reason)
                 with _cancellation.ended_by(future.cancel), contextlib.suppress(TimeoutError):
                     future.exception(left)
+            with translating(self._requests.classify):
+                return future.result()
+        except OpError as error:
+            is_answered = error._reply.status in _TURNED_AWAY or not isinstance(error, TRANSIENT)
+            self.may_have_landed |= self._activity.bodies_sent > is_answered
+            raise
         finally:
-            future.cancel()
-        with translating(self._requests.classify):
-            return future.result()
+            if future:
+                future.cancel()
 
     def result(self) -> T:
         limit = self._line.max_attempts

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn, Self, final
 
 from tfenv import _fork
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
+from tfenv.fs._interface import passing
 from tfenv.fs._ops.atomic import open_atomic
 from tfenv.fs._ops.copies import as_bytes
 from tfenv.fs._ops.finalizers import clean_up, report_lost_work
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
     from tfenv.fs._interface import FileSystem, Reader, WriteMode, Writer
+    from tfenv.fs._write_options import WriteOptions
 
 _BUFFER_BYTES = 1 << 16
 
@@ -29,12 +31,16 @@ class ClosedFileError(FailedPreconditionError, ValueError):
         super().__init__(message, errno=errno.EBADF, filename=filename)
 
 
-def open_writable(fs: FileSystem, path: str, mode: WriteMode, *, atomic: bool) -> WritableFile:
+def open_writable(
+    fs: FileSystem, path: str, mode: WriteMode, options: WriteOptions | None, *, atomic: bool
+) -> WritableFile:
     if not atomic:
-        return WritableFile(fs.open_write(path, mode), path)
+        return WritableFile(
+            fs.open_write(path, mode, **passing(options, fs.open_write, path)), path
+        )
     if mode == "a":
         raise InvalidArgumentError("An append cannot be atomic", filename=path)
-    return WritableFile(open_atomic(fs, path, mode, durable=True), path)
+    return WritableFile(open_atomic(fs, path, mode, durable=True, options=options), path)
 
 
 @final

@@ -13,15 +13,11 @@ from tfenv.errors import InvalidArgumentError
 from tfenv.fs._files.handles import WritableFile, open_writable
 from tfenv.fs._files.read_streams import binary_reader
 from tfenv.fs._files.write_streams import BinaryUpdater, BinaryWriter, TextWriter
-from tfenv.fs._write_options import mode_with, options_of
+from tfenv.fs._interface import write_options
 
 if TYPE_CHECKING:
     from tfenv.fs._files.annotations import Stream
-    from tfenv.fs._interface import FileSystem, UpdateMode, Writer
-
-
-class _ModeTypeError(InvalidArgumentError, TypeError):
-    """Also a `TypeError`, which is what the built-in `open` raises."""
+    from tfenv.fs._interface import FileSystem, UpdateMode, WriteMode, Writer
 
 
 def open_stream(
@@ -39,7 +35,7 @@ def open_stream(
     metadata: Mapping[str, str] | None,
 ) -> Stream[Any]:
     if not isinstance(mode, str):
-        raise _ModeTypeError(f"mode must be text, such as 'rb', not {mode!r}")
+        raise InvalidArgumentError(f"mode must be text, such as 'rb', not {mode!r}")
     binary, updates = "b" in mode, "+" in mode
     action = cast("UpdateMode", mode.replace("b" if binary else "t", "", 1).replace("+", "", 1))
     if action not in ("r", "w", "a", "x"):
@@ -60,16 +56,15 @@ def open_stream(
             return cast("Stream[bytes]", reader)
         text = io.TextIOWrapper(reader, encoding, errors, newline, buffering == 1)
     else:
-        write_mode = mode_with("w" if action == "r" else action, content_type, metadata)
+        options = write_options(content_type, metadata)
         if updates:
             import_whole("tfenv.fs._files.updates")
             from tfenv.fs._files.updates import open_update
 
-            options = options_of(write_mode)
             writer = open_update(fs, path, action, options, new_scratch_file, atomic=atomic)
             file = WritableFile(writer, path)
         else:
-            file = open_writable(fs, path, write_mode, atomic=atomic)
+            file = open_writable(fs, path, cast("WriteMode", action), options, atomic=atomic)
         stream = (BinaryUpdater if updates else BinaryWriter)(file, action, buffer_bytes)
         if binary:
             return cast("Stream[bytes]", stream)

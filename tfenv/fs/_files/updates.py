@@ -8,10 +8,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tfenv.errors import InvalidArgumentError, NotFoundError, from_errno
-from tfenv.fs._interface import Editor, FileSystem, UpdateMode, WriteMode, Writer, editor_of
+from tfenv.fs._interface import (
+    Editor,
+    FileSystem,
+    UpdateMode,
+    WriteMode,
+    Writer,
+    editor_of,
+    passing,
+)
 from tfenv.fs._ops import copies
 from tfenv.fs._ops.atomic import open_atomic
-from tfenv.fs._write_options import WriteOptions, mode_with
+from tfenv.fs._ops.replacements import open_replacement
+from tfenv.fs._write_options import WriteOptions
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
@@ -21,7 +30,7 @@ def open_update(
     fs: FileSystem,
     path: str,
     action: UpdateMode,
-    options: WriteOptions,
+    options: WriteOptions | None,
     new_scratch_file: Callable[[], Writer],
     *,
     atomic: bool,
@@ -29,7 +38,11 @@ def open_update(
     """Return a writer with an `Editor` that can read, over the content that `action` keeps."""
     if atomic and action == "a":
         raise InvalidArgumentError("An append cannot be atomic", filename=path)
-    if not atomic and (in_place := fs.try_open_update(path, action)) is not None:
+    has_attributes = options is not None and fs.capabilities.keeps_attributes
+    if (
+        not (atomic or has_attributes)
+        and (in_place := fs.try_open_update(path, action)) is not None
+    ):
         return in_place
     destination = _Destination(fs, path, action, options, atomic=atomic)
     writer = destination.open()
@@ -51,7 +64,13 @@ class _Destination:
     """Opens the writers that publish. A file that was read is replaced only if it is unchanged."""
 
     def __init__(
-        self, fs: FileSystem, path: str, action: UpdateMode, options: WriteOptions, *, atomic: bool
+        self,
+        fs: FileSystem,
+        path: str,
+        action: UpdateMode,
+        options: WriteOptions | None,
+        *,
+        atomic: bool,
     ) -> None:
         self._fs, self._path, self._options = fs, path, options
         self._keeps_content = action in "ra"
@@ -69,13 +88,10 @@ class _Destination:
     def open(self) -> Writer:
         fs, path, options = self._fs, self._path, self._options
         if self.original:
-            return copies.open_replacement(fs, path, self.original, options)
-        mode = mode_with(self._mode, options.content_type, options.metadata or None)
-        return (
-            open_atomic(fs, path, mode, durable=True)
-            if self.is_atomic
-            else fs.open_write(path, mode)
-        )
+            return open_replacement(fs, path, self.original, options)
+        if self.is_atomic:
+            return open_atomic(fs, path, self._mode, durable=True, options=options)
+        return fs.open_write(path, self._mode, **passing(options, fs.open_write, path))
 
     def note_published(self) -> None:
         self._mode, self.is_atomic = "w", True
@@ -84,7 +100,7 @@ class _Destination:
 
     @property
     def changes_attributes(self) -> bool:
-        return bool(self._options.content_type or self._options.metadata)
+        return bool(self._options and (self._options.content_type or self._options.metadata))
 
 
 class _ScratchWriter:

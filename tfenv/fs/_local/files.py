@@ -97,17 +97,6 @@ class LocalReader(Descriptor, _Readable):
             self.release()
 
 
-class OwnedBits(int):
-    """A file's permission bits, which also remember the user and the group that they apply to.
-
-    An atomic write passes them from `permissions` to `open_write`, so the file keeps its owner
-    whichever wrappers stand in between.
-    """
-
-    uid: int
-    gid: int
-
-
 class LocalWriter(Descriptor):
     """A `Writer` that changes the file in place."""
 
@@ -119,13 +108,13 @@ class LocalWriter(Descriptor):
         super().__init__(path, flags, 0o666 if permissions is None else permissions & 0o600)
         self._flags = flags
         self._position = os.fstat(self.fd).st_size if flags & os.O_APPEND else 0
-        if isinstance(permissions, OwnedBits):
-            with contextlib.suppress(OSError):  # Only root may give a file away.
-                os.fchown(self.fd, -1, permissions.gid)
-                os.fchown(self.fd, permissions.uid, -1)
         if permissions is not None:
             with contextlib.suppress(OSError):  # FAT and SMB have no bits.
                 os.fchmod(self.fd, permissions)
+
+    @property
+    def path_on_disk(self) -> str:
+        return self._path
 
     def write(self, data: bytes | memoryview) -> None:
         try:

@@ -16,20 +16,20 @@ from tfenv.errors import (
     OpError,
     from_os_error,
 )
+from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import (
     DirEntry,
     FileStatistics,
-    FileSystem,
     Progress,
     UpdateMode,
     WriteMode,
+    refuse_condition,
 )
 from tfenv.fs._local.copying import send_all
 from tfenv.fs._local.files import (
     LocalReader,
     LocalWriter,
-    OwnedBits,
     read_to_end,
 )
 from tfenv.fs._ops import copies
@@ -38,6 +38,7 @@ from tfenv.fs._ops.atomic import SiblingWriter
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
     from tfenv.fs._types import FsInfo
+    from tfenv.fs._write_options import WriteOptions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -91,15 +92,24 @@ def _sync_dir(path: str) -> None:
                 raise
 
 
-class LocalFileSystem(FileSystem):
+class LocalFileSystem(BuiltIn):
     """The machine's own files."""
+
+    settings = {"scheme": "file"}  # noqa: RUF012
 
     def open_read(self, path: str) -> LocalReader:
         return _call(path, LocalReader, path)
 
     def open_write(
-        self, path: str, mode: WriteMode, *, permissions: int | None = None
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        permissions: int | None = None,
+        options: WriteOptions | None = None,
     ) -> LocalWriter:
+        if options:
+            refuse_condition(options, path)
         try:
             return LocalWriter(path, _WRITE_FLAGS[mode], permissions)
         except _FAILURES as error:
@@ -170,9 +180,7 @@ class LocalFileSystem(FileSystem):
         found = _call(path, os.stat, path)
         if not stat.S_ISREG(found.st_mode):  # An atomic write must not take the place of /dev/null.
             raise FailedPreconditionError("Not a regular file", filename=path)
-        bits = OwnedBits(stat.S_IMODE(found.st_mode))
-        bits.uid, bits.gid = found.st_uid, found.st_gid
-        return bits
+        return stat.S_IMODE(found.st_mode)
 
     def try_read(self, path: str) -> bytes:
         try:
@@ -198,20 +206,38 @@ class LocalFileSystem(FileSystem):
             return memoryview(_call(path, read_to_end, reader.fd))
 
     def try_open_atomic(
-        self, path: str, mode: WriteMode, *, durable: bool, permissions: int | None
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        durable: bool,
+        permissions: int | None,
+        options: WriteOptions | None = None,
     ) -> SiblingWriter:
         if path and not os.path.isabs(path):  # The working directory may change before `close`.
             path = os.path.join(_call(path, os.getcwd), path)
-        return SiblingWriter(self, path, mode, durable, permissions)
+        return SiblingWriter(self, path, mode, durable, permissions, options, is_on_disk=True)
 
     def try_open_update(self, path: str, mode: UpdateMode) -> LocalWriter:
         return _call(path, LocalWriter, path, _UPDATE_FLAGS[mode], None)
 
-    def try_copy(self, src: str, dst: str, *, overwrite: bool, progress: Progress | None) -> bool:
+    def try_copy(
+        self,
+        src: str,
+        dst: str,
+        *,
+        overwrite: bool,
+        progress: Progress | None,
+        options: WriteOptions | None = None,
+    ) -> bool:
         progress = progress or copies.ignore_progress
         with contextlib.closing(self.open_read(src)) as reader:
             writer = self.try_open_atomic(
-                dst, "w" if overwrite else "x", durable=False, permissions=reader.permissions()
+                dst,
+                "w" if overwrite else "x",
+                durable=False,
+                permissions=reader.permissions(),
+                options=options,
             )
             with copies.completing(writer):
                 target = cast(LocalWriter, writer.sibling).fd

@@ -15,6 +15,7 @@ from tfenv.errors import (
     naming,
     redact,
 )
+from tfenv.fs import _access
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import InterceptedReader, InterceptedWriter
 from tfenv.fs._interface import FileSystem, Reader, Writer
@@ -23,6 +24,7 @@ from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name, tra
 from tfenv.fs._log import logger
 from tfenv.fs._ops import copies
 from tfenv.fs._ops.atomic import SiblingWriter, open_atomic
+from tfenv.fs._ops.replacements import open_replacement
 
 
 @contextlib.contextmanager
@@ -68,7 +70,7 @@ def _sibling_on_disk(writer: Writer) -> str | None:
     while type(writer) is InterceptedWriter:
         writer = writer._inner
     if type(writer) is SiblingWriter and type(writer.sibling) is LocalWriter:
-        return writer.sibling._path
+        return writer.sibling.path_on_disk
     return None
 
 
@@ -80,7 +82,7 @@ def _download(reader: Reader, name: str) -> None:
 def _open_destination(fs: FileSystem, path: str, original: FileInfo | None) -> Writer:
     if original is None:
         return open_atomic(fs, path, "w", durable=True)
-    return copies.open_replacement(fs, path, original)
+    return open_replacement(fs, path, original)
 
 
 def _rehearse(fs: FileSystem, path: str, original: FileInfo | None = None) -> str | None:
@@ -143,9 +145,9 @@ def _replace_sibling(name: str, sibling: str) -> bool:
         if os.path.islink(name) or os.stat(name).st_nlink > 1:
             return False
         os.chmod(name, 0o600)
-        # Opening it in this way gives it the bits and the owner, and changes none of its bytes.
-        file = LocalWriter(name, os.O_WRONLY, DISK.permissions(sibling))
+        file = LocalWriter(name, os.O_WRONLY, None)
     with copies.completing(file):
+        _access.inherit(name, sibling)
         file.sync()
     try:
         os.replace(name, sibling)

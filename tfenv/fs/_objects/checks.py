@@ -7,10 +7,17 @@ import errno
 
 from tfenv.cache import ExpiringLRUCache
 from tfenv.clock import SYSTEM_CLOCK
-from tfenv.errors import NotFoundError, PermissionDeniedError, from_errno
+from tfenv.errors import (
+    AbortedError,
+    NotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
+    from_errno,
+)
 from tfenv.fs._objects import names
 from tfenv.fs._objects.pending import Pending, overlap
 from tfenv.fs._objects.store import Condition, Expect, Object, Store
+from tfenv.fs._write_options import WriteOptions
 
 _HEADS_AT_ONCE = 16
 _REMEMBERED_SECONDS = 60
@@ -32,8 +39,10 @@ class ConflictChecks:
                 _REMEMBERED_SECONDS, _REMEMBERED_NAMES, clock=SYSTEM_CLOCK
             )
 
-    def prepare_write(self, name: str, mode: str) -> Condition:
+    def prepare_write(self, name: str, mode: str, options: WriteOptions | None = None) -> Condition:
         """Check that a file may be written here, and return what it may replace."""
+        if options and options.if_version is not None:
+            return self._at_version(name, options.if_version)
         store, taken = self._store, errno.EEXIST if mode == "x" else errno.EISDIR
         if names.is_root(store, name):
             with contextlib.suppress(PermissionDeniedError):
@@ -41,7 +50,7 @@ class ConflictChecks:
             raise from_errno(taken)
         self.forget(name)
         current = _found(store.start_head(name)) if mode == "a" else None
-        if current is None and store.checks_conflicts:
+        if current is None and store.checks_conflicts and (not options or options.check_conflicts):
             below = store.start_listing(name + "/", recursive=False, limit=1)
             own = store.start_head(name) if mode == "x" else None
             try:
@@ -58,6 +67,21 @@ class ConflictChecks:
         if current and current.is_directory:
             raise from_errno(taken)
         return Expect.ANYTHING if mode == "w" else current or Expect.NOTHING
+
+    def _at_version(self, name: str, version: str) -> Object:
+        store = self._store
+        if not store.describe().exclusive_create:
+            raise UnimplementedError("This filesystem cannot write on a condition")
+        # The server checks the version again. Only what it has sent itself goes in that header.
+        current = names.object_at(store, name)
+        if current is None:
+            with contextlib.suppress(PermissionDeniedError):  # This also finds a missing bucket.
+                current = names.directory_at(store, name)
+        if current and current.is_directory:
+            raise from_errno(errno.EISDIR)
+        if current and store.version_text(current) == version:
+            return current
+        raise AbortedError("The file is no longer at that version")
 
     def refuse_file_above(self, name: str) -> None:
         """Refuse a name below a file, which a store would hide or, like SeaweedFS, destroy."""

@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-from tfenv.errors import OpError, about, naming
+from tfenv.errors import about, naming
 from tfenv.fs import _paths
 from tfenv.fs._objects import names
-from tfenv.fs._objects.lister import note_change
+from tfenv.fs._objects.changes import Changes
 from tfenv.fs._objects.store import Object, Store
 from tfenv.fs._ops import trees
 
 
 def delete_objects(store: Store, doomed: list[str]) -> None:
-    for name in doomed:
-        note_change(name.removesuffix("/"))
     for failure in store.delete(doomed, {}).values():
         raise failure
 
 
-def names_in_tree(store: Store, path: str) -> list[str]:
-    """Name the objects that deleting `path` removes, contents before their markers."""
+def delete_tree(store: Store, changes: Changes, path: str) -> None:
     with trees.leaving_the_top(), naming(path):
         name = names.name_below_root(store, path)
-        note_change(name)
-        if store.is_link(name):
-            return [name]
-        if not names.find(store, name, as_directory=path.endswith("/")).is_directory:
-            return [name]
-        return deepest_first(name, store.listing(name + "/", recursive=True))
-
-
-def finish(store: Store, path: str, doomed: list[str], failures: dict[str, OpError]) -> None:
-    """Report the `failures` among the `names_in_tree`, or tidy up if there were none."""
-    name = doomed[-1].removesuffix("/")
+        changes.note(name)
+        as_directory = path.endswith("/")
+        if (
+            store.is_link(name)
+            or not names.find(store, name, as_directory=as_directory).is_directory
+        ):
+            doomed = [name]
+        else:
+            listing = store.for_operation("list", path).listing(name + "/", recursive=True)
+            doomed = deepest_first(name, listing)
+    failures = store.for_operation("delete", path).delete(doomed, {})
     if failures:
         files = [left for left in failures if not left.endswith("/")]
         above = {d for left in failures for d in names.ancestors(left) if len(d) >= len(name)}

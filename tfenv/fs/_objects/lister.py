@@ -3,36 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import weakref
-from typing import Protocol
 
 from tfenv.errors import PermissionDeniedError, naming
 from tfenv.fs._interface import DirEntry
 from tfenv.fs._objects import listings, names
+from tfenv.fs._objects.changes import Changes
 from tfenv.fs._objects.pending import Pending
 from tfenv.fs._objects.store import Object, Page, Store, marker
 
 _PAGES_AHEAD = 16
-
-
-class Watcher(Protocol):
-    def outdate(self, name: str) -> None: ...
-
-
-_in_use: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
-
-
-def watch_changes(watcher: Watcher) -> None:
-    """Tell `watcher`, for as long as it lives, of what `note_change` hears."""
-    _in_use[id(watcher)] = watcher
-
-
-def note_change(name: str) -> None:
-    """Tell every walk under way that this process is changing `name`, or the tree there."""
-    # `valuerefs` copies the values in one step, so it is safe while other threads add some.
-    for reference in _in_use.valuerefs():
-        if lister := reference():
-            lister.outdate(name)
 
 
 class Lister:
@@ -43,7 +22,7 @@ class Lister:
     tree, the directories in it need no request. A directory that is skipped wastes at most a page.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, changes: Changes) -> None:
         self._store = store
         self._top: str | None = None
         self._known: dict[str, dict[str, Object]] = {}
@@ -51,7 +30,7 @@ class Lister:
         self._upcoming: dict[str, Pending[Page] | None] = {}
         self._changed: set[str] = set()
         self._above_changes: set[str] = set()
-        watch_changes(self)
+        changes.watch(self)
 
     def __call__(self, path: str) -> list[DirEntry]:
         with naming(path):

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from tfenv.errors import OpError, PermissionDeniedError, redact
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import DirEntry
+from tfenv.fs._interface import Details, DirEntry
 from tfenv.fs._log import logger
 from tfenv.fs._objects import names
-from tfenv.fs._objects.hints import listed_objects
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Object, Store
 
 
@@ -35,12 +34,14 @@ def entries(store: Store, path: str, prefix: str, listing: list[Object]) -> list
     return list(found)
 
 
-def infos(store: Store, path: str, prefix: str, listing: list[Object]) -> dict[DirEntry, FileInfo]:
-    """Describe the files among the `entries` of the same listing."""
+def details(store: Store, path: str, prefix: str, listing: list[Object]) -> Details:
+    """Map the `entries` of a listing to their descriptions."""
     files = {each.name[len(prefix) :]: each for each in listing if not each.is_directory}
     return {
-        DirEntry(name, False): info_of(store, found, _paths.join(path, name))
-        for name, found in files.items()
+        entry: None
+        if entry.is_directory
+        else info_of(store, files[entry.name], _paths.join(path, entry.name))
+        for entry in entries(store, path, prefix, listing)
     }
 
 
@@ -78,15 +79,15 @@ def tree_page(store: Store, top: str, after: object) -> tuple[list[FileInfo], ob
     name, token = after if isinstance(after, _Place) else (names.name_of(store, top), None)
     prefix = names.prefix_of(name)
     try:
-        page = store.page(prefix, recursive=True, limit=None, token=token)
+        page = store.for_operation("list", top).page(
+            prefix, recursive=True, limit=None, token=token
+        )
     except PermissionDeniedError:
         if after is None:  # A policy may allow listings only folder by folder.
             return None
         raise
     if after is None and page.token is None and not page.objects:
         children(store, name, limit=1)
-    if (listed := listed_objects.get()) is not None:
-        listed.update({(store, found.name): found for found in page.objects})
     scheme, rest = _paths.split_scheme(top)
     shown = top if name.endswith("/") else scheme + names.prefix_of(rest.rstrip("/"))
     # Below a top that had to be tidied, an untidy key would be taken for another.

@@ -13,10 +13,12 @@ T = TypeVar("T", covariant=True)
 class Pending(Protocol[T]):
     """A request that may be under way. It ends with one call of either method."""
 
-    def result(self) -> T:
+    @property
+    def result(self) -> Callable[[], T]:
         """Wait for the answer, with any retries."""
 
-    def cancel(self) -> None:
+    @property
+    def cancel(self) -> Callable[[], None]:
         """Give up on the answer."""
 
 
@@ -24,13 +26,7 @@ class Later(Generic[T]):
     """A `Pending` whose `result` does the rest of the work, and perhaps all of it."""
 
     def __init__(self, result: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> None:
-        self._result, self._cancel = result, cancel
-
-    def result(self) -> T:
-        return self._result()
-
-    def cancel(self) -> None:
-        self._cancel()
+        self.result, self.cancel = result, cancel
 
 
 AnyPending = TypeVar("AnyPending", bound=Pending[Any])

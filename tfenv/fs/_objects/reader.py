@@ -60,7 +60,7 @@ class ObjectReader:
             self._last_end = end
             if end - offset > 2 * CHUNK_BYTES and store.is_remote:
                 return joined(store.chunks(found, offset, end))
-            return store.read(found, offset, end)
+            return store.for_operation("read", self._path).read(found, offset, end)
 
     def _start_chunk(self, offset: int) -> Pending[bytes]:
         length = self._found.length

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from collections.abc import Callable
 
 from tfenv.errors import (
     AbortedError,
@@ -16,16 +15,15 @@ from tfenv.errors import (
     naming,
 )
 from tfenv.fs._objects import deletions, names
+from tfenv.fs._objects.changes import Changes
 from tfenv.fs._objects.checks import ConflictChecks
-from tfenv.fs._objects.lister import note_change
 from tfenv.fs._objects.store import Expect, Object, Store
 from tfenv.fs._ops.copies import ignore_progress
 
 
-def begin_rename(
-    store: Store, checks: ConflictChecks, src: str, dst: str, *, overwrite: bool
-) -> Callable[[], None]:
-    """Make `dst`, and return the function that completes the rename by deleting `src`."""
+def rename(
+    store: Store, checks: ConflictChecks, changes: Changes, src: str, dst: str, *, overwrite: bool
+) -> None:
     with naming(src):
         old = names.name_below_root(store, src)
         source = names.find(store, old, as_directory=src.endswith("/"))
@@ -35,33 +33,30 @@ def begin_rename(
         if names.are_one(store, old, new):
             if not overwrite:
                 raise from_errno(errno.EEXIST)
-            return lambda: None
+            return
         if is_tree:
             _check_directory_move(store, old, new, dst, overwrite=overwrite)
             checks.refuse_file_above(new)
         else:
             _check_file_move(store, checks, new, dst, overwrite=overwrite)
-        note_change(old)
-        note_change(new)
+        changes.note(old)
+        changes.note(new)
         if store.move(old, new):
-            return lambda: None
+            return
+        mover = store.for_operation("rename", dst, src)
         if is_tree:  # Every object is copied before any is deleted.
             moved = sorted(store.listing(old + "/", recursive=True), key=lambda found: found.name)
             moves = [(found, new + found.name[len(old) :]) for found in moved or [source]]
             for _, name in moves:
                 checks.forget(name)
-            store.copy_many(moves)
+            mover.copy_many(moves)
         else:
             moved = [source]
-            store.copy(
+            mover.copy(
                 source, new, Expect.ANYTHING if overwrite else Expect.NOTHING, ignore_progress
             )
-
-    def delete_source() -> None:
-        with naming(src):
-            _delete_unchanged(store, old, moved, is_tree=is_tree)
-
-    return delete_source
+    with naming(src):
+        _delete_unchanged(store, mover, old, moved, is_tree=is_tree)
 
 
 def _check_file_move(
@@ -89,7 +84,9 @@ def _check_directory_move(store: Store, old: str, new: str, dst: str, *, overwri
         raise from_errno(errno.ENOTEMPTY)
 
 
-def _delete_unchanged(store: Store, old: str, moved: list[Object], *, is_tree: bool) -> None:
+def _delete_unchanged(
+    store: Store, mover: Store, old: str, moved: list[Object], *, is_tree: bool
+) -> None:
     copied = {found.name: found for found in moved if not found.is_directory}
     # Some servers ignore a condition on a deletion, so the versions are read again first.
     now: list[Object | None] = []
@@ -104,7 +101,7 @@ def _delete_unchanged(store: Store, old: str, moved: list[Object], *, is_tree: b
         and (found.version, found.length) != (before.version, before.length)
     }
     doomed = deletions.deepest_first(old, moved) if is_tree else [old]
-    failures: dict[str, OpError] = store.delete([n for n in doomed if n not in changed], copied)
+    failures: dict[str, OpError] = mover.delete([n for n in doomed if n not in changed], copied)
     for name in [name for name in copied if isinstance(failures.get(name), AbortedError)]:
         del failures[name]
         # SeaweedFS also refuses the condition of a repeated deletion, when the object has gone.

@@ -14,6 +14,7 @@ from tfenv.fs._retrier import TRANSIENT
 
 if TYPE_CHECKING:
     from tfenv.fs._interface import Progress
+    from tfenv.fs._retrier import Retrier
     from tfenv.fs._schemes import KeyRules
     from tfenv.fs._types import FsInfo
 
@@ -137,6 +138,8 @@ class Store(ABC):
     # This says that requests take time, and that those which were started run side by side.
     is_remote = False
     keeps_times = True
+    # A store that has a policy repeats its own failed requests.
+    own_retrier: Retrier | None = None
 
     @abstractmethod
     def head(self, name: str) -> Object:
@@ -161,7 +164,7 @@ class Store(ABC):
 
     @abstractmethod
     def upload(self, name: str, condition: Condition, attributes: Attributes) -> Upload:
-        """Begin to write an object."""
+        """Begin to write an object. This waits for no request."""
 
     @abstractmethod
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
@@ -178,6 +181,23 @@ class Store(ABC):
     def version_text(self, found: Object) -> str | None:
         """Return the `FileInfo.version` of an object, the same from a listing as from `head`."""
         return str(found.version)
+
+    def version_named(self, text: str) -> object:
+        """Undo `version_text`, or return None if the text is not enough to read that version."""
+        return None
+
+    def for_operation(self, operation: str, *paths: str) -> Store:
+        """Return the store for the requests that do the work of one operation on a caller's paths.
+
+        The file rules send their own checks without it. A real server cannot tell the two apart.
+        """
+        return self
+
+    def send(self, upload: Upload, data: bytes | memoryview) -> None:
+        upload.write(data)
+
+    def commit(self, upload: Upload) -> Object:
+        return upload.commit()
 
     def bucket_named(self, text: str) -> str:
         """Return the one spelling of the bucket that a URL's first part names."""
@@ -244,7 +264,7 @@ class Store(ABC):
         upload = self.upload(name, condition, source.attributes or NO_ATTRIBUTES)
         try:
             self.send_content(source, upload, progress)
-            upload.commit()
+            self.commit(upload)
         except BaseException:
             upload.abort()
             raise

@@ -15,10 +15,6 @@ from tfenv.fs._objects.store import (
 from tfenv.fs._ops.copies import ignore_progress
 
 
-class CreatedMeanwhileError(AbortedError, AlreadyExistsError):
-    """Another appender created the object first."""
-
-
 class ObjectWriter:
     """A `Writer` that publishes whole objects.
 
@@ -45,38 +41,43 @@ class ObjectWriter:
         self._attributes = attributes
         self._appends = appends
         self._base = condition if appends and isinstance(condition, Object) else None
-        self._upload: Upload | None = None
+        opening = store.for_operation("open", path)
+        self._upload: Upload | None = opening.upload(name, condition, attributes)
+        self._has_begun = False
         self._length = self._base.length if self._base else 0
 
     def write(self, data: bytes | memoryview) -> None:
         with naming(self._path):
-            self._started_upload().write(data)
+            self._store.for_operation("write", self._path).send(self._begun_upload(), data)
         self._length += len(data)
 
     def tell(self) -> int:
         return self._length
 
     def sync(self) -> None:
-        if self._upload is None and self._base and self._has_own_attributes(self._base):
+        self._publish("sync")
+
+    def close(self) -> None:
+        try:
+            self._publish("close")
+        finally:
+            self.abort()
+
+    def _publish(self, operation: str) -> None:
+        if not self._has_begun and self._base and self._has_own_attributes(self._base):
             return
+        store = self._store.for_operation(operation, self._path)
         with naming(self._path):
             try:
-                published = self._started_upload().commit()
+                published = store.commit(self._begun_upload())
             except AlreadyExistsError as error:
                 if not self._appends:
                     raise
                 if isinstance(error, TakenAfterLostReplyError):
                     raise unknown_outcome() from error
-                raise CreatedMeanwhileError("The object was created by another client") from error
+                raise AbortedError("The object was created by another client") from error
         self._condition = self._base = published._replace(attributes=self._attributes)
-        self._upload = None
-
-    def close(self) -> None:
-        try:
-            self.sync()
-        except BaseException:
-            self.abort()
-            raise
+        self._upload, self._has_begun = None, False
 
     def abort(self) -> None:
         upload, self._upload = self._upload, None
@@ -86,9 +87,11 @@ class ObjectWriter:
     def _has_own_attributes(self, found: Object) -> bool:
         return found.attributes in (None, self._attributes)
 
-    def _started_upload(self) -> Upload:
+    def _begun_upload(self) -> Upload:
         if self._upload is None:
             self._upload = self._store.upload(self._name, self._condition, self._attributes)
+        if not self._has_begun:
+            self._has_begun = True
             if self._base:
                 self._store.send_content(self._base, self._upload, ignore_progress)
         return self._upload

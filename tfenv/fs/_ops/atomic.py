@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tfenv._interrupts import import_whole
 from tfenv.errors import (
@@ -16,25 +17,46 @@ from tfenv.errors import (
     from_errno,
     naming,
 )
-from tfenv.fs import _paths
-from tfenv.fs._interface import ABSENT, Editor, FileSystem, Writer, editor_of
+from tfenv.fs import _access, _paths
+from tfenv.fs._interface import (
+    ABSENT,
+    Editor,
+    FileSystem,
+    WriteMode,
+    Writer,
+    editor_of,
+    passing,
+    refuse_condition,
+    write_options,
+)
 from tfenv.fs._ops.finalizers import clean_up
 from tfenv.fs._ops.locks import HeldLock
-from tfenv.fs._write_options import WriteMode, WriteOptions, mode_with
+
+if TYPE_CHECKING:
+    from tfenv.fs._write_options import WriteOptions
 
 TEMPORARY_PREFIX = ".tfenv-"
 
 
 def open_atomic(
-    fs: FileSystem, path: str, mode: WriteMode, *, durable: bool, permissions: int | None = None
+    fs: FileSystem,
+    path: str,
+    mode: WriteMode,
+    *,
+    durable: bool,
+    permissions: int | None = None,
+    options: WriteOptions | None = None,
 ) -> Writer:
     """Do what `FileSystem.try_open_atomic` describes, on any filesystem."""
-    writer = fs.try_open_atomic(path, mode, durable=durable, permissions=permissions)
-    if writer is not None:
-        return writer
-    if fs.stages_writes():
-        return _PublishedOnClose(fs.open_write(path, mode))
-    return SiblingWriter(fs, path, mode, durable, permissions)
+    if fs.capabilities.stages_writes:
+        if not fs.capabilities.checks_versions:
+            refuse_condition(options, path)
+        return _PublishedOnClose(fs.open_write(path, mode, **passing(options, fs.open_write, path)))
+    more = passing(options, fs.try_open_atomic, path)
+    writer = fs.try_open_atomic(path, mode, durable=durable, permissions=permissions, **more)
+    return (
+        SiblingWriter(fs, path, mode, durable, permissions, options) if writer is None else writer
+    )
 
 
 class _PublishedOnClose:
@@ -51,7 +73,10 @@ class _PublishedOnClose:
 
 
 class SiblingWriter:
-    """A `Writer` that replaces `path` on `close`. Without `durable` it skips both syncs."""
+    """A `Writer` that replaces `path` on `close`. Without `durable` it skips both syncs.
+
+    `is_on_disk` says whether `fs` is the real disk, or is None if wrappers hide that.
+    """
 
     staged = True
     _owner = 0  # This process must remove the sibling, from before it is made until it is gone.
@@ -64,13 +89,15 @@ class SiblingWriter:
         mode: WriteMode,
         durable: bool,
         permissions: int | None,
+        options: WriteOptions | None = None,
+        *,
+        is_on_disk: bool | None = None,
         token: str = "",
     ) -> None:
         self._fs = fs
         self._path = path
         self._exclusive = mode == "x"
-        options = WriteOptions.take(mode)
-        self._if_version = options.if_version
+        self._if_version = options.if_version if options else None
         self._durable = durable
         with naming(path):
             self._target = _paths.follow_links(fs.read_link, path)
@@ -82,14 +109,37 @@ class SiblingWriter:
             name = TEMPORARY_PREFIX + (token or os.urandom(8).hex())
             self._temporary = _paths.join(self._directory, name)
             permissions = old_permissions if replaces else permissions
-            create = mode_with("x", options.content_type, options.metadata or None)
+            # Until a file has the old one's group and access list, only its owner may open it.
+            first_bits = 0o600 if replaces and is_on_disk else permissions
+            kept = options and write_options(options.content_type, options.metadata or None)
+            more = passing(kept, fs.open_write, path)
             self._owner = os.getpid()
             try:
-                self.sibling = fs.open_write(self._temporary, create, permissions=permissions)
+                self.sibling = fs.open_write(self._temporary, "x", permissions=first_bits, **more)
             except Exception:
                 self._owner = 0
                 raise
-        self._sibling_is_open = True
+            self._sibling_is_open = True
+            if replaces and is_on_disk is not False:
+                self._inherit_access(permissions)
+
+    def _inherit_access(self, permissions: int | None) -> None:
+        # A wrapper may have changed the path, or the writer, but is unlikely to change both.
+        is_local = hasattr(type(self.sibling), "path_on_disk")
+        new = self.sibling.path_on_disk if is_local else self._temporary  # type: ignore[attr-defined]
+        if _paths.scheme_of(new) or not os.path.lexists(new):
+            return
+        old = os.path.join(os.path.dirname(new), _paths.split(self._target)[1])
+        try:
+            try:
+                _access.inherit(new, old, permissions)
+            except (
+                NotFoundError
+            ):  # Someone has just deleted the old file, so only its bits are left.
+                _access.inherit(new, new, permissions)
+        except BaseException:
+            self.abort()
+            raise
 
     def _inspect_target(self) -> tuple[bool, int | None]:
         """Refuse now what the rename would later. Return whether the file exists, and its bits."""

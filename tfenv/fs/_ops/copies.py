@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,13 +16,22 @@ from tfenv.errors import (
     UnimplementedError,
     from_errno,
 )
-from tfenv.fs._interface import ABSENT, Editor, FileSystem, Progress, Reader, Writer
+from tfenv.fs._interface import (
+    ABSENT,
+    Editor,
+    FileSystem,
+    Progress,
+    Reader,
+    WriteMode,
+    Writer,
+    passing,
+    write_options,
+)
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.atomic import open_atomic
-from tfenv.fs._write_options import WriteMode, WriteOptions, mode_with, options_of
 
 if TYPE_CHECKING:
-    from tfenv.fs._file_info import FileInfo
+    from tfenv.fs._write_options import WriteOptions
 
 CHUNK_BYTES = 8 << 20
 _REREADS = 15
@@ -72,29 +82,28 @@ def map_file(fs: FileSystem, path: str) -> memoryview:
     return memoryview(read_file(fs, path)) if view is None else view
 
 
-def write_file(fs: FileSystem, path: str, data: object, mode: WriteMode, *, atomic: bool) -> None:
+def write_file(
+    fs: FileSystem,
+    path: str,
+    data: object,
+    mode: WriteMode = "w",
+    options: WriteOptions | None = None,
+    *,
+    atomic: bool = False,
+) -> None:
     content = as_bytes(data)
-    writer = open_atomic(fs, path, mode, durable=True) if atomic else fs.open_write(path, mode)
+    if atomic:
+        writer = open_atomic(fs, path, mode, durable=True, options=options)
+    elif options is None:
+        writer = fs.open_write(path, mode)
+    else:
+        writer = fs.open_write(path, mode, **passing(options, fs.open_write, path))
     try:  # `completing` does the same, but would make a small write a tenth slower.
         writer.write(content)
         writer.close()
     except BaseException:
         writer.abort()
         raise
-
-
-def write_if_version(fs: FileSystem, path: str, data: object, mode: WriteMode) -> None:
-    content, options = as_bytes(data), options_of(mode)
-    if options.if_version is None:
-        raise UnimplementedError(
-            "if_version is None, as a version is where the filesystem has none;"
-            " leave it out to write whatever is there",
-            filename=path,
-        )
-    with completing(writer := open_atomic(fs, path, mode, durable=True)):
-        if not options._is_taken:
-            raise UnimplementedError("This filesystem cannot write on a condition", filename=path)
-        writer.write(content)
 
 
 def rename(src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, *, overwrite: bool) -> None:
@@ -131,18 +140,23 @@ def copy_to_another(
     dst: str,
     overwrite: bool,
     progress: Progress | None,
+    options: WriteOptions | None = None,
 ) -> None:
     """Copy a file to a name that is known not to be its own."""
-    if src_fs is dst_fs and src_fs.try_copy(src, dst, overwrite=overwrite, progress=progress):
-        return
+    if src_fs is dst_fs:
+        more = passing(options, src_fs.try_copy, dst)
+        if src_fs.try_copy(src, dst, overwrite=overwrite, progress=progress, **more):
+            return
     with contextlib.closing(src_fs.open_read(src)) as reader:
         mode: WriteMode = "w" if overwrite else "x"
-        bits = None if dst_fs.stages_writes() else _permissions_to_copy(src_fs, src)
-        if src_fs is dst_fs and dst_fs.stages_writes():  # A wrapper has declined the store's copy.
-            info = src_fs.file_info(src)
-            mode = mode_with(mode, info.content_type, info.metadata)
-        writer = open_atomic(dst_fs, dst, mode, durable=False, permissions=bits)
-        with completing(writer):
+        bits = None if dst_fs.capabilities.stages_writes else _permissions_to_copy(src_fs, src)
+        start = functools.partial(open_atomic, dst_fs, dst, mode, durable=False, permissions=bits)
+        writer = None
+        if src_fs is dst_fs and dst_fs.capabilities.keeps_attributes:
+            info = src_fs.file_info(src)  # A wrapper has declined the store's own copy.
+            with contextlib.suppress(UnimplementedError):  # It may take no options either.
+                writer = start(options=write_options(info.content_type, info.metadata))
+        with completing(writer := writer or start(options=options)):
             pump(reader, writer, progress or ignore_progress)
 
 
@@ -167,24 +181,3 @@ def pump(reader: Reader | Editor, writer: Writer, progress: Progress) -> None:
             progress(done, max(done, total))
         if len(chunk) < CHUNK_BYTES:
             return
-
-
-def open_replacement(
-    fs: FileSystem, path: str, original: FileInfo, given: WriteOptions | None = None
-) -> Writer:
-    """Start an atomic write that replaces only `original`, and lays `given` over its attributes."""
-    given = given or WriteOptions()
-    content_type = given.content_type or original.content_type
-    if original.version is not None:
-        mode = mode_with("w", content_type, given.metadata, original.version)
-        options_of(mode)._keeps_attributes = True
-        with contextlib.suppress(UnimplementedError):
-            writer = open_atomic(fs, path, mode, durable=True)
-            if options_of(mode)._is_taken:
-                return writer
-            writer.abort()
-    # This filesystem cannot write on a condition, so a close race goes unseen.
-    if not trees.exists(fs, path) or fs.file_info(path) != original:
-        raise AbortedError("The file has changed since it was read", filename=path)
-    metadata = {**original.metadata, **given.metadata}
-    return open_atomic(fs, path, mode_with("w", content_type, metadata or None), durable=True)

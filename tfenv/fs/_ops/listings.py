@@ -3,53 +3,24 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tfenv import _cancellation
 from tfenv._interrupts import import_whole
 from tfenv.errors import OpError
 from tfenv.fs import _paths
-from tfenv.fs._interface import ABSENT, DirEntry, FileSystem
+from tfenv.fs._interface import ABSENT, Details, DirEntry, FileSystem
+from tfenv.fs._ops.walk import walk
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
 
 
-class DescribedEntries(list[DirEntry]):
-    """A result of `list_dir` that can also `describe` its entries, as `backend` sees them."""
-
-    backend: FileSystem
-    describe: Callable[[], dict[DirEntry, FileInfo]]
-
-
-def walk(fs: FileSystem, top: str, shown_top: str) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Walk from `top`, spelling each directory from `shown_top`, as the caller did."""
-    for _, shown, directories, files in _walk(fs.try_lister() or fs.list_dir, top, shown_top):
-        yield shown, directories, files
-
-
-def _walk(
-    list_dir: Callable[[str], list[DirEntry]], top: str, shown_top: str
-) -> Iterator[tuple[str, str, list[str], list[str]]]:
-    pending = [(top, shown_top)]
-    while pending:
-        _cancellation.check()
-        path, shown = pending.pop()
-        try:
-            entries = sorted(list_dir(path))
-        except ABSENT:
-            if path == top:
-                raise
-            continue
-        directories = [entry.name for entry in entries if entry.is_directory]
-        yield path, shown, directories, [entry.name for entry in entries if not entry.is_directory]
-        links = {entry.name for entry in entries if entry.is_link}
-        pending += [
-            (_paths.join(path, name), _paths.join(shown, name))
-            for name in reversed(directories)
-            if name not in links
-        ]
+def rows(fs: FileSystem, top: str, shown_top: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Walk from `top` as `os.walk` does, spelling each directory from `shown_top`."""
+    for folder in walk(fs.try_lister() or fs.list_dir, top):
+        shown = _paths.join(shown_top, folder.name[:-1]) if folder.name else shown_top
+        yield shown, folder.directories, folder.files
 
 
 def paged_tree(fs: FileSystem, top: str) -> Iterator[FileInfo] | None:
@@ -65,7 +36,10 @@ def paged_tree(fs: FileSystem, top: str) -> Iterator[FileInfo] | None:
 
 
 def file_info(fs: FileSystem, path: str, shown_path: str) -> FileInfo:
-    info = fs.file_info(path)
+    return _renamed(fs.file_info(path), shown_path)
+
+
+def _renamed(info: FileInfo, shown_path: str) -> FileInfo:
     if info.path == shown_path:
         return info
     import_whole("dataclasses")
@@ -78,15 +52,24 @@ def list_files(fs: FileSystem, top: str, shown_top: str) -> Iterator[FileInfo]:
     if top == shown_top and (tree := paged_tree(fs, top)) is not None:
         yield from (info for info in tree if not info.is_directory)
         return
-    for path, shown, _, files in _walk(fs.list_dir, top, shown_top):
-        for name in files:
+    for folder in walk(lambda path: details_of(fs, path), top):
+        for name in folder.files:
+            info = folder.entries.get(DirEntry(name, False))
+            path = _paths.join(folder.path, name)
             try:
-                info = file_info(fs, _paths.join(path, name), _paths.join(shown, name))
+                info = _renamed(
+                    info or fs.file_info(path), _paths.join(shown_top, folder.name + name)
+                )
             except OpError as error:  # The file may have gone, or be a link to nothing.
                 raise_unless_absent(error)
             else:
                 if not info.is_directory:
                     yield info
+
+
+def details_of(fs: FileSystem, path: str) -> Details:
+    details = fs.try_list_details(path)
+    return dict.fromkeys(fs.list_dir(path)) if details is None else details
 
 
 def is_absence(error: OpError) -> bool:

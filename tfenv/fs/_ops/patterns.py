@@ -109,7 +109,7 @@ def _exact_head(fs: FileSystem, prefix: str, rest: str) -> str:
     """Return a pattern's literal start, if that is a key with `//` which a store really has."""
     literal = re.split(r"[*?[\\]", rest, maxsplit=1)[0]
     head = literal if literal == rest else literal[: literal.rfind("/") + 1]
-    if "//" not in head or not fs.stages_writes():
+    if "//" not in head or not fs.capabilities.is_store:
         return ""
     tidied = re.sub("/+", "/", head)
     return head if fs.file_identity(prefix + head) != fs.file_identity(prefix + tidied) else ""
@@ -133,7 +133,7 @@ class _Matcher:
         wildcards = sum(not isinstance(segment, str) for segment in segments)
         self._list_dir = (wildcards > 1 and fs.try_lister()) or fs.list_dir
         # A store has no links, so what lies below a directory can be matched as plain text.
-        self._is_flat = fs.stages_writes() and "." not in segments and ".." not in segments
+        self._is_flat = fs.capabilities.is_store and "." not in segments and ".." not in segments
         self._listed: set[str] = set()
 
     def run(self, root: str) -> set[str]:

@@ -19,8 +19,9 @@ from tfenv.errors import (
     from_errno,
 )
 from tfenv.fs import _paths
-from tfenv.fs._interface import ABSENT, FileSystem
+from tfenv.fs._interface import ABSENT, DirEntry, FileSystem
 from tfenv.fs._ops import listings
+from tfenv.fs._ops.walk import walk
 from tfenv.fs._schemes import row_of
 
 T = TypeVar("T")
@@ -124,7 +125,7 @@ def _needs_its_slash(fs: FileSystem, top: str) -> bool:
     if not (scheme := _paths.scheme_of(top)) or fs.read_link(top) is not None:
         return False
     row = row_of(scheme)
-    return bool(row and row.key_rules) or fs.stages_writes() or is_directory(fs, top + "/")
+    return bool(row and row.key_rules) or fs.capabilities.is_store or is_directory(fs, top + "/")
 
 
 @contextlib.contextmanager
@@ -151,7 +152,7 @@ def _is_untidy(key: str) -> bool:
 
 def _unlisted_files(fs: FileSystem, top: str) -> list[str]:
     """Name the files below a store's directory, such as `d//x`, that no `list_dir` shows."""
-    tree = listings.paged_tree(fs, top) if fs.stages_writes() else None
+    tree = listings.paged_tree(fs, top) if fs.capabilities.is_store else None
     start = len(_paths.join(top, ""))
     return [f.path for f in tree or () if not f.is_directory and _is_untidy(f.path[start:])]
 
@@ -176,10 +177,10 @@ def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
             return True
         return False
 
-    def collect(directory: str) -> None:
-        for entry in sorted(fs.list_dir(directory)):
-            found = directories if entry.is_directory and not entry.is_link else files
-            found.append(_paths.join(directory, entry.name))
+    def listed(directory: str) -> list[DirEntry]:
+        entries: list[DirEntry] = []
+        failed(lambda path: entries.extend(fs.list_dir(path)), directory)
+        return entries
 
     def delete_dir(directory: str) -> None:
         # A store's directory goes with its last file. Its name may then mean a file or, if it is
@@ -188,12 +189,12 @@ def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
         with contextlib.suppress(FailedPreconditionError if is_untidy else NotADirectoryError):
             fs.delete_dir(directory)
 
-    directories, files = ([top], []) if is_tree else ([], [top])
-    files_left = sum(failed(fs.delete_file, path) for path in files)
-    for directory in directories:  # `collect` adds to this list while the loop runs.
-        files = []
-        failed(collect, directory)
-        files_left += sum(failed(fs.delete_file, path) for path in files)
+    directories, files_left = [], 0 if is_tree else int(failed(fs.delete_file, top))
+    for folder in walk(listed, top) if is_tree else ():
+        directories.append(folder.path)
+        for name, is_directory, is_link in sorted(folder.entries):
+            if is_link or not is_directory:
+                files_left += failed(fs.delete_file, _paths.join(folder.path, name))
     files_left += sum(failed(fs.delete_file, path) for path in unlisted)
     directories_left = sum(failed(delete_dir, path) for path in reversed(directories))
     if files_left or directories_left:

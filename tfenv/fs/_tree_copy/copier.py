@@ -21,12 +21,12 @@ from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, FileSystem, Progress
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._local.copying import copy_to_free_name
-from tfenv.fs._objects.hints import already_checked
 from tfenv.fs._ops import copies, trees
 from tfenv.fs._ops.batches import Batch, NewBatch
 from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._tree_copy.sources import Entry, Source, into_itself
 from tfenv.fs._tree_copy.targets import Target, target_at
+from tfenv.fs._write_options import WriteOptions
 
 # The files under way hold about this much. A larger one goes alone, in parts side by side.
 _BYTES_AT_ONCE = 32 << 20
@@ -61,7 +61,7 @@ def copy_tree(
     if src_fs is dst_fs:
         _refuse_copy_into_itself(src_fs, src, dst)
     target = target_at(dst_fs, dst, 1 + len(first) // _FILES_WORTH_A_PAGE)
-    if src_fs is dst_fs and not dst_fs.stages_writes():
+    if src_fs is dst_fs and not dst_fs.capabilities.is_store:
         source.avoided = dst_fs.file_identity(dst)
     is_on_disks = _is_a_disk(src_fs, src) and _is_a_disk(dst_fs, dst)
     try:
@@ -246,8 +246,8 @@ class _Copier:
         if self._updates and is_current(entry, target.existing(name)):
             return
         src_fs.permissions(entry.path)  # This refuses a pipe, which would never end.
-        with already_checked(path if is_checked else None):
-            copies.copy_to_another(src_fs, entry.path, target.fs, path, True, progress)
+        options = WriteOptions(check_conflicts=False) if is_checked else None
+        copies.copy_to_another(src_fs, entry.path, target.fs, path, True, progress, options)
 
 
 def is_current(entry: Entry, existing: tuple[int, int | None] | None) -> bool:

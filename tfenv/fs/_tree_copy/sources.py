@@ -7,13 +7,13 @@ import urllib.parse
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from tfenv import _cancellation
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, OpError, redact
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import ABSENT, FileSystem
+from tfenv.fs._interface import ABSENT, DirEntry, FileSystem
 from tfenv.fs._log import logger
 from tfenv.fs._ops import listings
+from tfenv.fs._ops.walk import walk
 
 
 class Entry(NamedTuple):
@@ -48,7 +48,9 @@ class Source:
 
     def entries(self, on_failure: Callable[[OpError], object] | None) -> Iterator[Entry]:
         """List the tree. What cannot be copied is reported, unless `on_failure` is None."""
-        pages = listings.paged_tree(self.fs, self.top) if self.fs.stages_writes() else None
+        pages = (
+            listings.paged_tree(self.fs, self.top) if self.fs.capabilities.stages_writes else None
+        )
         return self._walked(on_failure) if pages is None else self._paged(pages)
 
     def _paged(self, infos: Iterable[FileInfo]) -> Iterator[Entry]:
@@ -65,30 +67,27 @@ class Source:
 
     def _walked(self, on_failure: Callable[[OpError], object] | None) -> Iterator[Entry]:
         fs, report = self.fs, on_failure or (lambda error: None)
-        list_dir = fs.try_lister() or fs.list_dir
-        is_web_address = _paths.is_web_address(self.top)
-        pending = [(self.top, "")]
-        while pending:
-            directory, above = pending.pop()
-            _cancellation.check()
+        lister = fs.try_lister() or fs.list_dir
+
+        def list_dir(directory: str) -> list[DirEntry] | None:
+            if directory == self.top:
+                return lister(directory)
             try:
-                if above and self.avoided and fs.file_identity(directory) == self.avoided:
+                if self.avoided and fs.file_identity(directory) == self.avoided:
                     raise into_itself(directory)
-                listing = sorted(list_dir(directory))
+                return lister(directory)
             except OpError as error:
-                if not above:
-                    raise
                 if not isinstance(error, ABSENT):  # What has just been deleted needs no copy.
                     report(error)
-                continue
-            if above and not listing:
-                yield Entry(directory, above[:-1], is_directory=True)
-            below = []
-            for name, is_directory, is_link in listing:
-                path = _paths.join(directory, name)
-                name = urllib.parse.unquote(name) if is_web_address else name
+                return None
+
+        decoded = urllib.parse.unquote if _paths.is_web_address(self.top) else str
+        for folder in walk(list_dir, self.top):
+            if folder.name and not folder.entries:
+                yield Entry(folder.path, decoded(folder.name[:-1]), is_directory=True)
+            for name, is_directory, is_link in sorted(folder.entries):
+                path = _paths.join(folder.path, name)
                 if is_directory and not is_link:
-                    below.append((path, f"{above}{name}/"))
                     continue
                 try:
                     length, mtime_nsec, is_directory = stat_with_time(fs, path)
@@ -98,7 +97,7 @@ class Source:
                         continue
                 else:
                     if not is_directory:
-                        yield Entry(path, above + name, length, mtime_nsec)
+                        yield Entry(path, decoded(folder.name + name), length, mtime_nsec)
                         continue
                 if is_link and on_failure:
                     reason = (
@@ -108,4 +107,3 @@ class Source:
                         on_failure(FailedPreconditionError(reason, filename=path))
                     else:
                         logger.warning("%s: %r", reason, redact(path))
-            pending += reversed(below)

@@ -28,7 +28,7 @@ Existing = tuple[int, int | None]
 
 
 def target_at(fs: FileSystem, top: str, most_pages: int) -> Target:
-    is_flat = fs.stages_writes() and _store_with_links(fs) is None
+    is_flat = fs.capabilities.is_store and _store_with_links(fs) is None
     return StoreTarget(fs, top, most_pages) if is_flat else DirectoryTarget(fs, top)
 
 

@@ -26,6 +26,8 @@ class FsInfo:
         has_locks: A file lock excludes everyone who can reach the file.
     """
 
+    __module__ = "tfenv.fs"
+
     type: str
     magic: int | None = None
     mount_point: str | None = None

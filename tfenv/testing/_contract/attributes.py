@@ -9,7 +9,6 @@ import pytest
 
 from tfenv import errors
 from tfenv.env import Env
-from tfenv.fs._objects import ObjectFileSystem
 from tfenv.testing._contract.base import Fixtures, built_in_backend, noise, tree
 from tfenv.testing._contract.versions import takes_conditions
 
@@ -29,11 +28,16 @@ class _Checker:
 
     def __init__(self, env: Env, root: str) -> None:
         self._env = env
-        env.write_file(f"{root}/probe", b"x", **_GIVEN)
+        backend = built_in_backend(env, root)
+        try:
+            env.write_file(f"{root}/probe", b"x", **_GIVEN)
+        except errors.UnimplementedError:
+            assert backend is None
+            assert not env.file_exists(f"{root}/probe")
+            pytest.skip("open_write takes no options here, as it need not")
         shown = env.file_info(f"{root}/probe")
         env.delete_file(f"{root}/probe")
-        backend = built_in_backend(env, root)
-        owes_both = isinstance(backend, ObjectFileSystem) and backend.store.key_rules is not None
+        owes_both = backend is not None and backend.capabilities.keeps_attributes
         self._keeps_type = owes_both or shown.content_type == _GIVEN["content_type"]
         self._keeps_metadata = owes_both or bool(shown.metadata)
 
@@ -85,6 +89,7 @@ class AttributeRules(Fixtures):
         checker.expect(f"{root}/g", **given)
 
     def test_replacing_drops_the_attributes(self, env: Env, root: str) -> None:
+        _Checker(env, root)
         env.write_file(f"{root}/f", b"old", **_GIVEN)
         env.write_file(f"{root}/f", b"new")
         info = env.file_info(f"{root}/f")
@@ -130,6 +135,7 @@ class AttributeRules(Fixtures):
         assert env.read_file(path) == noise(length) + b"12"
 
     def test_listed_attributes_are_right_or_absent(self, env: Env, root: str) -> None:
+        _Checker(env, root)
         with env.open(f"{root}/f", "xb", **_GIVEN) as stream:
             stream.write(b"x")
         (listed,) = env.list_files(root)

@@ -15,8 +15,8 @@ def _owes_conditions(env: Env, root: str) -> bool:
     backend, promises = built_in_backend(env, root), env.fs_info(root)
     if backend is None:
         return False
-    if backend.stages_writes():
-        return promises.exclusive_create
+    if backend.capabilities.stages_writes:
+        return backend.capabilities.checks_versions
     return promises.has_locks and promises.atomic_rename
 
 

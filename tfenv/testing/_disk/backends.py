@@ -64,8 +64,7 @@ class FakeBackends:
         if scheme == "sftp":
             server = FakeSftpFileSystem(self._disk)
             return _LoggedCalls(FaultyFileSystem(server, self._faults, self._new_token))
-        objects = object_file_system(self._store(scheme), self.options.get(scheme, {}))
-        return FaultyFileSystem(objects, self._faults, self._new_token)
+        return object_file_system(self._store(scheme), self.options.get(scheme, {}))
 
     def put_object(self, url: str, data: bytes, options: WriteOptions) -> None:
         scheme = family_of(_paths.scheme_of(url))
@@ -86,7 +85,9 @@ class FakeBackends:
         with self._disk.lock:
             if scheme not in self._stores:
                 options = self.options.get(scheme, {})
-                self._stores[scheme] = FakeStore(self._disk, scheme, self._boot, options)
+                self._stores[scheme] = FakeStore(
+                    self._disk, self._faults, scheme, self._boot, options
+                )
             return self._stores[scheme]
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:

@@ -58,7 +58,7 @@ class Fault:
             f" {self._hits} hits in {self._calls} matching calls>"
         )
 
-    def _fires_on(self, op: Op, paths: tuple[str, ...]) -> bool:
+    def _fires_on(self, op: str, paths: tuple[str, ...]) -> bool:
         """Count the call if it matches, and say whether it is one to fire on."""
         if self._op not in (op, "*") or not any(
             path == self._pattern or fnmatch.fnmatchcase(path, self._pattern) for path in paths
@@ -136,23 +136,22 @@ class Faults:
 
     def _inject(
         self,
-        op: Op,
+        op: str,
         paths: tuple[str, ...],
         effect: Callable[[], T],
-        begin: Callable[[], Callable[[], T]] | None,
-        release: Callable[[Any], object] | None,
+        begin: Callable[[], Callable[[], T]] | None = None,
+        release: Callable[[Any], object] | None = None,
     ) -> T:
-        """Run an operation with its faults. This is the one place where any fault fires.
+        """Run an operation with its faults.
 
         An operation that has a middle also gives `begin`, which does the first half and returns
         the second. `release` frees a result that the caller will never get.
         """
-        with self._lock:
-            due = [fault for fault in self._active if fault._fires_on(op, paths)]
+        due = self._draw(op, paths)
         self._fire(due, "before", paths[0])
         if begin and any(fault._when == "partway" for fault in due):
             effect = begin()
-        self._fire(due, "partway", paths[-1 if begin else 0])  # A rename ends at its source.
+        self._fire(due, "partway", paths[0])
         result = effect()
         try:
             self._fire(due, "after", paths[0])
@@ -162,7 +161,13 @@ class Faults:
             raise
         return result
 
+    def _draw(self, op: str, paths: tuple[str, ...]) -> list[Fault]:
+        """Count one call, and return the faults that are due in it."""
+        with self._lock:
+            return [fault for fault in self._active if fault._fires_on(op, paths)]
+
     def _fire(self, due: list[Fault], when: When, path: str) -> None:
+        """This is the one place where any fault fires."""
         for fault in [each for each in due if each._when == when]:
             with self._lock:
                 if fault._hits >= fault._most_hits:  # Another thread has had the last one.

@@ -14,7 +14,15 @@ from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError, OpError, about, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, UpdateMode, WriteMode
+from tfenv.fs._interface import (
+    DirEntry,
+    FileStatistics,
+    FileSystem,
+    UpdateMode,
+    WriteMode,
+    refuse_condition,
+)
+from tfenv.fs._write_options import WriteOptions
 from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, Directory, File, Mount, Node, Slot
 from tfenv.testing._disk.posix_files import PosixReader, PosixWriter
@@ -86,8 +94,14 @@ class PosixFileSystem(FileSystem):
             return PosixReader(self._disk, self._file(path))
 
     def open_write(
-        self, path: str, mode: WriteMode, *, permissions: int | None = None
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        permissions: int | None = None,
+        options: WriteOptions | None = None,
     ) -> PosixWriter:
+        refuse_condition(options, path)
         with self._disk.lock:
             file = self._open_or_create(path, mode, permissions)
             return PosixWriter(self._disk, file, path, appends=mode == "a")

@@ -24,8 +24,11 @@ from tfenv.fs._objects.store import (
     conflict,
     marker,
 )
+from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
 from tfenv.testing._disk.disk import Disk, DiskLock
+from tfenv.testing._disk.faults import Faults
+from tfenv.testing._disk.faulty_requests import FaultyRequests
 from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, File
 
 if TYPE_CHECKING:
@@ -57,16 +60,25 @@ class FakeStore(Store):
     `boot` is in the text of each new version, so that none is given out again after a restart.
     """
 
-    def __init__(self, disk: Disk, scheme: str, boot: int, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, disk: Disk, faults: Faults, scheme: str, boot: int, options: Mapping[str, Any]
+    ) -> None:
         self.key_rules = SCHEMES[scheme].key_rules if scheme in SCHEMES else None
         self.has_buckets = self.key_rules is not None
+        self.own_retrier = Retrier(None, 0)
         self._disk = disk
+        self._faults = faults
         self._scheme = scheme
         self._account = _azure_account(options) if scheme == "az" else None
         self._new_versions = map(f"{boot}-{{}}".format, itertools.count(1))
         with disk.lock:
             self._root = disk.root(f"{scheme}://", scheme)
             self._names = sorted(self._root.entries)
+
+    def for_operation(self, operation: str, *paths: str) -> Store:
+        return (
+            FaultyRequests(self, self._faults, operation, paths) if self._faults._active else self
+        )
 
     def head(self, name: str) -> Object:
         with self._request("head", name):
@@ -104,9 +116,13 @@ class FakeStore(Store):
             return data
 
     def upload(self, name: str, condition: Condition, attributes: Attributes) -> _Upload:
-        def put(data: bytes) -> Object:
+        def put(data: bytes, earlier: Object | None) -> Object:
             with self._request("write", name, len(data)):
-                self._check(name, condition)
+                # As on a real store, a repeat knows its own write, whose reply was lost.
+                if earlier and self._root.entries.get(name) is earlier.version:
+                    return earlier
+                if not self._holds(name, condition):
+                    raise conflict(condition, may_have_landed=earlier is not None)
                 return self.publish(name, data, attributes)
 
         return _Upload(put)
@@ -213,7 +229,8 @@ def _described(name: str, file: File, *, with_attributes: bool) -> Object:
 
 
 class _Upload:
-    def __init__(self, put: Callable[[bytes], Object]) -> None:
+    def __init__(self, put: Callable[[bytes, Object | None], Object]) -> None:
+        self._published: Object | None = None
         self._put = put
         self._pieces: list[bytes] = []
 
@@ -221,7 +238,8 @@ class _Upload:
         self._pieces.append(bytes(data))
 
     def commit(self) -> Object:
-        return self._put(b"".join(self._pieces))
+        self._published = self._put(b"".join(self._pieces), self._published)
+        return self._published
 
     def abort(self) -> None:
         self._pieces = []

@@ -33,6 +33,8 @@ class Exploration:
     `exhaustive` is True only if `max_preemptions` was given, and no schedule within it is left.
     """
 
+    __module__ = "tfenv.testing"
+
     runs: int
     exhaustive: bool
 

@@ -13,6 +13,8 @@ class DeadlockError(AbortedError):
     The message names each thread, what it waits for, who holds that, and the line.
     """
 
+    __module__ = "tfenv.testing"
+
     _usual_errno = errno.EDEADLK
 
 
@@ -22,6 +24,8 @@ class ScheduleFailure(AssertionError):
 
     The message shows the interleaving. Pass `token` to `replay` to run it again.
     """
+
+    __module__ = "tfenv.testing"
 
     def __init__(self, message: str = "", token: str = "") -> None:
         super().__init__(message)

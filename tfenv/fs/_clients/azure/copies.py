@@ -18,11 +18,10 @@ from tfenv.fs._clients.activity import Activity
 from tfenv.fs._clients.azure import blobs
 from tfenv.fs._clients.azure.calls import Call, Reply, get_properties
 from tfenv.fs._clients.azure.client import Client
-from tfenv.fs._clients.azure.failures import NAME_IS_TAKEN, code_of
+from tfenv.fs._clients.azure.failures import NAME_IS_TAKEN
 from tfenv.fs._clients.azure.upload import new_token, own_write
 from tfenv.fs._clients.requests import Requests
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Condition, Expect, Object, conflict
-from tfenv.fs._retrier import current_retrier
 
 _FIRST_POLL_NANOS = NANOS_PER_SECOND // 20
 _LONGEST_POLL_NANOS = 2 * NANOS_PER_SECOND
@@ -60,10 +59,10 @@ class ServerCopy:
         except (PermissionDeniedError, UnimplementedError):
             return False
         except (AbortedError, NotFoundError) as error:
-            if code_of(error) == "ContainerNotFound":
+            if error._reply.code == "ContainerNotFound":
                 raise
             if (headers := own_write(self._requests, self._name, self._token)) is None:
-                if code_of(error) not in NAME_IS_TAKEN and self._source_has_changed():
+                if error._reply.code not in NAME_IS_TAKEN and self._source_has_changed():
                     raise conflict(self._source) from error
                 may_have_landed = self._request.may_have_landed
                 raise conflict(self._condition, may_have_landed=may_have_landed) from error
@@ -106,7 +105,7 @@ class ServerCopy:
             raise
 
     def _wait_for(self, copy_id: str, headers: Mapping[str, str]) -> None:
-        retrier = current_retrier()
+        retrier = self._requests.retrier.current()
         clock = retrier.clock or default_slot.clock
         pause, progress, moved_at = _FIRST_POLL_NANOS, None, clock.monotonic_nanos()
         while headers.get("x-ms-copy-status") == "pending":

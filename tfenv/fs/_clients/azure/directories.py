@@ -19,7 +19,6 @@ from tfenv.fs._clients.activity import Activity
 from tfenv.fs._clients.azure.blobs import describe, headers_for, read_page
 from tfenv.fs._clients.azure.calls import Call, get_properties
 from tfenv.fs._clients.azure.client import Client
-from tfenv.fs._clients.azure.failures import code_of
 from tfenv.fs._clients.requests import Send
 from tfenv.fs._objects.store import Attributes, Object, Page, marker
 
@@ -117,7 +116,7 @@ def remove_request(directory: str) -> Send[None]:
             await Call("DeleteBlob", "DELETE", directory)(client, activity)
         except OpError as error:
             # A hierarchical namespace has no names that end in a slash.
-            if not isinstance(error, NotFoundError) and code_of(error) != "InvalidUri":
+            if not isinstance(error, NotFoundError) and error._reply.code != "InvalidUri":
                 raise
         if (stem := stem_of(directory)) and (found := await marker_request(stem)(client, activity)):
             unchanged = {"If-Match": str(found.version)}

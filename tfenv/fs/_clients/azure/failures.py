@@ -49,13 +49,8 @@ def from_reply(account: Account, status: int, headers: Mapping[str, str], body: 
         error = errors.from_errno(_ERRNO_OF_CODE[code])
     elif status in (409, 412) and code not in _RACES:
         error = errors.FailedPreconditionError(error.message)
-    vars(error)["_azure_code"] = code
+    error._reply = error._reply._replace(code=code)
     return error
-
-
-def code_of(error: BaseException) -> str:
-    """Return the service's name for an error that `from_reply` built."""
-    return getattr(error, "_azure_code", "")
 
 
 def classify(error: Exception) -> OpError:

@@ -24,6 +24,7 @@ from tfenv.fs._interface import Progress
 from tfenv.fs._objects.pending import overlap, results
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Page
 from tfenv.fs._ops.copies import ignore_progress
+from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
 
 _COPIES_AT_ONCE = 32
@@ -32,9 +33,9 @@ _COPIES_AT_ONCE = 32
 class AzureStore(CloudStore):
     key_rules = SCHEMES["az"].key_rules
 
-    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
+    def __init__(self, options: Mapping[str, Any], scheme: str, retrier: Retrier) -> None:
         client = PerProcess(functools.partial(Client, options))
-        super().__init__(Requests(client, classify), scheme)
+        super().__init__(Requests(client, classify, retrier), scheme)
 
     def bucket_named(self, text: str) -> str:
         with translating(classify):
@@ -43,6 +44,9 @@ class AzureStore(CloudStore):
 
     def version_text(self, found: Object) -> str | None:
         return str(found.version).strip('"') or None
+
+    def version_named(self, text: str) -> str:
+        return f'"{text}"'
 
     def head_request(self, name: str) -> Send[Object]:
         async def send(client: Client, activity: Activity) -> Object:

@@ -21,7 +21,6 @@ from tfenv.fs._clients.activity import Activity
 from tfenv.fs._clients.azure import blobs, directories
 from tfenv.fs._clients.azure.calls import Call, Reply, get_properties
 from tfenv.fs._clients.azure.client import Client
-from tfenv.fs._clients.azure.failures import code_of
 from tfenv.fs._clients.client import translating
 from tfenv.fs._clients.cloud import Parts, expecting
 from tfenv.fs._clients.requests import Request, Requests, Send
@@ -132,7 +131,7 @@ class BlockUpload:
             # Even a first attempt may be a repeat: aiohttp resends on a dropped connection.
             if (headers := own_write(self._requests, self._name, token)) is None:
                 with expecting(self._condition, may_have_landed=request.may_have_landed):
-                    if code_of(error) != "InvalidBlockList":
+                    if error._reply.code != "InvalidBlockList":
                         raise
                 if request.may_have_landed:
                     raise unknown_outcome() from error
@@ -192,7 +191,7 @@ class BlockUpload:
             try:
                 return await put(client, activity)
             except InvalidArgumentError as error:
-                if code_of(error) != "InvalidBlobOrBlock":
+                if error._reply.code != "InvalidBlobOrBlock":
                     raise
             with contextlib.suppress(NotFoundError, PermissionDeniedError):
                 if self._match_ids(_blocks_in(await self._block_list("all")(client, activity))):

@@ -110,7 +110,7 @@ class Call(NamedTuple):
         headers = {"Accept-Encoding": "gzip", **self.headers}
         if "User-Agent" not in session.headers:
             headers["User-Agent"] = f"tfenv python-gcsfs/{gcsfs.__version__}"
-        await client.tokens.sign(headers)
+        await client.tokens.sign(headers, activity.stall_seconds)
         address = client.endpoint + self.url if self.url.startswith("/") else self.url
         url = yarl.URL(address, encoded=True)
         query = {**self.query, "userProject": client.payer}

@@ -12,7 +12,6 @@ from google.auth.transport.requests import Request
 from tfenv.errors import OpError, UnauthenticatedError, UnavailableError
 from tfenv.fs._clients.client import from_status
 from tfenv.fs._log import logged_request
-from tfenv.fs._retrier import current_retrier
 
 
 class Tokens:
@@ -22,22 +21,26 @@ class Tokens:
         self._credentials = credentials
         self._refreshing = asyncio.Lock()
 
-    async def sign(self, headers: dict[str, str]) -> None:
+    async def sign(self, headers: dict[str, str], stall_seconds: float) -> None:
         credentials = self._credentials
         if credentials is None:
             return
         if not credentials.valid:
             async with self._refreshing:
                 if not credentials.valid:
-                    await asyncio.to_thread(credentials.refresh, _SingleAttempt())
+                    await asyncio.to_thread(credentials.refresh, _SingleAttempt(stall_seconds))
         credentials.apply(headers)
 
 
 class _SingleAttempt(Request):
     """A transport that leaves retries and time limits to tfenv."""
 
+    def __init__(self, stall_seconds: float) -> None:
+        super().__init__()
+        self._stall_seconds = stall_seconds
+
     def __call__(self, url: str, *args: Any, **kwargs: Any) -> Any:
-        kwargs["timeout"] = current_retrier().stall_seconds
+        kwargs["timeout"] = self._stall_seconds
         with logged_request("token", url):
             reply = super().__call__(url, *args, **kwargs)  # type: ignore[no-untyped-call]
             if reply.status in (*DEFAULT_RETRYABLE_STATUS_CODES, 502):

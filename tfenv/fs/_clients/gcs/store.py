@@ -30,15 +30,20 @@ from tfenv.fs._objects.store import (
     failures_of,
 )
 from tfenv.fs._ops.copies import ignore_progress
+from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
 
 
 class GcsStore(CloudStore):
     key_rules = SCHEMES["gs"].key_rules
 
-    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
+    def __init__(self, options: Mapping[str, Any], scheme: str, retrier: Retrier) -> None:
         client = PerProcess(functools.partial(connect, options))
-        super().__init__(Requests(client, classify), scheme)
+        super().__init__(Requests(client, classify, retrier), scheme)
+
+    def version_named(self, text: str) -> Version | None:
+        is_checked = client_of(self.requests).settings.consistency != "none"
+        return None if is_checked else Version(text)  # A check needs the object's own checksums.
 
     def head_request(self, name: str) -> Send[Object]:
         async def send(fs: Any, activity: Activity) -> Object:

@@ -7,8 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tfenv.errors import AbortedError, NotFoundError, PermissionDeniedError, UnknownError
-from tfenv.fs._clients.client import status_of
+from tfenv.errors import AbortedError, NotFoundError, OpError, PermissionDeniedError, UnknownError
 from tfenv.fs._clients.gcs.calls import Call, Reply, client_of, path_of
 from tfenv.fs._clients.gcs.resources import parsed, resource_for
 from tfenv.fs._clients.requests import Request, Requests
@@ -74,8 +73,8 @@ class Target:
                 raise conflict(self._condition, may_have_landed=request.may_have_landed) from error
             raise
 
-    def _is_conflict(self, error: Exception) -> bool:
-        return self.generation is not None and status_of(error) == _PRECONDITION_FAILED
+    def _is_conflict(self, error: OpError) -> bool:
+        return self.generation is not None and error._reply.status == _PRECONDITION_FAILED
 
     def _current(self) -> dict[str, Any] | None:
         try:

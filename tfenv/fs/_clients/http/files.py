@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from tfenv.errors import AbortedError, UnavailableError, from_errno
-from tfenv.fs._clients.client import status_of
 from tfenv.fs._clients.http.calls import get
 from tfenv.fs._clients.http.replies import Reply, Resource
 from tfenv.fs._clients.requests import Requests
@@ -43,7 +42,7 @@ def _probe(requests: Requests, url: str, use: Callable[[Reply], Awaitable[T | No
         if (result := get(requests, url, use_first_byte, span=range(1))) is not None:
             return result
     except AbortedError as error:
-        if status_of(error) != _NO_SUCH_RANGE:
+        if error._reply.status != _NO_SUCH_RANGE:
             raise
     return get(requests, url, use_whole)
 

@@ -9,22 +9,34 @@ from typing import Any, NoReturn
 
 from tfenv.errors import InvalidArgumentError, from_errno
 from tfenv.fs import _paths
+from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._clients.client import PerProcess
 from tfenv.fs._clients.http.calls import connect
 from tfenv.fs._clients.http.files import WebReader, look_up, read_whole
 from tfenv.fs._clients.http.index import list_index
 from tfenv.fs._clients.requests import Requests, translate_aiohttp
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import DirEntry, FileStatistics, FileSystem, Reader, WriteMode
+from tfenv.fs._interface import (
+    Capabilities,
+    DirEntry,
+    FileStatistics,
+    Reader,
+    WriteMode,
+)
+from tfenv.fs._retrier import Retrier
 from tfenv.fs._types import FsInfo
 
 
-class HttpFileSystem(FileSystem):
+class HttpFileSystem(BuiltIn):
     """A directory is an HTML page whose address ends in a slash; its links are its entries."""
 
-    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
+    # An atomic write then goes straight to `open_write`, and is refused there.
+    capabilities = Capabilities(stages_writes=True)
+
+    def __init__(self, options: Mapping[str, Any], scheme: str, retrier: Retrier) -> None:
+        self.own_retrier = retrier
         client = PerProcess(functools.partial(connect, options))
-        self._requests = Requests(client, translate_aiohttp)
+        self._requests = Requests(client, translate_aiohttp, retrier)
 
     def open_read(self, path: str) -> Reader:
         return WebReader(self._requests, path)
@@ -68,13 +80,10 @@ class HttpFileSystem(FileSystem):
     def file_identity(self, path: str) -> str:
         return path
 
-    def stages_writes(self) -> bool:
-        return True  # An atomic write then goes straight to `open_write`, and is refused there.
-
     def _refuse(self, path: str) -> NoReturn:
         raise from_errno(errno.EROFS, path)
 
-    def open_write(self, path: str, mode: WriteMode, *, permissions: int | None = None) -> NoReturn:
+    def open_write(self, path: str, mode: WriteMode, **details: object) -> NoReturn:
         self._refuse(path)
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> NoReturn:

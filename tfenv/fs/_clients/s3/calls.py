@@ -13,7 +13,6 @@ from tfenv.errors import InvalidArgumentError
 from tfenv.fs._clients.activity import Activity, Line
 from tfenv.fs._clients.client import warn_of_idle_options
 from tfenv.fs._clients.requests import Send
-from tfenv.fs._clients.s3.replies import classify as classify
 from tfenv.fs._clients.s3.session import ViewFile, WatchedSession
 
 _CONNECTIONS = 64

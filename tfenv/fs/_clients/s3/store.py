@@ -31,6 +31,7 @@ from tfenv.fs._objects.store import (
     conflict,
 )
 from tfenv.fs._ops.copies import ignore_progress
+from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
 
 _FIRST_BYTES = 1 << 16
@@ -42,9 +43,9 @@ _LARGEST_SINGLE_COPY = 64 << 20
 class S3Store(CloudStore):
     key_rules = SCHEMES["s3"].key_rules
 
-    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
+    def __init__(self, options: Mapping[str, Any], scheme: str, retrier: Retrier) -> None:
         client = PerProcess(functools.partial(connect, options))
-        super().__init__(Requests(client, classify), scheme)
+        super().__init__(Requests(client, classify, retrier), scheme)
 
     def head_request(self, name: str) -> Send[Object]:
         async def send(fs: Any, activity: Activity) -> Object:
@@ -177,3 +178,6 @@ class S3Store(CloudStore):
 
     def version_text(self, found: Object) -> str | None:
         return str(found.version).strip('"') or None
+
+    def version_named(self, text: str) -> str:
+        return f'"{text}"'

@@ -28,12 +28,21 @@ from tfenv.fs._clients.sftp.files import SftpReader, SftpWriter
 from tfenv.fs._clients.sftp.protocol import Access, Attributes, Client
 from tfenv.fs._clients.sftp.session import Session
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import ABSENT, DirEntry, FileStatistics, FileSystem, UpdateMode, WriteMode
+from tfenv.fs._interface import (
+    ABSENT,
+    Details,
+    DirEntry,
+    FileStatistics,
+    FileSystem,
+    UpdateMode,
+    WriteMode,
+    refuse_condition,
+)
 from tfenv.fs._ops import atomic, trees
-from tfenv.fs._ops.listings import DescribedEntries
-from tfenv.fs._retrier import TRANSIENT
+from tfenv.fs._retrier import TRANSIENT, Retrier
 from tfenv.fs._retrying import changing_nothing, with_retried_calls
 from tfenv.fs._types import FsInfo
+from tfenv.fs._write_options import WriteOptions
 
 T = TypeVar("T")
 
@@ -56,15 +65,12 @@ class SftpFileSystem(FileSystem):
     Registered under another scheme, all of a URL is the path.
     """
 
-    def __init__(self, options: Mapping[str, Any], scheme: str) -> None:
+    def __init__(self, options: Mapping[str, Any], scheme: str, retrier: Retrier) -> None:
         warn_of_idle_options("fsspec", options, "temppath")
         self._options = options
         self._scheme = scheme
+        self._retrier = retrier
         self._sessions: dict[str, PerProcess[Session]] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A copy connects anew in any case, and release 1.0 built its sessions in another way.
-        vars(self).update(state, _sessions={})
 
     def open_read(self, path: str) -> SftpReader:
         with self._explaining(path, if_directory=errno.EISDIR):
@@ -75,8 +81,14 @@ class SftpFileSystem(FileSystem):
         return reader
 
     def open_write(
-        self, path: str, mode: WriteMode, *, permissions: int | None = None
+        self,
+        path: str,
+        mode: WriteMode,
+        *,
+        permissions: int | None = None,
+        options: WriteOptions | None = None,
     ) -> SftpWriter:
+        refuse_condition(options, path)
         return self._open_writer(path, mode, _ACCESS[mode], permissions)
 
     def try_open_update(self, path: str, mode: UpdateMode) -> SftpWriter:
@@ -102,13 +114,13 @@ class SftpFileSystem(FileSystem):
         return FileStatistics(found.size, found.mtime * NANOS_PER_SECOND, is_directory)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        listing = list(self._listing(path))
-        entries = DescribedEntries(entry for entry, _ in listing)
-        entries.backend = self
-        entries.describe = lambda: {
-            entry: _info(_paths.join(path, entry.name), found) for entry, found in listing if found
+        return [entry for entry, _ in self._listing(path)]
+
+    def try_list_details(self, path: str) -> Details:
+        return {
+            entry: found and _info(_paths.join(path, entry.name), found)
+            for entry, found in self._listing(path)
         }
-        return entries
 
     def create_dir(self, path: str) -> None:
         with self._explaining(path, if_directory=errno.EEXIST, if_file=errno.EEXIST):
@@ -176,28 +188,10 @@ class SftpFileSystem(FileSystem):
         return not self._split(path)[1].strip("/")
 
     def try_delete_tree(self, path: str) -> bool:
-        deleter = _TreeDeleter({}, self._scheme)
+        deleter = _TreeDeleter({}, self._scheme, self._retrier)
         vars(deleter).update(vars(self))
-        trees.delete_recursively(with_retried_calls(deleter), path)
+        trees.delete_recursively(with_retried_calls(deleter, self._retrier), path)
         return True
-
-    def try_list_page(self, top: str, after: Any) -> tuple[list[FileInfo], object] | None:
-        # A page is one directory. `after` is a linked list of the rest, which a retry cannot spoil.
-        directory, rest = after or (top, None)
-        try:
-            listing = sorted(self._listing(directory))
-        except ABSENT:
-            if after is None:
-                raise
-            return [], rest
-        page = [] if listing or after is None else [FileInfo(directory, 0, None, True)]
-        for entry, found in reversed(listing):
-            path = _paths.join(directory, entry.name)
-            if entry.is_directory:
-                rest = rest if entry.is_link else (path, rest)
-            elif found is not None:
-                page.append(_info(path, found))
-        return page[::-1], rest
 
     def _listing(self, path: str) -> Iterator[tuple[DirEntry, Attributes | None]]:
         """Yield each entry with the attributes of what it leads to, if that is anything."""
@@ -255,7 +249,8 @@ class SftpFileSystem(FileSystem):
             options = {**self._options, **_parse_authority(authority)}
             if not options.get("host"):
                 raise InvalidArgumentError("The URL names no host")
-            self._sessions.setdefault(authority, PerProcess(functools.partial(Session, options)))
+            connect = functools.partial(Session, options, self._retrier)
+            self._sessions.setdefault(authority, PerProcess(connect))
         with translating():
             return self._sessions[authority], remote.encode(errors="surrogateescape")
 
@@ -300,9 +295,6 @@ class _TreeDeleter(SftpFileSystem):
 
     def try_delete_tree(self, path: str) -> bool:
         return False
-
-    def try_list_page(self, top: str, after: Any) -> None:
-        return None
 
 
 def _parse_authority(authority: str) -> dict[str, Any]:

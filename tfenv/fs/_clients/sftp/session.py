@@ -18,7 +18,7 @@ from tfenv.fs._clients.sftp.connection import Connection, classify, connect
 from tfenv.fs._clients.sftp.protocol import Client
 from tfenv.fs._log import logged_request
 from tfenv.fs._ops.finalizers import holding_up_requests
-from tfenv.fs._retrier import TRANSIENT, current_retrier
+from tfenv.fs._retrier import TRANSIENT, Retrier
 
 _SECONDS_BETWEEN_CHECKS = 0.05
 
@@ -31,7 +31,8 @@ def _disconnect(ssh: Any, pid: int) -> None:
 class Session:
     """`options` are those of fsspec's `SFTPFileSystem`, and `known_hosts`."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], retrier: Retrier) -> None:
+        self._retrier = retrier
         self._options = options
         self._lock = threading.Lock()
         self._fs: Connection | None = None
@@ -42,7 +43,7 @@ class Session:
     def client(self, url: str = "") -> Iterator[Client]:
         """Lend the connection for one short exchange about `url`. A broken one is replaced."""
         refuse_if_finalizing()
-        turns, stall_seconds, has_turn = self._turns, current_retrier().stall_seconds, False
+        turns, stall_seconds, has_turn = self._turns, self._retrier.current().stall_seconds, False
         try:
             while not has_turn:
                 for step in _cancellation.in_steps(stall_seconds, _SECONDS_BETWEEN_CHECKS):
