@@ -56,13 +56,10 @@ class _Part:
         return part
 
 
-class _ServerOfFiles(_Part):
-    """A wrapper may hold one of these directly, so it turns into today's backend as it loads."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        backend = _backend(self)
-        self.__class__, self.__dict__ = type(backend), vars(backend)
+def _become_backend(fs: Any, state: dict[str, Any]) -> None:
+    vars(fs).update(state)
+    backend = _backend(fs)
+    fs.__class__, fs.__dict__ = type(backend), vars(backend)
 
 
 def _look_up(module: str, name: str) -> Any:
@@ -71,7 +68,10 @@ def _look_up(module: str, name: str) -> Any:
         return getattr(import_whole(home), new_name)
     if module in _MOVED or name.startswith("__"):
         raise AttributeError(name)
-    return type(name, (_ServerOfFiles if name.endswith("FileSystem") else _Part,), {})
+    if name.endswith("FileSystem"):  # A wrapper may hold one of these, so it cannot stay a part.
+        wrapper = import_whole("tfenv.fs._forwarding").ForwardingFileSystem
+        return type(name, (wrapper,), {"__setstate__": _become_backend})
+    return type(name, (_Part,), {})
 
 
 def add_old_names() -> None:
@@ -104,6 +104,10 @@ def _backend(part: _Part) -> Any:
     return import_whole("tfenv.fs._clients").build(
         scheme=state.get("_scheme", kind), kind=kind, options=options, clock=None, client=client
     )
+
+
+def restore_file_info(info: object, state: dict[str, Any]) -> None:
+    vars(info).update({"headers": {}, **state})
 
 
 def restore_objects(fs: object, state: dict[str, Any]) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import final
 
+from tfenv import _old_pickles
+
 
 @final
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class FileInfo:
             also change when the content has not, and come back when the same content has.
         content_type: The media type that a store serves it with.
         metadata: The names and values that were stored with it.
+        headers: The `Cache-Control`, `Content-Disposition`, `Content-Encoding` and
+            `Content-Language` that a store serves it with.
     """
 
     __module__ = "tfenv.fs"
@@ -30,3 +34,6 @@ class FileInfo:
     version: str | None = None
     content_type: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict, hash=False)
+    headers: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    __setstate__ = _old_pickles.restore_file_info

@@ -13,6 +13,8 @@ from tfenv.errors import InvalidArgumentError, UnimplementedError
 
 # After a lost reply, this metadata key tells a client's own write from a rival's.
 TOKEN_KEY = "tfenv-write"
+# Every store keeps these headers with an object, and serves it with them.
+HEADERS = ("Cache-Control", "Content-Disposition", "Content-Encoding", "Content-Language")
 
 
 @final
@@ -23,8 +25,9 @@ class WriteOptions:
     Attributes:
         content_type: The media type to store with the file.
         metadata: The names and values to store with it.
+        headers: `Cache-Control`, `Content-Disposition`, `Content-Encoding` or `Content-Language`.
         if_version: The version that the file must still have when it is replaced.
-        keeps_attributes: With `if_version`, lay the type and metadata over that version's own.
+        keeps_attributes: With `if_version`, lay the attributes above over that version's own.
         check_conflicts: False if the caller knows that the path is no directory and lies below
             no file, so that a store need not ask.
     """
@@ -33,6 +36,7 @@ class WriteOptions:
 
     content_type: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict, hash=False)
+    headers: Mapping[str, str] = field(default_factory=dict, hash=False)
     if_version: str | None = None
     keeps_attributes: bool = False
     check_conflicts: bool = True
@@ -53,13 +57,21 @@ class WriteOptions:
             if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
                 raise InvalidArgumentError(f"The metadata {key!r} must be a str of valid Unicode")
         object.__setattr__(self, "metadata", dict(metadata))  # The caller may change its own.
+        object.__setattr__(self, "headers", _checked_headers(self.headers))
+
+    def _attributes(self) -> WriteOptions | None:
+        """Return only what is stored with the file, or None if that is nothing."""
+        kept = WriteOptions(
+            content_type=self.content_type, metadata=self.metadata, headers=self.headers
+        )
+        return kept if kept.content_type or kept.metadata or kept.headers else None
 
     def _keyword_for(self, method: Callable[..., object], path: str) -> dict[str, Any]:
         """Return what passes these to a filesystem's method, which need not take `options`."""
         is_method = isinstance(method, MethodType)
         if _method_takes_options(method.__func__) if is_method else _takes_options(method):  # type: ignore[attr-defined]
             return {"options": self}
-        names = ("content_type", "metadata", "if_version")
+        names = ("content_type", "metadata", "headers", "if_version")
         if asked := [name for name in names if getattr(self, name) not in (None, {})]:
             raise UnimplementedError(
                 f"{getattr(method, '__qualname__', method)} cannot carry {' or '.join(asked)};"
@@ -75,6 +87,18 @@ def _takes_options(method: Callable[..., object]) -> bool:
 
 
 _method_takes_options = functools.lru_cache(_takes_options)
+
+
+def _checked_headers(given: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise InvalidArgumentError(f"headers must be a mapping, not {type(given).__name__}")
+    headers = {str(name).title(): value for name, value in given.items()}
+    for name, value in headers.items():
+        if name not in HEADERS:
+            raise InvalidArgumentError(f"A store keeps {', '.join(HEADERS)}, and not {name!r}")
+        if not (_is_name(value) and value.isascii()):
+            raise InvalidArgumentError(f"{name} must be one line of ASCII, not {value!r}")
+    return headers
 
 
 def is_token_key(key: str) -> bool:

@@ -19,7 +19,7 @@ from tfenv.fs._objects.reader import joined
 from tfenv.fs._objects.store import Condition, Expect, Object, Page, Store, conflict
 from tfenv.fs._ops.copies import CHUNK_BYTES
 from tfenv.fs._types import FsInfo
-from tfenv.fs._write_options import is_token_key
+from tfenv.fs._write_options import HEADERS, is_token_key
 
 # One connection to a service carries about 100 MB a second, so more than this is read by ranges.
 _LARGEST_SINGLE_READ = 4 * CHUNK_BYTES
@@ -143,6 +143,11 @@ def whole_range(data: bytes, start: int, end: int) -> bytes:
     if len(data) != end - start:
         raise UnavailableError(f"The server sent {len(data)} bytes in place of {end - start}")
     return data
+
+
+def standard_headers(reply: Mapping[str, str]) -> dict[str, str]:
+    """Pick `Attributes.headers` from those of a reply, whose names are in lower case."""
+    return {name: value for name in HEADERS if (value := reply.get(name.lower()))}
 
 
 def metadata_as_headers(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -234,10 +234,11 @@ class ObjectFileSystem(BuiltIn):
     def _attributes(self, options: WriteOptions | None, kept: Attributes) -> Attributes:
         """Lay what the caller gave over what an append keeps."""
         rules = self.store.key_rules
-        if rules is None or options is None or not (options.content_type or options.metadata):
+        if rules is None or options is None or not options._attributes():
             return kept
         metadata = rules.metadata.checked(options.metadata, kept.metadata)
-        return Attributes(options.content_type or kept.content_type, metadata, kept.headers)
+        headers = {**kept.headers, **options.headers}
+        return Attributes(options.content_type or kept.content_type, metadata, headers, kept.extras)
 
 
 def object_file_system(store: Store, options: Mapping[str, Any]) -> ObjectFileSystem:

@@ -61,10 +61,12 @@ def _warn_of_hidden_key(store: Store, path: str, hidden: Object) -> None:
 def info_of(store: Store, found: Object, path: str) -> FileInfo:
     if found.is_directory:
         return FileInfo(path, 0, None, True)
-    content_type, metadata, _ = found.attributes or NO_ATTRIBUTES
+    content_type, metadata, headers, _ = found.attributes or NO_ATTRIBUTES
     mtime_nsec = found.mtime_nsec if found.mtime_nsec or store.keeps_times else None
     version = store.version_text(found)
-    return FileInfo(path, found.length, mtime_nsec, False, version, content_type, dict(metadata))
+    return FileInfo(
+        path, found.length, mtime_nsec, False, version, content_type, dict(metadata), dict(headers)
+    )
 
 
 class _Place(NamedTuple):

@@ -24,12 +24,14 @@ READS_AT_ONCE = 8
 class Attributes(NamedTuple):
     """What an object has besides its bytes. `metadata` never holds tfenv's own key.
 
-    `headers` are the others that a copy keeps, in a form that only their store understands.
+    `headers` are as in `WriteOptions`. `extras` are whatever else a copy keeps, in a form that only
+    their store understands.
     """
 
     content_type: str | None = None
     metadata: Mapping[str, str] = {}
-    headers: Mapping[str, Any] = {}
+    headers: Mapping[str, str] = {}
+    extras: Mapping[str, Any] = {}
 
 
 NO_ATTRIBUTES = Attributes()

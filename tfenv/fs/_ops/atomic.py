@@ -27,7 +27,6 @@ from tfenv.fs._interface import (
     editor_of,
     passing,
     refuse_condition,
-    write_options,
 )
 from tfenv.fs._ops.finalizers import clean_up
 from tfenv.fs._ops.locks import HeldLock
@@ -111,8 +110,7 @@ class SiblingWriter:
             permissions = old_permissions if replaces else permissions
             # Until a file has the old one's group and access list, only its owner may open it.
             first_bits = 0o600 if replaces and is_on_disk else permissions
-            kept = options and write_options(options.content_type, options.metadata or None)
-            more = passing(kept, fs.open_write, path)
+            more = passing(options and options._attributes(), fs.open_write, path)
             self._owner = os.getpid()
             try:
                 self.sibling = fs.open_write(self._temporary, "x", permissions=first_bits, **more)
@@ -133,9 +131,7 @@ class SiblingWriter:
         try:
             try:
                 _access.inherit(new, old, permissions)
-            except (
-                NotFoundError
-            ):  # Someone has just deleted the old file, so only its bits are left.
+            except NotFoundError:  # The old file has just gone, so only its bits are left.
                 _access.inherit(new, new, permissions)
         except BaseException:
             self.abort()

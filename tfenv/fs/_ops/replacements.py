@@ -29,6 +29,7 @@ def open_replacement(
     options = WriteOptions(
         content_type=given.content_type or kept_type,
         metadata={**original.metadata, **given.metadata},
+        headers={**original.headers, **given.headers},
     )
     return _CheckedLast(
         open_atomic(fs, path, "w", durable=True, options=options), fs, path, original

@@ -75,7 +75,8 @@ class FakeBackends:
                 "An object's URL has a bucket and a key, as in s3://bucket/key"
             )
         rules.check(key)
-        attributes = Attributes(options.content_type, rules.metadata.checked(options.metadata, {}))
+        metadata = rules.metadata.checked(options.metadata, {})
+        attributes = Attributes(options.content_type, metadata, options.headers)
         store = self._store(scheme)
         with self._disk.lock:
             store.publish(f"{store.bucket_named(bucket)}/{key}", data, attributes)

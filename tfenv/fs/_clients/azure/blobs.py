@@ -10,17 +10,16 @@ from xml.etree import ElementTree
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import InternalError, UnavailableError
-from tfenv.fs._clients.cloud import metadata_as_headers, metadata_from_headers
+from tfenv.fs._clients.cloud import metadata_as_headers, metadata_from_headers, standard_headers
 from tfenv.fs._objects.store import Attributes, Condition, Expect, Object, Page, marker
 
 TOKEN_HEADER = "x-ms-meta-tfenv_write"
-# In `Attributes.headers`, this has an empty value if there are tags that have yet to be fetched.
+# In `Attributes.extras`, this has an empty value if there are tags that have yet to be fetched.
 TAGS_HEADER = "x-ms-tags"
 # This is there too, likewise empty, for an append blob or a page blob.
 OTHER_KIND = "x-ms-blob-type"
 _METADATA_PREFIX = "x-ms-meta-"
 _DIRECTORY_KEYS = ("hdi_isfolder", "is_directory")
-_KEPT_HEADERS = ("cache-control", "content-disposition", "content-encoding", "content-language")
 _HEADER_OF_ELEMENT = {
     "accesstier": "x-ms-access-tier",
     "accesstierinferred": "x-ms-access-tier-inferred",
@@ -42,7 +41,7 @@ def describe(name: str, headers: Mapping[str, str]) -> Object:
 def _described(name: str, headers: Mapping[str, str], metadata: dict[str, str]) -> Object:
     length = int(headers.get("content-length") or 0)
     flags = {key: metadata.pop(key) for key in list(metadata) if key.lower() in _DIRECTORY_KEYS}
-    kept = {f"x-ms-blob-{each}": headers[each] for each in _KEPT_HEADERS if headers.get(each)}
+    kept: dict[str, str] = {}
     is_flagged = "true" in map(str.lower, flags.values())
     # A blob with content stays a file, whatever it claims, so that the content is never hidden.
     if (is_flagged or headers.get("x-ms-resource-type") == "directory") and not length:
@@ -57,7 +56,10 @@ def _described(name: str, headers: Mapping[str, str], metadata: dict[str, str]) 
     if headers.get(OTHER_KIND, "BlockBlob") != "BlockBlob":
         kept[OTHER_KIND] = ""
     attributes = Attributes(
-        headers.get("content-type") or None, metadata_from_headers(metadata), kept
+        headers.get("content-type") or None,
+        metadata_from_headers(metadata),
+        standard_headers(headers),
+        kept,
     )
     modified = _nanos(headers.get("last-modified", ""))
     return Object(name, length, modified, etag_in(headers), attributes)
@@ -105,8 +107,9 @@ def read_page(bucket: str, xml: bytes) -> Page:
 
 def headers_for(attributes: Attributes) -> dict[str, str]:
     """Return the headers that give a new blob these attributes."""
-    content_type, metadata, kept = attributes
-    headers = {**kept, "x-ms-blob-content-type": content_type}
+    content_type, metadata, standard, extras = attributes
+    headers = {**extras, "x-ms-blob-content-type": content_type}
+    headers |= {f"x-ms-blob-{name.lower()}": value for name, value in standard.items()}
     return {name: value for name, value in headers.items() if value} | {
         _METADATA_PREFIX + key: value for key, value in metadata_as_headers(metadata).items()
     }

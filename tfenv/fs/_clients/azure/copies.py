@@ -31,7 +31,7 @@ _BYTES_PER_SECOND = 64 << 20
 
 def tags_of(requests: Requests, source: Object) -> str:
     """Return a blob's index tags as a header's value, if it has any that may be read."""
-    if blobs.TAGS_HEADER in (source.attributes or NO_ATTRIBUTES).headers:
+    if blobs.TAGS_HEADER in (source.attributes or NO_ATTRIBUTES).extras:
         with contextlib.suppress(NotFoundError, PermissionDeniedError, UnimplementedError):
             reply = requests.run(Call("GetBlobTags", "GET", source.name, {"comp": "tags"}))
             tags = blobs.parsed(reply.body, "Tags").iterfind("TagSet/Tag")

@@ -89,7 +89,7 @@ class BlockUpload:
 
     def keep_blocks(self, base: Object) -> bool:
         """Begin with the blocks of the very version that this will replace, if that is possible."""
-        if base == self._condition and blobs.OTHER_KIND in self._attributes.headers:
+        if base == self._condition and blobs.OTHER_KIND in self._attributes.extras:
             raise FailedPreconditionError(
                 "This is an append blob or a page blob, which appending here would turn into a"
                 " block blob that its other writers could not use"

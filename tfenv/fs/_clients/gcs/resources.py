@@ -13,13 +13,11 @@ from tfenv.clock import signed_nanos
 from tfenv.errors import InternalError
 from tfenv.fs._clients.gcs.checksums import FIELD_OF_CHECKSUM, ReadCheck
 from tfenv.fs._objects.store import Attributes, Object, Page, marker
-from tfenv.fs._write_options import is_token_key
+from tfenv.fs._write_options import HEADERS, is_token_key
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_KEPT = (
-    *("cacheControl", "contentDisposition", "contentEncoding", "contentLanguage", "customTime"),
-    "storageClass",
-)
+_FIELD_OF_HEADER = {name: "c" + name[1:].replace("-", "") for name in HEADERS}
+_KEPT = ("customTime", "storageClass")
 # Like an encryption key, these storage classes are valid only in some locations.
 _LOCAL_CLASSES = ("MULTI_REGIONAL", "REGIONAL")
 
@@ -63,8 +61,11 @@ def describe(bucket: str, item: Mapping[str, Any], consistency: str) -> Object:
         length = int(item.get("size") or 0)
         updated = datetime.fromisoformat(item["updated"]) if "updated" in item else _EPOCH
         metadata = {k: v for k, v in (item.get("metadata") or {}).items() if not is_token_key(k)}
-        headers = {key: item[key] for key in (*_KEPT, "kmsKeyName") if item.get(key)}
-        attributes = Attributes(item.get("contentType"), metadata, {**headers, "bucket": bucket})
+        headers = {name: item[key] for name, key in _FIELD_OF_HEADER.items() if item.get(key)}
+        extras = {key: item[key] for key in (*_KEPT, "kmsKeyName") if item.get(key)}
+        attributes = Attributes(
+            item.get("contentType"), metadata, headers, extras | {"bucket": bucket}
+        )
         is_checked = consistency != "none"
         check = ReadCheck(consistency, length, checksums_in(item)) if is_checked else None
         version = Version(str(item["generation"]), check)
@@ -81,14 +82,15 @@ def read_page(bucket: str, page: Mapping[str, Any], consistency: str) -> Page:
 
 def resource_for(name: str, attributes: Attributes) -> tuple[dict[str, Any], str | None]:
     """Describe an object that is to be written, and name the key that is to encrypt it."""
-    content_type, metadata, headers = attributes
-    resource = {key: headers[key] for key in _KEPT if key in headers}
+    content_type, metadata, headers, extras = attributes
+    resource = {key: extras[key] for key in _KEPT if key in extras}
+    resource |= {_FIELD_OF_HEADER[name]: value for name, value in headers.items()}
     resource["contentType"] = content_type or "application/octet-stream"
     if metadata:
         resource["metadata"] = dict(metadata)
-    if headers.get("bucket") == name.partition("/")[0]:
+    if extras.get("bucket") == name.partition("/")[0]:
         # A description names one version of a key, and a request must name the key itself.
-        return resource, headers.get("kmsKeyName", "").partition("/cryptoKeyVersions/")[0] or None
+        return resource, extras.get("kmsKeyName", "").partition("/cryptoKeyVersions/")[0] or None
     if resource.get("storageClass") in _LOCAL_CLASSES:
         resource["storageClass"] = "STANDARD"
     return resource, None

@@ -16,7 +16,7 @@ from tfenv import errors
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import OpError
 from tfenv.fs._clients.client import from_status
-from tfenv.fs._clients.cloud import metadata_from_headers
+from tfenv.fs._clients.cloud import metadata_from_headers, standard_headers
 from tfenv.fs._clients.requests import translate_aiohttp
 from tfenv.fs._objects.store import Attributes, Object, Page, marker
 
@@ -40,10 +40,6 @@ _STATUS_OF_CODE = {
 }
 # A copy keeps these headers, by passing each as the argument of this name.
 _ARGUMENT_OF_HEADER = {
-    "cache-control": "CacheControl",
-    "content-disposition": "ContentDisposition",
-    "content-encoding": "ContentEncoding",
-    "content-language": "ContentLanguage",
     "expires": "Expires",
     "x-amz-storage-class": "StorageClass",
     "x-amz-tagging-count": "Tagging",  # This only says that there are tags to fetch.
@@ -74,12 +70,13 @@ def describe(name: str, headers: Mapping[str, str]) -> Object:
     }
     if not email.utils.parsedate_tz(kept.get("Expires")):  # botocore can send only a date.
         kept.pop("Expires", None)
+    metadata = metadata_from_headers(raw_metadata(headers))
     return Object(
         name,
         int(length.rpartition("/")[2]),
         email.utils.mktime_tz(modified) * NANOS_PER_SECOND if modified else 0,
         quoted(headers.get("etag", "")),
-        Attributes(headers.get("content-type"), metadata_from_headers(raw_metadata(headers)), kept),
+        Attributes(headers.get("content-type"), metadata, standard_headers(headers), kept),
     )
 
 

@@ -131,7 +131,7 @@ class S3Store(CloudStore):
             super().copy(source, name, condition, progress)
 
     def send_content(self, source: Object, upload: Any, progress: Progress) -> None:
-        if "Tagging" in (source.attributes or NO_ATTRIBUTES).headers:
+        if "Tagging" in (source.attributes or NO_ATTRIBUTES).extras:
             upload.tags = self._tags(source.name)
         if source.length <= _LARGEST_SINGLE_COPY:
             super().send_content(source, upload, progress)
@@ -165,7 +165,7 @@ class S3Store(CloudStore):
 
     def _start_copy(self, source: Object, name: str) -> Request[Any]:
         # The server keeps the other headers by itself.
-        headers = (source.attributes or NO_ATTRIBUTES).headers
+        headers = (source.attributes or NO_ATTRIBUTES).extras
         kept = {
             key: headers[key]
             for key in headers.keys() & {"StorageClass", "WebsiteRedirectLocation"}

@@ -201,8 +201,9 @@ class S3Upload:
         return part_bytes(0 if self._has_equal_parts else self._parts_sent, self._first_part_bytes)
 
     def _headers(self, *, with_token: bool) -> dict[str, Any]:
-        content_type, metadata, kept = self._attributes
-        headers = {**kept, "Tagging": self.tags, "ContentType": content_type}
+        content_type, metadata, standard, extras = self._attributes
+        headers = {**extras, "Tagging": self.tags, "ContentType": content_type}
+        headers |= {name.replace("-", ""): value for name, value in standard.items()}
         token = {TOKEN_KEY: self._token} if with_token else {}
         headers["Metadata"] = metadata_as_headers(metadata) | token
         return {name: value for name, value in headers.items() if value}
