@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.servers import unique_name
 from tfenv import Env, ThreadOptions, errors, use_env
+from tfenv.fs import RetryingFileSystem
 from tfenv.testing import FakeClock, FakeEnv
 
 
@@ -148,16 +149,18 @@ def test_mypy_sees_a_writers_methods_and_the_kind_of_env_in_use(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_azures_schemes_can_still_be_registered_apart():
+def test_the_names_of_one_scheme_share_one_backend():
     env, first, second = Env(), FakeEnv().get_file_system("a"), FakeEnv().get_file_system("b")
     env.register_file_system("abfs", first)
+    with pytest.raises(errors.InvalidArgumentError, match="az:// and abfs:// are one"):
+        env.register_file_system("az", second)
     assert [env.get_file_system(name) for name in ("az", "abfs", "abfss")] == [first] * 3
-    env.register_file_system("az", second)
-    assert [env.get_file_system(name) for name in ("az", "abfs")] == [second, first]
+    env.register_file_system("az", wrapper := RetryingFileSystem(first))
+    assert [env.get_file_system(name) for name in ("az", "abfs", "abfss")] == [wrapper] * 3
     assert env.registered_schemes().count("abfs") == 1
 
 
-def test_a_local_file_can_still_be_deleted_with_a_final_slash(tmp_path):
+def test_a_local_file_can_be_deleted_with_a_final_slash(tmp_path):
     (tmp_path / "f").touch()
     Env().delete_recursively(f"{tmp_path}/f/")
     assert list(tmp_path.iterdir()) == []

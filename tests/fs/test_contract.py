@@ -6,7 +6,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 
 from tests.support.gcs import Front
 from tests.support.servers import gcs_options, s3_options, unique_name
-from tests.support.wrappers import HandWritten, Unchanged, watching, wrap
+from tests.support.wrappers import HandWritten, Optionless, Unchanged, watching, wrap
 from tfenv import Env
 from tfenv.fs import CachingFileSystem, FileSystem, FsInfo, RetryingFileSystem
 from tfenv.testing import FakeEnv, FileSystemContract
@@ -115,33 +115,16 @@ class TestWrappers(FileSystemContract):
         env.delete_recursively(root)
 
 
-@pytest.mark.parametrize("wrapper", [HandWritten, watching], ids=["hand-written", "forwarding"])
+@pytest.mark.parametrize("wrapper", [HandWritten, watching, Optionless])
 @pytest.mark.slow
 class TestUsersWrappers(FileSystemContract):
-    @pytest.fixture(params=["local", "fake", "fake-s3", "s3", "sftp"])
-    def location(self, request, wrapper, tmp_path):
-        env, scheme, parent = FakeEnv(), "file", "/tmp"
-        if request.param == "local":
-            env, parent = Env(), tmp_path
-        elif request.param == "sftp":
-            env = Env(storage_options={"sftp": request.getfixturevalue("sftp_server")[0]})
-            scheme, parent = "sftp", "sftp://127.0.0.1"
-        elif request.param != "fake":
-            env = request.getfixturevalue("moto_env") if request.param == "s3" else env
-            scheme, parent = "s3", "s3://bucket"
+    """A wrapper meets only the interface, so the fake of each kind of backend is enough."""
+
+    @pytest.fixture(params=[("file", "/tmp"), ("s3", "s3://bucket")], ids=["file", "s3"])
+    def location(self, request, wrapper):
+        env, (scheme, parent) = FakeEnv(), request.param
         wrap(env, scheme, wrapper)
         return new_directory(env, parent)
-
-    @pytest.fixture
-    def moto_env(self, moto_backend):
-        env = Env()
-        env.register_file_system("s3", moto_backend)
-        return env
-
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def moto_backend(moto_endpoint):
-        return Env(storage_options={"s3": s3_options(moto_endpoint)}).get_file_system("s3")
 
 
 class TestForwardingThatOverridesNothing(FileSystemContract):

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import io
 import pickle
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import pytest
 from tests.released.write_pickles import PORT
 from tests.support.proxy import Proxy
 from tests.support.servers import unique_name
+from tests.support.wrappers import Unchanged
 from tfenv import Env, ThreadOptions, errors
 from tfenv.cache import ExpiringLRUCache
-from tfenv.fs import DirEntry, FileInfo, FileStatistics, FsInfo
+from tfenv.fs import Capabilities, DirEntry, FileInfo, FileStatistics, FsInfo, WriteOptions
 from tfenv.testing import DeadlockError, Exploration, ScheduleFailure
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
@@ -169,3 +171,51 @@ def test_results_since_1_1(release):
     info, exploration = pickle.loads((release / "results_since_1_1.pickle").read_bytes())
     assert info == FileInfo("s3://b/k", 3, 10**18, False, "v1", "text/plain", {"step": "7"})
     assert exploration == Exploration(12, exhaustive=True)
+
+
+@pytest.fixture
+def since_1_1():
+    return pickle.loads((RELEASES[1] / "since_1_1.pickle").read_bytes())
+
+
+def test_a_view_a_backend_and_a_cache_of_1_1(since_1_1):
+    since_1_1["view"].pipe_file(name := f"/{unique_name()}", b"data")
+    assert Env().read_file(f"memory:/{name}") == b"data"
+    assert since_1_1["backend"].capabilities.is_store
+    assert since_1_1["cache"].lookup_or_compute("key", str.upper) == "KEY"
+
+
+def test_azure_and_a_users_wrapper_of_1_1(azurite_endpoint):
+    data = (RELEASES[1] / "since_1_1.pickle").read_bytes()
+    env = pickle.loads(data.replace(b":%d" % PORT, b":%05d" % port_of(azurite_endpoint)))["azure"]
+    assert type(env.get_file_system("abfs")) is Unchanged
+    check_files(env, "az://bucket")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (b"tfenv.fs._objects.files\nCreatedMeanwhileError", errors.AbortedError),
+        (b"tfenv.fs._files.streams\n_ModeTypeError", errors.InvalidArgumentError),
+    ],
+)
+def test_errors_whose_classes_have_gone(name, kind):
+    error = pickle.loads(b"c" + name + b"\n(Vthe reason\ntR.")
+    assert (type(error), str(error)) == (kind, "the reason")
+
+
+def test_new_pickles_name_only_public_classes(since_1_1):
+    everything = [
+        pickle.loads(path.read_bytes()) for path in sorted(RELEASES[1].glob("*.pickle"))
+    ] + [ExpiringLRUCache(5, max_size=9), WriteOptions(), Capabilities()]
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Noting(io.BytesIO(pickle.dumps(everything))).load()
+    ours = {name for name in named if name.startswith("tfenv")}
+    assert {"tfenv.Env", "tfenv.fs.RetryingFileSystem"} <= ours
+    assert [name for name in ours if "._" in name] == []

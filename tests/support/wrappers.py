@@ -33,12 +33,19 @@ class _HoldsAnother(FileSystem):
         self.fs = fs
 
 
-# It has the methods of release 1.0, and knows of no others.
+# It has the primitives, and knows of no other method.
 HandWritten = type("HandWritten", (_HoldsAnother,), {name: passing_on(name) for name in PRIMITIVES})
 
 
 class Unchanged(ForwardingFileSystem):
     pass
+
+
+class Optionless(ForwardingFileSystem):
+    """It leaves out `options`, as a wrapper may."""
+
+    def open_write(self, path, mode, *, permissions=None):
+        return super().open_write(path, mode, permissions=permissions)
 
 
 def watching(fs, names=PRIMITIVES):

@@ -264,7 +264,7 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
             ExpiringLRUCache,
             clock=None if self._slot is default_slot else self._slot.clock,
             max_size=self._max_size,
-            size_of=self._size_of,
+            size_of=None if self._size_of is length else self._size_of,
             on_evict=self._on_evict,
         )
         return (

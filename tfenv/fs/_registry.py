@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs import _paths
 from tfenv.fs._interface import FileSystem, Writer
@@ -73,15 +74,16 @@ class Registry:
 
     def register(self, scheme: str, fs: object) -> None:
         family, name = self._checked_family(scheme), scheme.lower()
-        # Two filesystems under two names would look apart, and yet the later would get all calls.
-        if (
-            earlier := next((each for each in self._given if family_of(each) == family), name)
-        ) != name:
-            raise InvalidArgumentError(
-                f"{name}:// and {earlier}:// are one filesystem, which is registered already;"
-                f" replace it under {earlier!r}, or give this one a scheme of its own"
-            )
-        self.restore(name, fs if isinstance(fs, FileSystem) else self._backends.adapt(family, fs))
+        new = fs if isinstance(fs, FileSystem) else self._backends.adapt(family, fs)
+        for alias in [each for each in self._given if family_of(each) == family and each != name]:
+            # Two backends under two names would look apart, and yet the later would get all calls.
+            if not _are_one_backend(new, self._given[alias]):
+                raise InvalidArgumentError(
+                    f"{name}:// and {alias}:// are one filesystem, which is registered already;"
+                    f" replace it under {alias!r}, or give this one a scheme of its own"
+                )
+            del self._given[alias]
+        self.restore(name, new)
 
     def restore(self, name: str, fs: FileSystem) -> None:
         """Serve a scheme, and each alias that has no filesystem of its own, from `fs`."""
@@ -121,3 +123,11 @@ class Registry:
         if not _paths.is_scheme(scheme):
             raise InvalidArgumentError(f"{scheme!r} is not a scheme, such as 's3' or 'file'")
         return family_of(scheme.lower())
+
+
+def _are_one_backend(new: FileSystem, old: FileSystem) -> bool:
+    backend_of = import_whole("tfenv.fs._forwarding").backend_of
+    settings = getattr(new, "settings", None)
+    return backend_of(new) is backend_of(old) or (
+        settings is not None and settings == getattr(old, "settings", None)
+    )

@@ -15,6 +15,8 @@ import aiohttp
 
 from tfenv._fork import first_use
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
+from tfenv.errors import OpError
+from tfenv.fs._clients.client import translating
 from tfenv.fs._log import logged_request
 
 _RECEIVE_BYTES = 1 << 20
@@ -72,11 +74,13 @@ class Activity:
         # A wait for a connection is silence only if those who hold one hear nothing either.
         return max(self._last_nanos, self._line.last_nanos if self._is_waiting else 0)
 
-    async def run(self, send: Callable[[], Awaitable[Any]]) -> Any:
+    async def run(
+        self, send: Callable[[], Awaitable[Any]], classify: Callable[[Exception], OpError]
+    ) -> Any:
         async with self._line.turns:
             self._last_nanos, self._is_waiting = self._last_sign(), False
             current_activity.set(self)
-            with first_use(self._line), self._log:
+            with first_use(self._line), translating(classify), self._log:
                 result = await send()
             self.note()
             return result

@@ -80,7 +80,9 @@ class Requests(NamedTuple):
 
     def start(self, send: Send[T], *, work_seconds: float = 0) -> Request[T]:
         """Begin a request. `work_seconds` is extra silence allowed for work on the server."""
-        return Request(self, send, work_seconds)
+        request = Request(self, send, work_seconds)
+        request._future = request._begin()
+        return request
 
     def run(self, send: Send[T]) -> T:
         return self.start(send).result()
@@ -107,7 +109,6 @@ class Request(Generic[T]):
         self._retrier = requests.retrier.current()
         self._stall_seconds = self._retrier.stall_seconds + work_seconds
         self.may_have_landed = False
-        self._future = self._begin()
 
     def _begin(self) -> concurrent.futures.Future[T]:
         refuse_if_finalizing()
@@ -117,7 +118,7 @@ class Request(Generic[T]):
             fs = self._requests.client.get()
         self._line = Line.of(fs)
         self._activity = activity = Activity(self._line, self._stall_seconds)
-        attempt = activity.run(functools.partial(self._send, fs, activity))
+        attempt = activity.run(functools.partial(self._send, fs, activity), self._requests.classify)
         return asyncio.run_coroutine_threadsafe(attempt, fs.loop)
 
     def attempt(self) -> T:
@@ -130,8 +131,7 @@ class Request(Generic[T]):
                     raise DeadlineExceededError(reason)
                 with _cancellation.ended_by(future.cancel), contextlib.suppress(TimeoutError):
                     future.exception(left)
-            with translating(self._requests.classify):
-                return future.result()
+            return future.result()
         except OpError as error:
             is_answered = error._reply.status in _TURNED_AWAY or not isinstance(error, TRANSIENT)
             self.may_have_landed |= self._activity.bodies_sent > is_answered
