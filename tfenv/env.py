@@ -464,8 +464,8 @@ class Env:
         directory, and writes nothing outside `dst`. It goes on after failures, then raises the
         first.
         """
-        import_whole("tfenv.fs._tree_copy")
-        from tfenv.fs._tree_copy import copy_tree
+        import_whole("tfenv.fs._transfer")
+        from tfenv.fs._transfer import copy_tree
 
         resolve, batch = self._files.resolve, self._new_batch
         copy_tree(*resolve(src), *resolve(dst), batch, update=update, progress=progress)

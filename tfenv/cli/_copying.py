@@ -19,9 +19,9 @@ from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, Progress
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.copies import CHUNK_BYTES
-from tfenv.fs._tree_copy import copy_tree
-from tfenv.fs._tree_copy.copier import is_current
-from tfenv.fs._tree_copy.sources import Entry, stat_with_time
+from tfenv.fs._transfer import copy_tree
+from tfenv.fs._transfer.engine import is_current
+from tfenv.fs._transfer.sources import Entry, stat_with_time
 
 # These names lead to a file that the shell has opened, which a copy must not replace.
 _DESCRIPTOR = re.compile(r"/dev/(null|tty|stdout|stderr|fd/\d+)|/proc/self/fd/\d+")

@@ -29,7 +29,7 @@ from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops import copies, trees
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 from tfenv.fs._ops.batches import map_side_by_side
-from tfenv.fs._tree_copy.sources import Source
+from tfenv.fs._transfer.sources import Source
 
 
 def run_mv(env: Env, arguments: Namespace) -> int:

@@ -14,7 +14,7 @@ from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name
 from tfenv.fs._ops import listings, trees
 from tfenv.fs._ops.batches import NewBatch
-from tfenv.fs._tree_copy import copy_tree
+from tfenv.fs._transfer import copy_tree
 
 
 @contextlib.contextmanager

@@ -24,8 +24,8 @@ from tfenv.fs._local.copying import copy_to_free_name
 from tfenv.fs._ops import copies, trees
 from tfenv.fs._ops.batches import Batch, NewBatch
 from tfenv.fs._retrier import TRANSIENT
-from tfenv.fs._tree_copy.sources import Entry, Source, into_itself
-from tfenv.fs._tree_copy.targets import Target, target_at
+from tfenv.fs._transfer.sources import Entry, Source, into_itself
+from tfenv.fs._transfer.targets import Target, target_at
 from tfenv.fs._write_options import WriteOptions
 
 # The files under way hold about this much. A larger one goes alone, in parts side by side.

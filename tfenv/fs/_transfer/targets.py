@@ -21,7 +21,7 @@ from tfenv.fs._objects import ObjectFileSystem
 from tfenv.fs._objects.names import ancestors, name_of
 from tfenv.fs._objects.store import Store
 from tfenv.fs._ops import trees
-from tfenv.fs._tree_copy.sources import stat_with_time
+from tfenv.fs._transfer.sources import stat_with_time
 
 # This is a file's length and time.
 Existing = tuple[int, int | None]
