@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import pty
+import resource
 import signal
 import struct
 import subprocess
@@ -15,7 +16,7 @@ import termios
 
 import pytest
 
-from tests.support.places import on, tree
+from tests.support.places import fill, on, tree
 from tests.support.proxy import Proxy
 from tests.support.servers import KEY, SECRET, s3_options, unique_name
 from tests.threads.helpers import wait_until
@@ -97,15 +98,62 @@ def test_rm_and_mv_have_the_guards(fake_env, run, path):
     assert all(map(fake_env.file_exists, files))
 
 
-def test_update_skips_one_file_too(fake_env, run):
+def test_update_takes_one_file_too(fake_env, run):
     fake_env.write_file("/tmp/f", b"src")
+    fake_env.advance(1)
     fake_env.write_file("s3://b/f", b"dst")
-    run(fake_env, "cp", "--update", "/tmp/f", "s3://b/")
+    assert "changed later" in run(fake_env, "cp", "--update", "/tmp/f", "s3://b/", status=1)
     assert fake_env.read_file("s3://b/f") == b"dst"
     fake_env.advance(1)
     fake_env.write_file("/tmp/f", b"new")
     run(fake_env, "cp", "--update", "/tmp/f", "s3://b/")
     assert fake_env.read_file("s3://b/f") == b"new"
+
+
+def test_sync_and_du(fake_env, run):
+    fill(fake_env, "/tmp/src", {"a": bytes(1536), "d/b\x1b": b"22", "d/c.tmp": b"3"})
+    fill(fake_env, "s3://b/dst", {"a": bytes(1536), "extra": b"", "kept.tmp": b""})
+    words = ["sync", "--delete", "--exclude", "*.tmp", "/tmp/src", "s3://b/dst"]
+    summary = b"1 copied, 1 deleted, 1 unchanged"
+    planned = run(fake_env, *words, "--dry-run")
+    assert planned == b"copy d/b\\x1b\ndelete extra\n" + summary + b" (a dry run)\n"
+    assert run(fake_env, *words) == summary + b"\n"
+    assert tree(fake_env, "s3://b/dst").keys() == {"a", "d/b\x1b", "kept.tmp"}
+    assert (
+        run(fake_env, "du", "/tmp/src", "s3://b/dst/a") == b"1539\t/tmp/src\n1536\ts3://b/dst/a\n"
+    )
+    assert run(fake_env, "du", "-h", "s3://b/dst") == b"1.5K\ts3://b/dst\n"
+    assert "No such file" in run(fake_env, "sync", "/no", "s3://b/dst", status=1)
+
+
+def test_two_trees_that_merge_do_not_share_a_name(fake_env, run):
+    fill(fake_env, "/tmp", {"a/x": b"1", "b/x": b"2", "b/y": b"3"})
+    assert "earlier source" in run(fake_env, "cp", "-r", "/tmp/a/", "/tmp/b/", "s3://b/", status=1)
+    assert tree(fake_env, "s3://b") == {"x": b"1", "y": b"3"}
+
+
+def test_cat_refuses_to_read_its_own_output(tmp_path):
+    (tmp_path / "a.log").write_bytes(b"a")
+    with (tmp_path / "all.log").open("wb") as output:
+        command = [*PYTFENV, "cat", "a.log", "all.log"]
+        done = subprocess.run(command, cwd=tmp_path, stdout=output, stderr=subprocess.PIPE)
+    assert done.returncode == 1 and b"is the output" in done.stderr
+    assert (tmp_path / "all.log").read_bytes() == b"a"
+
+
+def test_an_unbuffered_cat_drops_nothing(tmp_path):
+    (tmp_path / "f").write_bytes(BYTES)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONUNBUFFERED": "1"}}
+    with subprocess.Popen([*PYTFENV, "cat", "f"], stdout=subprocess.PIPE, **options) as process:
+        first = process.stdout.read(1)  # The pipe is now full, and the write is under way.
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        process.send_signal(signal.SIGCONT)
+        assert first + process.stdout.read() == BYTES
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1000, 1000))
+    with (tmp_path / "full").open("wb") as output:
+        options |= {"stdout": output, "stderr": subprocess.PIPE, "preexec_fn": limit}
+        assert subprocess.run([*PYTFENV, "cat", "f"], **options).returncode == 1
 
 
 def test_a_move_across_filesystems_deletes_only_what_is_safely_copied(fake_env, run):

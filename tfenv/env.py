@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack, overload
 
 from tfenv import _old_pickles
@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
     from tfenv._aio import AsyncEnv
-    from tfenv.fs import FileInfo, FsInfo
+    from tfenv.fs import FileInfo, FsInfo, MirrorResult
     from tfenv.fs._files.annotations import BinaryMode, OpenOptions, Stream, TextMode
     from tfenv.fs._ops.batches import Batch
+    from tfenv.fs._transfer.engine import Tools
+    from tfenv.fs._transfer.plans import Pair
     from tfenv.threads import Thread, ThreadOptions, ThreadPool, Timer
 
 
@@ -309,7 +311,7 @@ class Env:
         import_whole("tfenv.fs._local_path")
         from tfenv.fs._local_path import local_path
 
-        return local_path(*self._files.resolve(path), mode, self._new_batch)
+        return local_path(*self._files.resolve(path), mode, self._transfer_tools())
 
     def lock_file(
         self, path: PathLike, *, timeout: Duration | None = None
@@ -366,11 +368,16 @@ class Env:
     ) -> None:
         """Copy a file, across schemes too, in bounded memory, calling `progress(done, total)`.
 
-        If it fails, `dst` is as it was. Nothing is synced. Copying a file onto itself is
-        `InvalidArgumentError`.
+        The copy is one whole version of `src`: if that changes meanwhile, other than by growing,
+        it is `AbortedError`. If it fails, `dst` is as it was. Nothing is synced. An object keeps
+        its type, headers and metadata, and a file with no type gets one from its name. Copying a
+        file onto itself is `InvalidArgumentError`.
         """
+        import_whole("tfenv.fs._transfer.files")
+        from tfenv.fs._transfer.files import How, copy_file
+
         resolve = self._files.resolve
-        copies.copy_file(*resolve(src), *resolve(dst), overwrite=overwrite, progress=progress)
+        copy_file(*resolve(src), *resolve(dst), How(self._clock.now_nanos, overwrite), progress)
 
     def rename_file(self, src: PathLike, dst: PathLike, *, overwrite: bool = True) -> None:
         """Move a file or directory within one filesystem, by the rules of POSIX `rename`."""
@@ -459,16 +466,59 @@ class Env:
     ) -> None:
         """Copy what is below `src` to below `dst`, several files at once, each as by `copy_file`.
 
-        `update` skips a file that is there with the same size, and is not older. `progress(done,
-        total)` counts bytes, on the calling thread. It deletes nothing, follows no link to a
-        directory, and writes nothing outside `dst`. It goes on after failures, then raises the
-        first.
-        """
-        import_whole("tfenv.fs._transfer")
-        from tfenv.fs._transfer import copy_tree
+        `progress(done, total)` counts bytes, on the calling thread. It deletes nothing, and writes
+        nothing outside `dst`, so a link in the way is a failure. A link to a file is copied as
+        that file. Any other is copied as a link between local disks, and is a failure elsewhere.
+        It goes on after failures, then raises the first. After 16 timeouts in a row it stops.
 
-        resolve, batch = self._files.resolve, self._new_batch
-        copy_tree(*resolve(src), *resolve(dst), batch, update=update, progress=progress)
+        `update` skips what is the same, and keeps times, as `mirror_tree` does. A file in `dst`
+        that differs and was changed later than its source is kept, and is an `AbortedError`.
+        """
+        import_whole("tfenv.fs._transfer.mirrors")
+        from tfenv.fs._transfer.engine import Copy
+        from tfenv.fs._transfer.mirrors import Update
+
+        copy = (Update if update else Copy)(self._transfer_tools(), progress=progress)
+        copy.run([self._pair(src, dst, is_tree=True)])
+
+    def mirror_tree(
+        self,
+        src: PathLike,
+        dst: PathLike,
+        *,
+        delete: bool = False,
+        exclude: Iterable[str] = (),
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> MirrorResult:
+        """Make `dst` hold what `src` holds, whichever is newer, copying as `copy_tree` does.
+
+        A file is skipped only if its bytes or digest match, or if it has the same size and has
+        been given its source's time. An object keeps that time in its metadata, under `mtime`.
+
+        A pattern in `exclude` matches the path below the top, or with no slash a name at any
+        depth. A final slash asks for a directory. What is excluded is neither copied nor deleted.
+        `delete` removes the rest of `dst`, but only after all else has succeeded, and refuses a
+        source with no files. With `dry_run` nothing changes, and the result says what would.
+        """
+        import_whole("tfenv.fs._transfer.mirrors")
+        from tfenv.fs._transfer.mirrors import Mirror
+
+        tools = self._transfer_tools()
+        mirror = Mirror(tools, delete=delete, exclude=exclude, dry_run=dry_run, progress=progress)
+        return mirror.mirror(self._pair(src, dst, is_tree=True))
+
+    def _transfer_tools(self) -> Tools:
+        import_whole("tfenv.fs._transfer.engine")
+        from tfenv.fs._transfer.engine import Tools
+
+        return Tools(self._new_batch, self._clock.now_nanos)
+
+    def _pair(self, src: PathLike, dst: PathLike, name: str = "", *, is_tree: bool) -> Pair:
+        import_whole("tfenv.fs._transfer.plans")
+        from tfenv.fs._transfer.plans import Pair
+
+        return Pair(*self._files.resolve(src), *self._files.resolve(dst), name, is_tree)
 
     def sync_dir(self, path: PathLike) -> None:
         """Make a directory's entries, but not their bytes, survive power loss."""

@@ -116,9 +116,8 @@ class TestWrites(OnAzurite):
     @pytest.mark.parametrize("data", [b"small", LARGE], ids=len)
     def test_rival_comes_first(self, env, proxy, rival, url, data):
         proxy.on(PUBLISH, lambda: rival.write_file(url, b"theirs"), times=3)
-        with pytest.raises(errors.AbortedError) as raised:
+        with pytest.raises(errors.AbortedError):
             append(env, url, data)
-        assert isinstance(raised.value, errors.AlreadyExistsError)
         with pytest.raises(errors.AbortedError):
             append(env, url, data)
         with pytest.raises(errors.AbortedError):

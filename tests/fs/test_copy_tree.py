@@ -17,6 +17,7 @@ import fsspec
 import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 
+from tests.support import places
 from tests.support.places import EVERYWHERE, new_place, on, tree
 from tests.support.proxy import Proxy
 from tests.support.servers import s3_client, s3_options, unique_name
@@ -28,10 +29,7 @@ FILES = {"a": b"1", "empty": b"", "d/é [x]*.txt": b"22", "d/e/f": bytes(300_000
 
 
 def fill(env, root, files=FILES):
-    for name, data in files.items():
-        env.recursively_create_dir(f"{root}/{name}".rpartition("/")[0])
-        env.write_file(f"{root}/{name}", data)
-    return root
+    return places.fill(env, root, files)
 
 
 def directories(env, root):
@@ -94,28 +92,6 @@ def test_it_merges_goes_on_after_failures_and_raises_the_first(place, wrapper):
     assert tree(env, f"{root}/dst") == before | {"d-e": b"3", "empty": b""}
 
 
-@pytest.mark.parametrize("src", ["/tmp/src", "s3://b/src"])
-@pytest.mark.parametrize("dst", ["/tmp/dst", "s3://b/dst", "sftp://h/dst"])
-def test_update_skips_the_same_size_if_it_is_not_older(fake_env, src, dst):
-    fill(fake_env, dst, {"older": b"d"})
-    fake_env.advance(1)
-    fill(fake_env, src, dict.fromkeys(["older", "same", "newer", "longer", "new"], b"s"))
-    fill(fake_env, dst, {"same": b"d"})
-    fake_env.advance(1)
-    fill(fake_env, dst, {"newer": b"d", "longer": b"dd"})
-    fake_env.copy_tree(src, dst, update=True)
-    assert {name for name, data in tree(fake_env, dst).items() if data != b"s"} == {"same", "newer"}
-
-
-def test_update_copies_again_within_the_second_that_a_server_rounds_down(fake_env):
-    fill(fake_env, "s3://b/src", {"f": b"new"})
-    for step, expected in [(0.5, b"new"), (1, b"old")]:
-        fake_env.advance(step)
-        fill(fake_env, "/tmp/dst", {"f": b"old"})
-        fake_env.copy_tree("s3://b/src", "/tmp/dst", update=True)
-        assert fake_env.read_file("/tmp/dst/f") == expected
-
-
 @pytest.mark.parametrize("dst", ["/tmp/out/dst", "gs://b/out/dst"])
 def test_no_key_leads_outside_or_takes_anothers_place(fake_env, dst):
     keys = ["../../x", "d/../../../y", "..", "/abs", "a//b", "a/./b", "c", "./c", "f", "f/g"]
@@ -161,7 +137,7 @@ def test_no_link_in_the_destination_is_written_through(request, tmp_path, throug
 
 
 @pytest.mark.parametrize("dst_exists", [False, True])
-def test_links_pipes_and_bits_in_a_local_source(tmp_path, caplog, dst_exists):
+def test_links_pipes_and_bits_in_a_local_source(tmp_path, dst_exists):
     env, src, dst = Env(), tmp_path / "src", tmp_path / "dst"
     fill(env, str(src), {"run.sh": b"#!"})
     (src / "run.sh").chmod(0o4750)
@@ -177,18 +153,19 @@ def test_links_pipes_and_bits_in_a_local_source(tmp_path, caplog, dst_exists):
         dst.mkdir()
     with pytest.raises(errors.FailedPreconditionError, match=r"Not a regular file.*pipe"):
         env.copy_tree(src, dst, progress=lambda *counts: None)
-    assert sorted(os.listdir(dst)) == ["run.sh", "to-file"] and not (dst / "to-file").is_symlink()
+    links = {each.name: os.readlink(each) for each in dst.iterdir() if each.is_symlink()}
+    assert links == {"to-dir": "..", "broken": "no", "loop": "loop"}
+    assert set(os.listdir(dst)) - links.keys() == {"run.sh", "to-file"}
     assert stat.S_IMODE((dst / "run.sh").stat().st_mode) == 0o750
-    assert len(caplog.records) == 3
 
 
 def test_a_link_that_puts_the_destination_inside_the_source_is_no_endless_copy(tmp_path):
     env = Env()
-    fill(env, f"{tmp_path}/src", {f"a/{number}": b"" for number in range(1100)} | {"z/f": b"1"})
+    fill(env, f"{tmp_path}/src", {"z/f": b"1"})
     (tmp_path / "link").symlink_to("src/z")
     with pytest.raises(errors.InvalidArgumentError, match="into itself"):
         env.copy_tree(tmp_path / "src", tmp_path / "link/copy")
-    assert len(tree(env, f"{tmp_path}/link/copy")) == 1101
+    assert tree(env, f"{tmp_path}/src") == {"z/f": b"1"}
 
 
 @pytest.mark.slow

@@ -154,7 +154,7 @@ def test_more_bad_destinations_fail_early(moto_endpoint, tmp_path):
             pytest.fail("The block ran")
 
 
-def test_data_beside_the_file_is_an_error_and_an_open_file_a_warning(caplog):
+def test_data_beside_the_file_and_an_open_file_are_errors(caplog):
     env = FakeEnv()
     with pytest.raises(OSError, match=r"a\.db-wal"), env.local_path("s3://b/a.db", "w") as name:
         Path(name).write_bytes(b"data")
@@ -164,9 +164,11 @@ def test_data_beside_the_file_is_an_error_and_an_open_file_a_warning(caplog):
         Path(name).write_bytes(b"data")
         Path(f"{name}.lock").touch()
     assert not caplog.records
-    with contextlib.ExitStack() as later, env.local_path("s3://b/a.db", "r+") as name:
-        later.enter_context(open(name, "r+b"))
-    assert "still open for writing" in caplog.text
+    for path, inside in [("s3://b/a.db", ""), ("s3://b/d/", "/f")]:
+        still_open = pytest.raises(errors.FailedPreconditionError, match="still open")
+        with contextlib.ExitStack() as later, still_open, env.local_path(path, "w") as name:
+            later.enter_context(open(name + inside, "wb")).write(b"buffered")
+    assert (env.get_children("s3://b"), env.read_file("s3://b/a.db")) == (["a.db"], b"data")
 
 
 def test_a_web_address_gives_its_name_without_the_query(http_server):

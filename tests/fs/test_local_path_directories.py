@@ -1,6 +1,7 @@
 """`Env.local_path` with a final slash."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ def test_write_edit_and_read(place):
         Path(name, "a").write_bytes(b"new")
         Path(name, "d/c").unlink()
         env.write_file(f"{top}/b", b"a rival's")
-    assert tree(env, top) == {"a": b"new", "b": b"a rival's", "d/c": b"old"}
+    assert tree(env, top) == {"a": b"new", "b": b"a rival's"}
     with env.local_path(f"{top}/") as name:
         assert tree(Env(), name) == tree(env, top) and os.path.isdir(f"{name}/d/empty")
     assert os.path.exists(name) == (name == top)
@@ -53,3 +54,55 @@ def test_a_read_only_mount_fails_before_the_block(fake_env):
     fake_env.mount("/ro", read_only=True)
     with pytest.raises(PermissionError), fake_env.local_path("/ro/new/", "w"):
         pytest.fail("The block ran")
+
+
+def edited(env, top):
+    env.recursively_create_dir(f"{top}/d")
+    for name in ("a", "b", "d/c"):
+        env.write_file(f"{top}/{name}", b"old")
+    return tree(env, top)
+
+
+@on("fake", "fake-s3", "fake-sftp")
+@pytest.mark.parametrize("mode", ["w", "r+"])
+def test_nothing_is_replaced_until_every_file_has_been_sent(place, mode):
+    before = edited(*place)
+    with pytest.raises(errors.UnknownError), place[0].local_path(f"{place[1]}/", mode) as name:
+        for each in "ab":
+            Path(name, each).write_bytes(b"new")
+        place[0].faults.add("close", "*/b")
+    assert tree(*place) == before
+
+
+@on("local", "fake", "fake-s3", "fake-sftp")
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_bytes(b"ours")])
+def test_a_rivals_change_to_the_same_file_is_kept(place, change):
+    (env, top), before = place, edited(*place)
+    with pytest.raises(errors.AbortedError), env.local_path(f"{top}/", "r+") as name:
+        change(Path(name, "a"))
+        Path(name, "b").write_bytes(b"new")
+        env.write_file(f"{top}/a", b"RIV")
+    assert tree(env, top) == before | {"a": b"RIV"}
+
+
+@on("local", "fake", "fake-s3")
+def test_a_file_and_a_directory_change_places(place):
+    (env, top), _ = place, edited(*place)
+    with env.local_path(f"{top}/", "r+") as name:
+        shutil.rmtree(f"{name}/d")
+        os.rename(f"{name}/a", f"{name}/d")
+        os.mkdir(f"{name}/a")
+        Path(name, "a/x").write_bytes(b"x")
+    assert tree(env, top) == {"a/x": b"x", "b": b"old", "d": b"old"}
+    assert env.get_children(top) == ["a", "b", "d"]
+
+
+def test_a_replaced_file_keeps_its_bits(tmp_path):
+    edited(Env(), str(tmp_path))
+    (tmp_path / "a").chmod(0o600)
+    with Env().local_path(f"{tmp_path}/", "w") as name:
+        Path(name, "a").write_bytes(b"new")
+    assert ((tmp_path / "a").stat().st_mode & 0o777, (tmp_path / "a").read_bytes()) == (
+        0o600,
+        b"new",
+    )

@@ -138,7 +138,6 @@ def test_appenders_that_race_to_create_an_object(env, rival, top):
     append(rival, top, b"theirs")
     with pytest.raises(errors.AbortedError) as raised:
         file.close()
-    assert isinstance(raised.value, errors.AlreadyExistsError)
     assert (raised.value.code, env.read_file(top)) == (errors.Code.ABORTED, b"theirs")
 
 

@@ -126,10 +126,20 @@ def test_exception_keeps_the_old_object(fake_env):
     fake_env.write_file("gs://bucket/f", b"old")
     with pytest.raises(KeyError), GFile("gs://bucket/f", "w") as file:
         file.write("half")
-        file.flush()
+        raise KeyError
+    with pytest.raises(KeyError), io.TextIOWrapper(GFile("gs://bucket/f", "wb")) as file:
+        file.write("half")
         raise KeyError
     del file
     assert fake_env.read_file("gs://bucket/f") == b"old"
+
+
+def test_flush_uploads(fake_env):
+    with GFile("gs://bucket/f", "w") as file:
+        for text, expected in [("a", b"a"), ("b", b"ab")]:
+            file.write(text)
+            file.flush()
+            assert fake_env.read_file("gs://bucket/f") == expected
 
 
 def test_lines_are_read_in_bounded_memory(tmp_path):

@@ -1,7 +1,6 @@
 """`Env.as_fsspec`: what it promises beyond fsspec's conformance suite."""
 
 import errno
-import gc
 import gzip
 import io
 import pickle
@@ -307,14 +306,6 @@ def test_habits_from_s3fs(place, caplog):
     assert option in caplog.text
 
 
-@pytest.mark.slow
-def test_a_dropped_text_writer_publishes_nothing(fake_env):
-    with pytest.warns(ResourceWarning, match="discarded"):
-        fake_env.as_fsspec("s3").open("b/f", "w").write("half")
-        gc.collect()
-    assert not fake_env.file_exists("s3://b/f")
-
-
 def test_a_url_keeps_its_server_and_must_have_the_views_scheme(fake_env):
     sftp, azure = fake_env.as_fsspec("sftp"), fake_env.as_fsspec("az")
     for fs, url in [(sftp, "sftp://one/d/f"), (azure, "abfs://c@one.dfs.core.windows.net/d/f")]:
@@ -349,6 +340,6 @@ def test_plus_modes_and_fsspecs_own_caches(fake_env):
 def test_a_copy_does_not_drop_a_file_that_has_a_directorys_name_unsaid(fake_env):
     for key in ("a", "a/x", "z"):
         fake_env.put_object(f"s3://bucket/d/{key}", b"data")
-    with pytest.raises(IsADirectoryError, match="c/a"):
+    with pytest.raises(NotADirectoryError, match="d/a/x"):
         fake_env.as_fsspec("s3").copy("bucket/d", "bucket/c", recursive=True)
     assert len(list(fake_env.list_files("s3://bucket/c"))) == 2

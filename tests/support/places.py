@@ -46,3 +46,10 @@ def on(*kinds):
 def tree(env, root):
     """Return every file below `root`, by relative path."""
     return {info.path[len(root) + 1 :]: env.read_file(info.path) for info in env.list_files(root)}
+
+
+def fill(env, root, files):
+    for name, data in files.items():
+        env.recursively_create_dir(f"{root}/{name}".rpartition("/")[0])
+        env.write_file(f"{root}/{name}", data)
+    return root

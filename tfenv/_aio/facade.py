@@ -58,6 +58,7 @@ class AsyncEnv:
     write_file = _awaitable(Env.write_file)
     copy_file = _awaitable(Env.copy_file)
     copy_tree = _awaitable(Env.copy_tree)
+    mirror_tree = _awaitable(Env.mirror_tree)
     rename_file = _awaitable(Env.rename_file)
     delete_file = _awaitable(Env.delete_file)
     file_exists = _awaitable(Env.file_exists)

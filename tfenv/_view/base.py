@@ -83,7 +83,9 @@ class ViewBase(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if (scheme := scheme_of(text)) and scheme not in self.protocol:
             reason = f"This filesystem serves {self.protocol[0]}://; use as_fsspec({scheme!r})"
             raise InvalidArgumentError(reason, filename=text)
-        return self._spelling.name(text)
+        return self._spelling.name(
+            self._env._files.resolve(text)[1] if scheme == "file" and "%" in text else text
+        )
 
     def _url(self, path: Any) -> str:
         # This thread sends the Env's requests, so it cannot wait for one. The fake refuses too.

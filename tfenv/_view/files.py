@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import dis
 import io
-import sys
 import threading
-from types import FrameType
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fsspec.caching import BaseCache
@@ -16,12 +14,11 @@ from fsspec.spec import AbstractBufferedFile
 from tfenv.errors import redact
 from tfenv.fs._files.read_streams import binary_reader
 from tfenv.fs._interface import Reader
-from tfenv.fs._ops.finalizers import report_lost_work
 
 if TYPE_CHECKING:
+    from tfenv._view.transactions import Held
     from tfenv.fs._files.write_streams import BinaryWriter
 
-_LEAVING_WITH_AN_EXCEPTION = dis.opmap["WITH_EXCEPT_START"]
 # A read of this size is worth a request of its own, and would only be copied by a buffer.
 _LEAST_UNBUFFERED_BYTES = 8 << 20
 
@@ -56,29 +53,35 @@ class ViewReader(AbstractBufferedFile):  # type: ignore[misc]
         super().close()
         self._stream.close()
 
+    def __repr__(self) -> str:
+        return f"<fsspec file {redact(self.path)!r}>"
 
-def _is_in_a_failing_with_block() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_code[frame.f_lasti] != _LEAVING_WITH_AN_EXCEPTION:
-        frame = frame.f_back
-    return frame is not None
+    __str__ = __repr__
 
 
 class ViewWriter(io.BufferedIOBase):
     """One of `Env.open`'s binary writers, with what fsspec's transactions and users ask for.
 
-    pandas, pyarrow and `fsspec.open` close a file even when their `with` block has failed. So a
-    close counts as an abort if such a block makes it, for an exception raised since the opening.
+    Without `autocommit` it waits for `commit`: in `held`, or else by staying open.
     """
 
-    def __init__(self, fs: Any, path: str, stream: BinaryWriter, *, autocommit: bool) -> None:
+    def __init__(
+        self,
+        fs: Any,
+        path: str,
+        stream: BinaryWriter,
+        *,
+        autocommit: bool,
+        held: Sequence[Held] = (),
+    ) -> None:
         self.fs, self.path, self.mode = fs, path, stream.mode
         self._stream = stream
-        self._autocommit = autocommit
+        self._held = held
+        self._closes_stream = autocommit or bool(held)
         self._is_closed = False
-        self._exception_at_opening = id(sys.exception())
         reading = ("read", "read1", "readinto", "readline", "readable")
-        for name in (*reading, "writable", "write", "seek", "seekable", "tell", "truncate"):
+        writing = ("writable", "write", "seek", "seekable", "tell", "truncate", "sync")
+        for name in (*reading, *writing, "_dealloc_warn"):
             setattr(self, name, getattr(stream, name))
 
     @property
@@ -95,23 +98,29 @@ class ViewWriter(io.BufferedIOBase):
     def close(self) -> None:
         if self._is_closed:
             return
-        self._is_closed, error = True, sys.exception()
-        if error and id(error) != self._exception_at_opening and _is_in_a_failing_with_block():
-            file = self._stream._file
-            if file._writer and file._writer.staged and not isinstance(error, Exception):
-                report_lost_work(f"{self!r} is discarded, after {type(error).__name__}")
-            self._stream.__exit__(type(error), error)
-        elif self._autocommit:
+        self._is_closed = True
+        if self._closes_stream:
             self._stream.close()
+        else:
+            self._stream._aborts_for_failing_block()
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if kind is not None or self._closes_stream:
+            self._stream.__exit__(kind, *details)
+        self._is_closed = True
 
     def commit(self) -> None:
-        self._stream.close()
+        self._stream.__exit__(None)
+        for each in self._held:
+            each.commit()
 
     def discard(self) -> None:
         self._stream.abort()
+        for each in self._held:
+            each.discard()
 
     def __del__(self) -> None:
-        """`io` would close here. The stream aborts instead, once it is dropped too."""
+        """`io` would close here. The stream decides instead, once it is dropped too."""
 
     def __repr__(self) -> str:
         return f"<fsspec file {redact(self.path)!r}>"
@@ -139,7 +148,9 @@ class CompressingWriter(io.BufferedIOBase):
         self._file.close()
 
     def __del__(self) -> None:
-        """`io` would close here, and so publish a file that was never finished."""
+        """End the compressed data, and leave it to the file's own drop whether to publish."""
+        if hasattr(self, "_compressor") and not self._file._stream.closed:
+            self._compressor.close()
 
 
 class ViewTextWriter(io.TextIOWrapper):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import fsspec
 from fsspec.core import has_magic
 
+from tfenv._view import promised
 from tfenv._view.base import ViewBase, is_one_path
 from tfenv._view.last_find import LastFind
 from tfenv.clock import NANOS_PER_SECOND
-from tfenv.errors import InvalidArgumentError, NotFoundError, OpError
+from tfenv.errors import InvalidArgumentError, NotFoundError, OpError, redact
 from tfenv.fs import _paths
 from tfenv.fs._descriptions import describe_children, quick_info
 from tfenv.fs._file_info import FileInfo
@@ -24,6 +26,8 @@ from tfenv.fs._ops import trees
 from tfenv.fs._ops.listings import paged_tree
 from tfenv.fs._ops.walk import walk
 from tfenv.fs._schemes import row_of
+
+_SET_OF_A_PATTERN = re.compile(r"\[([!^[]|[^]]+-[^]])")
 
 Info = dict[str, Any]
 # This is a name as the view spells it, its description, and whether it is a link.
@@ -72,6 +76,25 @@ def _check_depth(maxdepth: int | None) -> None:
         raise InvalidArgumentError("maxdepth must be at least 1")
 
 
+class _Listed(str):
+    """A name from a plain `ls`, from which s3fs's users expect text, and duckdb a description."""
+
+    _type: str
+
+    def __new__(cls, name: str, is_directory: bool) -> _Listed:
+        listed = super().__new__(cls, name)
+        listed._type = "directory" if is_directory else "file"
+        return listed
+
+    def __getitem__(self, key: Any) -> str:
+        if isinstance(key, str):
+            return {"name": str(self), "type": self._type}[key]
+        return super().__getitem__(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class Listing(ViewBase):
     _last_find: LastFind | None = None
 
@@ -93,6 +116,11 @@ class Listing(ViewBase):
         return self._type_of(path) is not None
 
     def isdir(self, path: Any) -> bool:
+        if self._is_directory(path):
+            return True
+        return promised.is_promised(*self._resolve(path)) and not self.exists(path)
+
+    def _is_directory(self, path: Any) -> bool:
         fs, url = self._resolve(path)
         if fs.capabilities.is_store and self._name(path):  # With a slash, this takes one request.
             return trees.is_directory(fs, _paths.join(url, ""))
@@ -126,8 +154,12 @@ class Listing(ViewBase):
         return self._side_by_side(self.size, paths)
 
     def ls(self, path: Any, detail: bool | None = None, **options: Any) -> list[Any]:
-        name, detail = self._name(path), self._spelling.lists_details if detail is None else detail
+        name = self._name(path)
         try:
+            if detail is None and not (detail := self._spelling.lists_details):
+                fs, url = self._resolve(name)
+                kinds = {each.name: each.is_directory for each in sorted(fs.list_dir(url))}
+                return [_Listed(_paths.join(name, each), kind) for each, kind in kinds.items()]
             if not detail:
                 return [_paths.join(name, each) for each in self._env.get_children(self._url(name))]
             return [_entry_as_dict(name, *child) for child in self._children(name).items()]
@@ -227,9 +259,19 @@ class Listing(ViewBase):
         sizes = {name: info["size"] for name, info in found.items()}
         return sum(sizes.values()) if total else sizes
 
-    def _is_pattern(self, name: str) -> bool:
-        """Say whether to expand a name. `data[1].csv` is no pattern if there is such a file."""
-        return has_magic(name) and not _paths.is_web_address(name) and not self.exists(name)
+    def _is_pattern(self, name: str, *, is_for_removal: bool = False) -> bool:
+        """Say whether to expand a name. `data[1].csv` never means `data1.csv`."""
+        if not has_magic(name) or _paths.is_web_address(name) or self.exists(name):
+            return False
+        if "*" in name or "?" in name or (_SET_OF_A_PATTERN.search(name) and not is_for_removal):
+            return True
+        if matches := self.glob(name):
+            raise InvalidArgumentError(
+                f"Nothing has this name. If it is a pattern, as for {redact(matches[0])!r},"
+                " pass what glob returns for it",
+                filename=name,
+            )
+        return False
 
     def expand_path(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import os
 from collections.abc import Callable
 from typing import IO, Any, TypeVar, cast
 
-from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.core import get_compression
-from fsspec.utils import isfilelike
 
+from tfenv._view import promised
 from tfenv._view.files import CompressingWriter, ViewReader, ViewTextWriter, ViewWriter
 from tfenv._view.last_find import open_reader
 from tfenv._view.listing import Listing
+from tfenv._view.transactions import Held, Holding, Postponed
 from tfenv.errors import AlreadyExistsError, NotFoundError, UnimplementedError, from_errno
 from tfenv.fs import _paths
+from tfenv.fs._files.streams import open_stream
 from tfenv.fs._interface import FileSystem, WriteMode, write_options
-from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops import copies, trees
 
 T = TypeVar("T")
 
-# fsspec's `get` and `put` have their other end here, whatever the Env's own disk is.
-_DISK = LocalFileSystem()
+_BINARY: dict[str, Any] = {"encoding": "utf-8", "errors": None, "newline": None, "buffering": -1}
 _TEXT_OPTIONS = ("encoding", "errors", "newline")
 # Each of these is either heeded, or only tunes how another filesystem would move the same bytes.
 _KNOWN_OPTIONS = frozenset(
@@ -33,16 +30,12 @@ _KNOWN_OPTIONS = frozenset(
 )
 
 
-def with_parents(
-    fs: FileSystem, path: str, create: Callable[[], T], needs: tuple[FileSystem, str] | None = None
-) -> T:
-    """Create a file with its missing parents, unless the source that it `needs` is missing."""
+def with_parents(fs: FileSystem, path: str, create: Callable[[], T]) -> T:
+    """Create a file with its missing parents."""
     try:
         return create()
     except NotFoundError:
         if fs.capabilities.is_store:
-            raise
-        if needs and not trees.is_taken(*needs):
             raise
     trees.create_dirs(fs, _paths.parent(path))
     return create()
@@ -96,16 +89,31 @@ class SingleFiles(Listing):
         if "r" in mode and "+" not in mode:
             reader = open_reader(fs, url, name, self._last_find)
             caching = {"cache_type": cache_type or "none", "cache_options": cache_options}
-            file = ViewReader(self, name, reader, url, block_size=block_size, **caching)
-            return cast("IO[bytes]", file)
-        # An append to an object is held back until it is closed in any case.
+            opened = ViewReader(self, name, reader, url, block_size=block_size, **caching)
+            return cast("IO[bytes]", opened)
+        if not autocommit and not {"r+", "a+"} & {mode.replace("b", "")}:
+            held: list[Held] = []
+            writer: Any = open_stream(
+                Holding(fs, held.append),
+                url,
+                mode,
+                self._env._files.new_scratch_file,
+                atomic="+" in mode,
+                **_BINARY,
+                **_attributes(options),
+            )
+            return cast("IO[bytes]", ViewWriter(self, name, writer, autocommit=False, held=held))
+        # A change to an object is held back until it is closed in any case.
         is_held = not autocommit and not fs.capabilities.stages_writes
 
         def create() -> Any:
             return self._env.open(url, mode, atomic=is_held, **_attributes(options))
 
         writer = create() if "r" in mode else with_parents(fs, url, create)
-        return cast("IO[bytes]", ViewWriter(self, name, writer, autocommit=autocommit))
+        file = ViewWriter(self, name, writer, autocommit=autocommit)
+        if self._intrans and not autocommit and "r" in mode:  # fsspec takes `r+` for a read.
+            self.transaction.files.append(file)
+        return cast("IO[bytes]", file)
 
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **options: Any
@@ -129,66 +137,16 @@ class SingleFiles(Listing):
         asked = write_options(**_attributes(options))
         with_parents(fs, url, lambda: copies.write_file(fs, url, value, action, asked))
 
-    def cp_file(self, path1: Any, path2: Any, **options: Any) -> None:
-        self._copy_one(self._resolve(path1), self._resolve(path2), DEFAULT_CALLBACK)
-
-    def get_file(
-        self,
-        rpath: Any,
-        lpath: Any = None,
-        callback: Any = DEFAULT_CALLBACK,
-        outfile: Any = None,
-        **options: Any,
-    ) -> None:
-        if outfile is not None or isfilelike(lpath):
-            super().get_file(rpath, lpath, callback=callback, outfile=outfile)
-        else:
-            self._copy_one(self._resolve(rpath), (_DISK, os.fsdecode(lpath)), callback)
-
-    def put_file(
-        self,
-        lpath: Any,
-        rpath: Any,
-        callback: Any = DEFAULT_CALLBACK,
-        mode: str = "overwrite",
-        **options: Any,
-    ) -> None:
-        self._warn_of_unknown(options)
-        lpath, (fs, url) = os.fsdecode(lpath), self._resolve(rpath)
-        if os.path.isdir(lpath) or not (self._intrans or any(_attributes(options).values())):
-            self._copy_one((_DISK, lpath), (fs, url), callback, overwrite=mode != "create")
-            return
-        with (
-            contextlib.closing(_DISK.open_read(lpath)) as reader,
-            self.open(rpath, "xb" if mode == "create" else "wb", **options) as file,
-        ):
-            callback.set_size(reader.size())
-            copies.pump(reader, file, lambda done, total: callback.absolute_update(done))
-
-    def _copy_one(
-        self,
-        src: tuple[FileSystem, str],
-        dst: tuple[FileSystem, str],
-        callback: Any,
-        *,
-        overwrite: bool = True,
-    ) -> None:
-        def progress(done: int, total: int) -> None:
-            callback.set_size(total)
-            callback.absolute_update(done)
-
-        def copy() -> None:
-            copies.copy_file(*src, *dst, overwrite=overwrite, progress=progress)
-
-        try:
-            with_parents(*dst, copy, needs=src)
-        except IsADirectoryError:
-            if not trees.is_directory(*src):
-                raise
-            trees.create_dirs(*dst)
-
     def rm_file(self, path: Any) -> None:
-        self._env.delete_file(self._url(path), missing_ok=self._ignores_missing)
+        url = self._url(path)
+        self._in_turn(lambda: self._env.delete_file(url, missing_ok=self._ignores_missing))
+
+    def _in_turn(self, change: Callable[[], object]) -> None:
+        """Make a change now, or in a transaction when that ends well."""
+        if self._intrans:
+            self.transaction.files.append(Postponed(change))
+        else:
+            change()
 
     @property
     def _ignores_missing(self) -> bool:
@@ -207,12 +165,14 @@ class SingleFiles(Listing):
                 fs.create_dir(url)
         except AlreadyExistsError:
             # Code written for s3fs and gcsfs makes a directory without asking if it is there.
-            if not (self._has_buckets and self.isdir(path)):
+            if not (self._has_buckets and self._is_directory(path)):
                 raise
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
         if exist_ok and self._has_buckets:
-            return  # fsspec asks for this before each write, which on a store needs no directory.
+            # fsspec asks for this before each write, which on a store needs no directory.
+            promised.promise(*self._resolve(path), self._env.clock)
+            return
         if not exist_ok and not self._has_buckets and self.exists(path):
             raise from_errno(errno.EEXIST, self._url(path))
         self._env.recursively_create_dir(self._url(path))

@@ -29,8 +29,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    def command(name: str, run: Any, summary: str, **more: Any) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, **more
+        )
         added.set_defaults(run=run)
         return added
 
@@ -71,7 +73,7 @@ def _on_files(module: str, name: str) -> Callable[[Env, argparse.Namespace], int
     return run
 
 
-def _add_file_commands(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> None:
+def _add_file_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     ls = command("ls", _on_files("_files", "run_ls"), "list directories")
     ls.add_argument("paths", nargs="*", default=["."], metavar="PATH", help="a local path or a URL")
     ls.add_argument("-l", dest="long", action="store_true", help="add sizes, and times in UTC")
@@ -84,9 +86,29 @@ def _add_file_commands(command: Callable[[str, Any, str], argparse.ArgumentParse
         " another, end DST with a slash and SRC without one. - is standard input or output."
     )
     cp.add_argument(
-        "--update", action="store_true", help="skip a file that has the same size and is not older"
+        "--update",
+        action="store_true",
+        help="skip what is the same, and keep what was changed later",
     )
-    mv = command("mv", _on_files("_moving", "run_mv"), "move files and trees")
+    mv = command("mv", _on_files("_copying", "run_mv"), "move files and trees")
+    sync = command("sync", _on_files("_copying", "run_sync"), "make a tree hold what another holds")
+    sync.add_argument("source", metavar="SRC", help="a local directory or a URL")
+    sync.add_argument("destination", metavar="DST", help="the directory that becomes its mirror")
+    sync.add_argument(
+        "--delete", action="store_true", help="if all goes well, delete what SRC lacks"
+    )
+    sync.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="neither copy nor delete these; with no slash, a name at any depth",
+    )
+    sync.add_argument("--dry-run", action="store_true", help="only list what would be done")
+    du = command("du", _on_files("_files", "run_du"), "add up the bytes of trees", add_help=False)
+    du.add_argument("--help", action="help", help="show this help message and exit")
+    du.add_argument("-h", dest="human", action="store_true", help="use units such as K, M and G")
+    du.add_argument("paths", nargs="*", default=["."], metavar="PATH", help="a local path or a URL")
     rm = command("rm", _on_files("_files", "run_rm"), "delete files and trees")
     rm.add_argument("-f", dest="missing_ok", action="store_true", help="ignore what is missing")
     for each in cat, stat, rm:

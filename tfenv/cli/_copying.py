@@ -1,4 +1,4 @@
-"""`cp`, and what `mv` shares with it."""
+"""`cp`, `mv` and `sync`, which turn their arguments into pairs for the engine."""
 
 import contextlib
 import errno
@@ -6,9 +6,10 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from tfenv.cli._files import STANDARD, send_to_output, standard_input
-from tfenv.cli._output import Failures, for_terminal
+from tfenv.cli._output import Failures, for_terminal, print_error, print_line
 from tfenv.env import Env
 from tfenv.errors import (
     InvalidArgumentError,
@@ -16,12 +17,15 @@ from tfenv.errors import (
     redact,
 )
 from tfenv.fs import _paths
-from tfenv.fs._interface import ABSENT, Progress
+from tfenv.fs._interface import Progress
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.copies import CHUNK_BYTES
-from tfenv.fs._transfer import copy_tree
-from tfenv.fs._transfer.engine import is_current
-from tfenv.fs._transfer.sources import Entry, stat_with_time
+from tfenv.fs._transfer import failures as engine_failures
+from tfenv.fs._transfer.engine import Copy
+from tfenv.fs._transfer.files import type_by_name
+from tfenv.fs._transfer.mirrors import Mirror, Update
+from tfenv.fs._transfer.moves import Move
+from tfenv.fs._transfer.plans import Item, Pair
 
 # These names lead to a file that the shell has opened, which a copy must not replace.
 _DESCRIPTOR = re.compile(r"/dev/(null|tty|stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
@@ -62,21 +66,16 @@ def takes_many(env: Env, arguments: Namespace) -> bool:
     return bool(arguments.sources[1:])
 
 
-class Destinations:
-    """Keeps two sources of one command from going to the same place, where one would be lost."""
-
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-
-    def claimed(self, path: str) -> str:
-        if path in self._taken:
-            raise from_errno(errno.EEXIST, path, "An earlier source has gone to this name")
-        self._taken.add(path)
-        return path
+@contextlib.contextmanager
+def _reporting(failures: Failures, name: str) -> Iterator[dict[str, Any]]:
+    """Give the arguments with which the engine shows its progress and each failure."""
+    with failures.reported(), progress_bar(name) as progress:
+        yield {"progress": progress, "failures": engine_failures.Failures(failures.add)}
 
 
 def run_cp(env: Env, arguments: Namespace) -> int:
-    failures, taken, dst = Failures(), Destinations(), arguments.destination
+    failures, dst = Failures(), arguments.destination
+    pairs: list[Pair] = []
     is_stream = dst == STANDARD or _DESCRIPTOR.fullmatch(dst)
     is_many = not is_stream and takes_many(env, arguments)
     for src in arguments.sources:
@@ -92,49 +91,82 @@ def run_cp(env: Env, arguments: Namespace) -> int:
                 # Whether `dst` exists plays no part, so the same command can be run again.
                 is_into = is_many or dst.endswith("/") or _paths.split(dst)[1] in (".", "..")
                 is_named = not src.endswith("/") and _paths.split(src)[1] not in (".", "..")
-                target = taken.claimed(inside(env, dst, src)) if is_into and is_named else dst
-                copy_directory(env, src, target, failures, update=arguments.update)
+                target = inside(env, dst, src) if is_into and is_named else dst
+                pairs.append(env._pair(src, target, is_tree=True))
             else:
-                is_into = dst.endswith("/") or env.is_directory(dst)
-                target = taken.claimed(inside(env, dst, src)) if is_into else dst
+                target = (
+                    inside(env, dst, src) if dst.endswith("/") or env.is_directory(dst) else dst
+                )
                 if src == STANDARD:
                     _copy_input(env, target)
-                elif not (arguments.update and _is_up_to_date(env, src, target)):
-                    with progress_bar(src) as progress:
-                        env.copy_file(src, target, progress=progress)
+                else:
+                    pairs.append(env._pair(src, target, is_tree=False))
+    if pairs:
+        with _reporting(failures, pairs[0].src) as details:
+            (Update if arguments.update else Copy)(env._transfer_tools(), **details).run(pairs)
     return failures.status
 
 
-def copy_directory(
-    env: Env, src: str, dst: str, failures: Failures, *, update: bool = False
-) -> None:
-    ends = *env._files.resolve(src), *env._files.resolve(dst)
-    with progress_bar(src) as progress:
-        copy_tree(
-            *ends,
-            env._new_batch,
-            update=update,
-            progress=progress,
-            fails_on_links=True,
-            on_failure=failures.add,
-        )
-
-
 def _copy_input(env: Env, dst: str) -> None:
-    with env.open(dst, "wb", atomic=True) as file, progress_bar(dst) as progress:
+    has_types = env._files.resolve(dst)[0].capabilities.keeps_attributes
+    opened = env.open(dst, "wb", atomic=True, content_type=type_by_name(dst) if has_types else None)
+    with opened as file, progress_bar(dst) as progress:
         while data := standard_input().read1(CHUNK_BYTES):
             file.write(data)
             if progress:
                 progress(file.tell(), 0)
 
 
-def entry_at(env: Env, path: str) -> Entry:
-    return Entry(path, "", *stat_with_time(*env._files.resolve(path)))
+def run_mv(env: Env, arguments: Namespace) -> int:
+    failures, dst = Failures(), arguments.destination
+    pairs: list[Pair] = []
+    if STANDARD in (*arguments.sources, dst):
+        raise InvalidArgumentError("Standard input and output cannot be moved; use cp")
+    is_into = takes_many(env, arguments) or dst.endswith("/") or env.is_directory(dst)
+    for src in arguments.sources:
+        with failures.reported():
+            fs, path = env._files.resolve(src)
+            is_link = fs.read_link(path.rstrip("/") or path) is not None
+            if is_link and path.endswith("/"):
+                raise from_errno(errno.ENOTDIR, src, "Is a link; name it without the slash")
+            is_tree = not is_link and fs.stat(path).is_directory
+            pairs.append(env._pair(src, inside(env, dst, src) if is_into else dst, is_tree=is_tree))
+    with _reporting(failures, dst) as details:
+        move = Move(env._transfer_tools(), **details)
+        try:
+            move.run(pairs)
+        finally:
+            # The same command would now take the copy for a directory to move into.
+            for pair in move.unfinished:
+                old, new = redact(pair.src), redact(pair.destination)
+                print_error(
+                    f"Nothing of {old!r} is deleted. To finish, copy it to {new!r} with"
+                    " cp -r --update, and then use rm -r"
+                )
+    return failures.status
 
 
-def _is_up_to_date(env: Env, src: str, dst: str) -> bool:
-    try:
-        copy = entry_at(env, dst)
-    except ABSENT:
-        return False
-    return not copy.is_directory and is_current(entry_at(env, src), (copy.length, copy.mtime_nsec))
+def run_sync(env: Env, arguments: Namespace) -> int:
+    failures, seen = Failures(), 0
+
+    def count(item: Item) -> None:
+        nonlocal seen
+        seen += item.entry.kind != "directory"
+
+    choices = {name: getattr(arguments, name) for name in ("delete", "exclude", "dry_run")}
+    mirror = None
+    with _reporting(failures, arguments.source) as details:
+        mirror = Mirror(env._transfer_tools(), on_done=count, **choices, **details)
+        mirror.mirror(env._pair(arguments.source, arguments.destination, is_tree=True))
+    if mirror is None or (failures.status and not seen):
+        return failures.status
+    copied, deleted = map(sorted, mirror.result)
+    if arguments.dry_run:
+        for action, names in ("copy", copied), ("delete", deleted):
+            for name in names:
+                print_line(f"{action} {name}")
+    counts = f"{len(copied)} copied, {len(deleted)} deleted, {max(seen - len(copied), 0)} unchanged"
+    print_line(
+        counts + ", with failures" * bool(failures.status) + " (a dry run)" * arguments.dry_run
+    )
+    return failures.status

@@ -1,22 +1,26 @@
-"""The commands that show and delete files: `ls`, `cat`, `stat` and `rm`."""
+"""The commands that show and delete files: `ls`, `cat`, `stat`, `du` and `rm`."""
 
 import contextlib
 import dataclasses
 import errno
 import json
+import os
+import select
+import stat
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import IO, Any
 
-from tfenv.cli._output import Failures, print_json, print_line, print_table
+from tfenv.cli._output import Failures, for_terminal, print_json, print_line, print_table
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.env import Env
-from tfenv.errors import from_errno, redact
+from tfenv.errors import InvalidArgumentError, from_errno, redact
 from tfenv.fs import FileInfo, _paths
 from tfenv.fs._descriptions import describe_children
 from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._transfer.sources import Source, entry_at
 
 STANDARD = "-"
 
@@ -92,6 +96,7 @@ def run_stat(env: Env, arguments: Namespace) -> int:
             ["Modified", _when(info).strip("-")],
             ["Version", info.version or ""],
             ["Content type", info.content_type or ""],
+            *([name, value] for name, value in info.headers.items()),
             *(["Metadata", f"{key}={value}"] for key, value in sorted(info.metadata.items())),
         ]
         print(end="" if info is found[0] else "\n")
@@ -114,16 +119,50 @@ def send_to_output(env: Env, path: str, output: IO[bytes] | None = None) -> None
     is_input = path == STANDARD
     opened: Any = contextlib.nullcontext(standard_input()) if is_input else env.open(path, "rb")
     with opened as file:
+        _refuse_own_output(file, output, path)
         # `read1` gives what has come so far, so a pipe is passed on without delay.
         while data := file.read1(CHUNK_BYTES):
-            output.write(data)
+            rest = memoryview(data)
+            while rest:  # An unbuffered output may take only a part, or none if it does not block.
+                if (count := output.write(rest)) is None:
+                    select.select([], [output], [])
+                rest = rest[count or 0 :]
             output.flush()
+
+
+def _refuse_own_output(file: IO[bytes], output: IO[bytes], path: str) -> None:
+    try:
+        read, written = os.fstat(file.fileno()), os.fstat(output.fileno())
+    except OSError:  # One of them is no file of this machine.
+        return
+    if stat.S_ISREG(written.st_mode) and os.path.samestat(read, written) and read.st_size:
+        raise InvalidArgumentError("The input is the output, so it would never end", filename=path)
 
 
 def standard_input() -> Any:
     if sys.stdin is None:
         raise from_errno(errno.EBADF, message="Standard input is closed")
     return sys.stdin.buffer
+
+
+def run_du(env: Env, arguments: Namespace) -> int:
+    failures = Failures()
+    for path in arguments.paths:
+        with failures.reported():
+            fs, name = env._files.resolve(path)
+            top = entry_at(fs, name)
+            is_tree = top.kind == "directory"
+            entries = Source(fs, name, keeps_links=True).entries(failures.add) if is_tree else [top]
+            size = sum(entry.length for entry in entries)
+            print(
+                _in_units(size) if arguments.human else size, for_terminal(redact(path)), sep="\t"
+            )
+    return failures.status
+
+
+def _in_units(size: int) -> str:
+    power = max(size.bit_length() - 1, 0) // 10
+    return f"{size / 1024**power:.1f}{'KMGTPE'[power - 1]}" if power else str(size)
 
 
 def run_rm(env: Env, arguments: Namespace) -> int:

@@ -24,6 +24,7 @@ __all__ = [
     "FileSystem",
     "ForwardingFileSystem",
     "FsInfo",
+    "MirrorResult",
     "RandomAccessFile",
     "Reader",
     "RetryingFileSystem",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
     from tfenv.fs._forwarding import ForwardingFileSystem
     from tfenv.fs._retrying import RetryingFileSystem
+    from tfenv.fs._transfer.mirrors import MirrorResult
     from tfenv.fs._types import FsInfo, fs_type_from_magic
     from tfenv.fs._write_options import WriteOptions
 else:
@@ -46,6 +48,7 @@ else:
         "CachingFileSystem": "_caching",
         "FileInfo": "_file_info",
         "ForwardingFileSystem": "_forwarding",
+        "MirrorResult": "_transfer.mirrors",
         "RetryingFileSystem": "_retrying",
         "FsInfo": "_types",
         "WriteOptions": "_write_options",

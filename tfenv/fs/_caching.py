@@ -13,19 +13,23 @@ from typing import Any, TypeVar, final
 from tfenv._checks import whole_number
 from tfenv._fork import freed_in_child
 from tfenv.cache import ExpiringLRUCache
-from tfenv.clock import Clock, Duration
-from tfenv.errors import AbortedError
+from tfenv.clock import Clock, Duration, default_slot
+from tfenv.errors import AbortedError, NotFoundError
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import Interceptor
 from tfenv.fs._interface import FileStatistics, FileSystem, Reader
 from tfenv.fs._ops import copies
+from tfenv.fs._ops.times import is_settled
 
 T = TypeVar("T")
 
 _CHANGES_TREES = ("rename_file", "try_delete_tree")
 _CHANGES_FILES = ("open_write", "write", "truncate", "sync", "close", "lock", "delete_file")
-_CHANGES = (*_CHANGES_TREES, *_CHANGES_FILES, "try_open_atomic", "try_open_update", "try_copy")
+_CHANGES = (
+    *(*_CHANGES_TREES, *_CHANGES_FILES, "set_times"),
+    *("try_open_atomic", "try_open_update", "try_copy", "try_delete_version"),
+)
 
 
 class _Spellings:
@@ -88,9 +92,8 @@ class CachingFileSystem(Interceptor):
             "max_bytes": max_bytes,
             "clock": clock,
         }
-        self._readers_are_pinned = (
-            fs.capabilities.stages_writes
-        )  # This is a guess until one is opened.
+        # This is a guess until a reader has been opened.
+        self._readers_are_pinned = fs.capabilities.stages_writes
         self._block_size = min(block_size, max_bytes)
         # Cache keys hold these values, so a lookup that races a change stores under a dead key.
         self._spellings = weakref.WeakValueDictionary[str, _Spellings]()
@@ -161,6 +164,14 @@ class CachingFileSystem(Interceptor):
             if cached is None or cached.version != info.version:
                 self._forget(info.path)
 
+    def _version(self, path: str) -> object:
+        """Return what differs whenever the content does, or None while nothing is sure to."""
+        info = self._inner.file_info(path)
+        now = (self._settings["clock"] or default_slot.clock).now_nanos()
+        if info.version or not is_settled(info.mtime_nsec, now):
+            return info.version
+        return info.length, info.mtime_nsec, self._inner.file_identity(path)
+
     def open_read(self, path: str) -> Reader:
         if not self._block_size:
             return self._inner.open_read(path)
@@ -173,11 +184,6 @@ class CachingFileSystem(Interceptor):
         return copies.read_file(self._inner, path)
 
 
-def _version(fs: FileSystem, path: str) -> object:
-    info = fs.file_info(path)
-    return info.version or (info.length, info.mtime_nsec, fs.file_identity(path))
-
-
 class _CachingReader:
     """Opens the file itself only when a block is missing."""
 
@@ -187,17 +193,22 @@ class _CachingReader:
         self._reader: Reader | None = None
         self._opening = freed_in_child(threading.Lock())
         self._has_answered = False
-        self._file = fs._files.lookup_or_compute(fs._key(path), lambda _: self._open())
+        key = fs._key(path)
+        self._file = fs._files.lookup_or_compute(key, lambda _: self._open())
+        if self._file.version is None:  # Nobody could tell these blocks from another version's.
+            fs._files.delete(key)
+            self._file = self._file if self._reader else self._open()
 
     def _open(self) -> _CachedFile:
-        inner = self._fs._inner
-        # The version is read first, so that no old bytes are ever cached under a new one.
-        version = None if self._fs._readers_are_pinned else _version(inner, self._path)
-        reader = inner.open_read(self._path)
+        fs = self._fs
+        before = None if fs._readers_are_pinned else fs._version(self._path)
+        reader = fs._inner.open_read(self._path)
         try:
-            pinned = getattr(reader, "pinned_version", None)
-            self._fs._readers_are_pinned = pinned is not None
-            version = pinned or version or _version(inner, self._path)
+            version = getattr(reader, "pinned_version", None)
+            fs._readers_are_pinned = version is not None
+            # Only a version that was there both before and after is the one that was opened.
+            with contextlib.suppress(NotFoundError):
+                version = version or (before if before == fs._version(self._path) else None)
             file = _CachedFile(reader.size(), version)
         except BaseException:
             reader.close()

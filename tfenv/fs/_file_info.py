@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import final
 
 from tfenv import _old_pickles
+from tfenv.errors import redact
 
 
 @final
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FileInfo:
     """A file or directory. What the backend or a listing does not give is None, or empty.
 
@@ -37,3 +38,7 @@ class FileInfo:
     headers: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     __setstate__ = _old_pickles.restore_file_info
+
+    def __repr__(self) -> str:
+        shown = {**vars(self), "path": redact(self.path)}
+        return f"FileInfo({', '.join(f'{name}={value!r}' for name, value in shown.items())})"

@@ -114,6 +114,9 @@ class ForwardingFileSystem(FileSystem):
     def permissions(self, path: str) -> int | None:
         return self._forward("permissions", lambda: self._inner.permissions(path), path)
 
+    def set_times(self, path: str, mtime_nsec: int) -> None:
+        self._forward("set_times", lambda: self._inner.set_times(path, mtime_nsec), path)
+
     def file_info(self, path: str) -> FileInfo:
         if not overrides(self, "stat"):
             return self._forward("file_info", lambda: self._inner.file_info(path), path)
@@ -196,9 +199,15 @@ class ForwardingFileSystem(FileSystem):
     ) -> bool:
         if overrides(self, "open_read", "try_open_atomic") or _overrides_writing(self):
             return False
-        call = functools.partial(copies.copy_to_another, self._inner, src, self._inner, dst)
-        self._forward("try_copy", lambda: call(overwrite, progress, options), dst)
-        return True
+        more = passing(options, self._inner.try_copy, dst)
+        call = functools.partial(self._inner.try_copy, overwrite=overwrite, progress=progress)
+        return self._forward("try_copy", lambda: call(src, dst, **more), dst)
+
+    def try_delete_version(self, path: str, version: str) -> bool:
+        if overrides(self, "stat", "file_info", "delete_file"):
+            return False
+        call = functools.partial(self._inner.try_delete_version, path, version)
+        return self._forward("try_delete_version", call, path)
 
     def try_delete_tree(self, path: str) -> bool:
         if overrides(self, *_DELETION_USES):
@@ -306,6 +315,7 @@ class InterceptedReader:
     def __init__(self, inner: Reader, fs: Interceptor, path: str) -> None:
         self._inner, self._fs, self._path = inner, fs, path
         self.pinned_version = getattr(inner, "pinned_version", None)
+        self.pinned_info = getattr(inner, "pinned_info", None)
 
     def read(self, offset: int, n: int) -> bytes:
         return self._fs._forward("read", lambda: self._inner.read(offset, n), self._path)
@@ -336,6 +346,10 @@ class InterceptedWriter:
 
     def abort(self) -> None:
         self._fs._forward("abort", self._inner.abort, self._path)
+
+    @property
+    def published_version(self) -> str | None:
+        return getattr(self._inner, "published_version", None)
 
     @property
     def editor(self) -> Editor | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, final
 
 from tfenv._interrupts import import_whole
 from tfenv.errors import (
+    AbortedError,
     InvalidArgumentError,
     NotFoundError,
     PermissionDeniedError,
@@ -100,8 +101,15 @@ def refuse_condition(options: WriteOptions | None, path: str) -> None:
         raise UnimplementedError("This filesystem cannot write on a condition", filename=path)
 
 
+def no_longer_at_version(path: str | None = None) -> AbortedError:
+    return AbortedError("The file is no longer at that version", filename=path)
+
+
 class Reader(Protocol):
-    """What `FileSystem.open_read` returns. It has no cursor, and is thread-safe."""
+    """What `FileSystem.open_read` returns. It has no cursor, and is thread-safe.
+
+    One that stays on a version has `pinned_version`, and may describe it as `pinned_info`.
+    """
 
     def read(self, offset: int, n: int) -> bytes:
         """Return `n` bytes from `offset`, and fewer only at the end. Neither is negative."""
@@ -180,7 +188,7 @@ class FileSystem(ABC):
     A missing path is `NotFoundError`, and a file where a directory is needed, or the reverse, is
     `FailedPreconditionError`. `tfenv.testing.FileSystemContract` checks all this.
 
-    After the primitives come three questions, whose defaults suit most backends, and the
+    After the primitives come four methods whose defaults suit most backends, and the
     shortcuts named `try_*`. A shortcut may decline, by returning None or False before it has
     changed anything, and `Env` then does the work with the primitives. By default all decline.
 
@@ -270,6 +278,10 @@ class FileSystem(ABC):
         """Return the permission bits of an existing file, or None where files have none."""
         return None
 
+    def set_times(self, path: str, mtime_nsec: int) -> None:
+        """Set when a file last changed. Where that cannot be set, do nothing."""
+        return
+
     def file_info(self, path: str) -> FileInfo:
         """Describe a file or directory as it is now, with all that is known. By default, as `stat`.
 
@@ -354,7 +366,14 @@ class FileSystem(ABC):
         progress: Progress | None,
         options: WriteOptions | None = None,
     ) -> bool:
-        """Copy a file to another of this filesystem, as `Env.copy_file` does, and return True."""
+        """Copy a file to another of this filesystem, as `Env.copy_file` does, and return True.
+
+        Any attributes in `options` are laid over the source's.
+        """
+        return False
+
+    def try_delete_version(self, path: str, version: str) -> bool:
+        """Delete a file only if it is at this version, and return True, or raise `AbortedError`."""
         return False
 
     def try_delete_tree(self, path: str) -> bool:
@@ -365,7 +384,8 @@ class FileSystem(ABC):
         """List some of the files, at any depth, below a directory, following no link to another.
 
         `after` is None at first, and only then may this decline. Return the files, with any
-        directories that hold none, and the `after` for the next page, or None for the last.
+        directories that hold none or whose own object has content, and the `after` for the next
+        page, or None for the last.
         """
         return None
 

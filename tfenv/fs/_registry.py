@@ -63,7 +63,20 @@ class Registry:
         if host not in ("", "localhost"):
             reason = "A file URL needs an absolute path, as in file:///tmp"
             raise InvalidArgumentError(reason, filename=path)
-        return self.local, slash + rest
+        return self.local, self._unescaped(slash + rest) if "%" in rest else slash + rest
+
+    def _unescaped(self, path: str) -> str:
+        """Read the escapes of a file URL, but not in a name that exists as it is spelled."""
+        unquote, names = import_whole("urllib.parse").unquote, list[str]()
+        for name in path.split("/"):
+            plain = unquote(name, errors="surrogateescape")
+            if plain != name and not trees.is_taken(self.local, "/".join([*names, name])):
+                if "/" in plain or "\0" in plain or plain in (".", ".."):
+                    reason = f"The escapes in {name!r} stand for no name; give a plain path"
+                    raise InvalidArgumentError(reason, filename=path)
+                name = plain
+            names.append(name)
+        return "/".join(names)
 
     def get(self, scheme: str) -> FileSystem:
         family = self._checked_family(scheme)

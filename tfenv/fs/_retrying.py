@@ -174,6 +174,10 @@ class _RetriedCalls(Interceptor, BuiltIn):
     def delete_file(self, path: str) -> None:
         self._change_once(lambda: self._inner.delete_file(path), NotFoundError, lambda: None)
 
+    def try_delete_version(self, path: str, version: str) -> bool:
+        delete = functools.partial(self._inner.try_delete_version, path, version)
+        return self._change_once(delete, NotFoundError, lambda: True)
+
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
         rename = functools.partial(self._inner.rename_file, src, dst, overwrite=overwrite)
         had_source = trees.is_taken(self, src)

@@ -13,6 +13,8 @@ from tfenv.errors import InvalidArgumentError, UnimplementedError
 
 # After a lost reply, this metadata key tells a client's own write from a rival's.
 TOKEN_KEY = "tfenv-write"
+# A store gives one of these to an object that was written with no type.
+NO_TYPES = ("application/octet-stream", "binary/octet-stream")
 # Every store keeps these headers with an object, and serves it with them.
 HEADERS = ("Cache-Control", "Content-Disposition", "Content-Encoding", "Content-Language")
 
@@ -26,6 +28,7 @@ class WriteOptions:
         content_type: The media type to store with the file.
         metadata: The names and values to store with it.
         headers: `Cache-Control`, `Content-Disposition`, `Content-Encoding` or `Content-Language`.
+        mtime_nsec: The time to give a file that is published by a rename, where times can be set.
         if_version: The version that the file must still have when it is replaced.
         keeps_attributes: With `if_version`, lay the attributes above over that version's own.
         check_conflicts: False if the caller knows that the path is no directory and lies below
@@ -37,6 +40,7 @@ class WriteOptions:
     content_type: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict, hash=False)
     headers: Mapping[str, str] = field(default_factory=dict, hash=False)
+    mtime_nsec: int | None = None
     if_version: str | None = None
     keeps_attributes: bool = False
     check_conflicts: bool = True

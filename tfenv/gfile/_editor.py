@@ -22,6 +22,8 @@ class Editor:
         self._tail: WritableFile | None = opener(path)
         self.length = self._tail.tell()
         self.position = 0
+        self.is_staged = self._tail._usable_writer().staged
+        self.has_last_words = False  # The handler of a failed block has written, so it wants this.
         self._patch = bytearray()
         call_after_fork(Editor._leave_patch_to_parent, self)
 
@@ -51,7 +53,7 @@ class Editor:
         if self._patch:
             self.publish()
         elif self._tail:
-            self._tail.flush()
+            (self._tail.sync if self.is_staged else self._tail.flush)()
 
     def publish(self) -> None:
         """Make all that was written readable, on an object store too."""

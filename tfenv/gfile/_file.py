@@ -5,11 +5,13 @@ from __future__ import annotations
 import codecs
 import io
 import os
+import sys
 import weakref
 from typing import IO, TYPE_CHECKING, Any, Self, final
 
 from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError, OutOfRangeError, PermissionDeniedError, redact
+from tfenv.fs._files.endings import failing_block, is_handlers_own_write
 from tfenv.fs._files.handles import ClosedFileError
 from tfenv.fs._ops.copies import as_bytes
 from tfenv.fs._ops.finalizers import clean_up
@@ -44,6 +46,7 @@ class GFile(io.IOBase):
         self._action = plain[0]
         self._binary = "b" in mode
         self._closed = False
+        self._exception_at_opening = id(sys.exception())
         self._reader: IO[bytes] | None = None
         self._editor: Editor | None = None
         # Reading resumes at the first offset after a write, and writing begins at the second.
@@ -115,11 +118,13 @@ class GFile(io.IOBase):
         if self._reader:
             self._read_from = self._reader.tell()
             self._close_reader()
+        if sys.exception() and is_handlers_own_write():
+            editor.has_last_words = True
         editor.write(data)
 
     def flush(self) -> None:
-        """Pass buffered bytes on. On an object store only `close` publishes them."""
-        if self._editor:
+        """Pass buffered bytes on. On an object store that uploads the whole file again."""
+        if self._editor and not self._is_in_failing_block():
             self._editor.flush()
 
     def tell(self) -> int:
@@ -156,6 +161,9 @@ class GFile(io.IOBase):
 
     def close(self) -> None:
         """Publish what was written. In `w` and `a` modes even an unused file is created."""
+        if self._is_in_failing_block():  # A `TextIOWrapper` closes its file even then.
+            self.__exit__(Exception)
+            return
         try:
             if not self._closed and self._action != "r" and not self._editor:
                 self._open_editor()
@@ -169,6 +177,7 @@ class GFile(io.IOBase):
 
     def __exit__(self, kind: object, *details: object) -> None:
         if kind is None:
+            self._exception_at_opening = id(sys.exception())
             self.close()
             return
         if self._editor:
@@ -180,6 +189,17 @@ class GFile(io.IOBase):
 
     def __repr__(self) -> str:
         return f"<GFile {redact(self._name)!r} mode={self._mode!r}>"
+
+    def _is_in_failing_block(self) -> bool:
+        """Say whether a library is closing this object for a `with` block that has failed."""
+        error, editor = sys.exception(), self._editor
+        if (
+            error is None
+            or id(error) == self._exception_at_opening
+            or not (editor and editor.is_staged)
+        ):
+            return False
+        return not editor.has_last_words and failing_block() is not None
 
     def _open_reader(self) -> IO[bytes]:
         if not self.readable():

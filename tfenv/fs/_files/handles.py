@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import errno
+import functools
+import gc
 import operator
+import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Self, final
@@ -18,6 +21,7 @@ from tfenv.fs._ops.finalizers import clean_up, report_lost_work
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
+    from tfenv.fs._files.endings import Opening
     from tfenv.fs._interface import FileSystem, Reader, WriteMode, Writer
     from tfenv.fs._write_options import WriteOptions
 
@@ -56,6 +60,7 @@ class WritableFile:
     """
 
     _is_inherited = False
+    _opening: Opening | None = None  # With this, a drop that no exception has caused publishes.
     _writer: Writer | None = None
 
     def __init__(self, writer: Writer, name: str) -> None:
@@ -195,8 +200,24 @@ class WritableFile:
                 raised.add_note(f"The file had failed earlier: {self._error}")
 
     def __del__(self) -> None:
-        if self._writer is not None:
-            clean_up(self.abort if self._is_inherited else self._abandon)
+        self._drop(is_collected=gc.is_finalized(self))
+
+    def _drop(self, *, is_collected: bool) -> None:
+        if self._writer is None:
+            return
+        abandon = functools.partial(clean_up, self.abort if self._is_inherited else self._abandon)
+        # The collector comes at any place, which then says nothing of how the writing ended.
+        if self._opening is None or is_collected or sys.is_finalizing():
+            abandon()
+        else:
+            self._opening.settle(functools.partial(clean_up, self._publish_dropped), abandon)
+
+    def _publish_dropped(self) -> None:
+        try:
+            self.close()
+        except OSError as error:
+            report_lost_work(f"{self!r} was never closed, and could not be published: {error}")
+            raise
 
     def _abandon(self) -> None:
         staged = self._usable_writer().staged

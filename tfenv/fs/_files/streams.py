@@ -65,6 +65,8 @@ def open_stream(
             file = WritableFile(writer, path)
         else:
             file = open_writable(fs, path, cast("WriteMode", action), options, atomic=atomic)
+        if not atomic and file._usable_writer().staged:
+            file._opening = import_whole("tfenv.fs._files.endings").Opening()
         stream = (BinaryUpdater if updates else BinaryWriter)(file, action, buffer_bytes)
         if binary:
             return cast("Stream[bytes]", stream)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from tfenv.errors import InvalidArgumentError, NotFoundError, from_errno
 from tfenv.fs._interface import (
@@ -19,11 +17,9 @@ from tfenv.fs._interface import (
 )
 from tfenv.fs._ops import copies
 from tfenv.fs._ops.atomic import open_atomic
-from tfenv.fs._ops.replacements import open_replacement
+from tfenv.fs._ops.checksums import Checksum
+from tfenv.fs._ops.replacements import Original
 from tfenv.fs._write_options import WriteOptions
-
-if TYPE_CHECKING:
-    from tfenv.fs._file_info import FileInfo
 
 
 def open_update(
@@ -51,9 +47,8 @@ def open_update(
         if not (atomic and editor and editor.can_read):
             writer = _ScratchWriter(new_scratch_file(), destination, writer)
         if destination.original:
-            with contextlib.closing(fs.open_read(path)) as reader:
-                content = writer.scratch if isinstance(writer, _ScratchWriter) else writer
-                copies.pump(reader, content, copies.ignore_progress)
+            content = writer.scratch if isinstance(writer, _ScratchWriter) else writer
+            destination.original.read_into(content)
     except BaseException:
         writer.abort()
         raise
@@ -76,31 +71,35 @@ class _Destination:
         self._keeps_content = action in "ra"
         self._mode: WriteMode = "w" if action == "r" else action
         self.is_atomic = atomic
-        self.original: FileInfo | None = None
+        self.original: Original | None = None
         try:
-            self.original = fs.file_info(path) if self._keeps_content else None
+            self.original = Original(fs, path) if self._keeps_content else None
         except NotFoundError:
             if action == "r":
                 raise
-        if self.original and self.original.is_directory:
+        if self.original and self.original.info.is_directory:
             raise from_errno(errno.EISDIR, path)
 
     def open(self) -> Writer:
         fs, path, options = self._fs, self._path, self._options
         if self.original:
-            return open_replacement(fs, path, self.original, options)
+            return self.original.open_replacement(options)
         if self.is_atomic:
             return open_atomic(fs, path, self._mode, durable=True, options=options)
         return fs.open_write(path, self._mode, **passing(options, fs.open_write, path))
 
-    def note_published(self) -> None:
+    def note_published(self, writer: Writer, content: Checksum) -> None:
         self._mode, self.is_atomic = "w", True
         if self._keeps_content:
-            self.original = self._fs.file_info(self._path)
+            self.original = Original(self._fs, self._path)
+            # A rival may have come since, so only the writer knows which version is its own.
+            version = getattr(writer, "published_version", None)
+            if version is None or version != self.original.info.version:
+                self.original.content = content
 
     @property
     def changes_attributes(self) -> bool:
-        return bool(self._options and (self._options.content_type or self._options.metadata))
+        return bool(self._options and self._options._attributes())
 
 
 class _ScratchWriter:
@@ -143,25 +142,27 @@ class _ScratchWriter:
 
     def sync(self) -> None:
         if self._publishes_on_sync and self._has_changed:
-            self._publish(syncs=True)
-            self._destination.note_published()
+            content = Checksum()
+            self._destination.note_published(self._publish(content), content)
 
     def close(self) -> None:
         if self._has_changed:
-            self._publish(syncs=False)
+            self._publish(None)
         self.scratch.abort()
 
     def abort(self) -> None:
         self._abort_opened()
         self.scratch.abort()
 
-    def _publish(self, *, syncs: bool) -> None:
+    def _publish(self, synced: Checksum | None) -> Writer:
+        """Upload it all. For a sync, which more writes may follow, add it to `synced` too."""
         writer, self._opened = self._opened or self._destination.open(), None
         with copies.completing(writer):
-            copies.pump(self._content, writer, copies.ignore_progress)
-            if syncs:
+            copies.pump(self._content, writer, see=synced.add if synced else len)
+            if synced:
                 writer.sync()
         self._has_changed = False
+        return writer
 
     def _abort_opened(self) -> None:
         opened, self._opened = self._opened, None

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import gc
 import io
 import operator
 import os
 import sys
 from typing import IO, TYPE_CHECKING, NoReturn, cast
 
-from tfenv.errors import InvalidArgumentError, UnimplementedError, naming, redact
+from tfenv._interrupts import import_whole
+from tfenv.errors import AbortedError, InvalidArgumentError, UnimplementedError, naming, redact
 from tfenv.fs._files.handles import WritableFile
 from tfenv.fs._files.read_streams import sought
 from tfenv.fs._interface import Editor, editor_of
@@ -24,14 +26,21 @@ class CannotMoveError(UnimplementedError, io.UnsupportedOperation):
     """Also what the built-in files raise if they cannot seek."""
 
 
+def _place_of_caller() -> tuple[int, int]:
+    frame = sys._getframe(1).f_back
+    return (id(frame.f_code), frame.f_lasti) if frame else (0, 0)
+
+
 class _Publishing:
-    """Makes an `io` writer publish on an explicit `close` alone, as its `WritableFile` does."""
+    """Makes an `io` writer publish only what no exception has cut short."""
 
     _file: WritableFile
+    _binary: BinaryWriter
 
     def sync(self) -> None:
         """As `WritableFile.sync`."""
         self._file.sync()
+        self._binary._has_last_words = False
 
     def abort(self) -> None:
         """As `WritableFile.abort`."""
@@ -41,10 +50,11 @@ class _Publishing:
         self._file.__exit__(kind, *details)
 
     def close(self) -> None:
-        self._file.close()
+        if not self._binary._aborts_for_failing_block():
+            self._file.close()
 
     def __del__(self) -> None:
-        """`io` would close here. The `WritableFile` aborts instead, once it is dropped too."""
+        """`io` would close here. The `WritableFile` decides instead, once it is dropped too."""
 
 
 class BinaryWriter(_Publishing, io.BufferedIOBase):
@@ -57,7 +67,9 @@ class BinaryWriter(_Publishing, io.BufferedIOBase):
         self._position: int | None = None
         self.name = redact(file.name)
         self.mode = action + "b"
-        self.claims_to_seek = False
+        self._exception_at_opening = id(sys.exception())
+        self._has_written = self._has_last_words = self._is_dropped = False
+        self._asked_from: tuple[int, int] | None = None
         self._found_editor: list[Editor | None] = []
         if buffer_bytes is not None:
             file._room = file._buffer_bytes = buffer_bytes
@@ -75,15 +87,60 @@ class BinaryWriter(_Publishing, io.BufferedIOBase):
         return self._file._writer is None and self._file._error is None
 
     def writable(self) -> bool:
+        self._asked_from = _place_of_caller()
         return True
 
     def seekable(self) -> bool:
-        return self.claims_to_seek or self._editor is not None
+        # `TextIOWrapper` asks both in one step, and puts a byte-order mark right only after a yes.
+        asked_from, self._asked_from = self._asked_from, None
+        return asked_from == _place_of_caller() or self._editor is not None
+
+    @property
+    def _binary(self) -> BinaryWriter:  # type: ignore[override]
+        return self
+
+    def _dealloc_warn(self, wrapper: object) -> None:
+        """Hear from a `TextIOWrapper` that the close to come is only that of its own drop."""
+        self._is_dropped = True
+        if gc.is_finalized(wrapper):
+            self._file._opening = None
+
+    def _is_failing(self) -> bool:
+        error = sys.exception()
+        return error is not None and id(error) != self._exception_at_opening
+
+    def _aborts_for_failing_block(self) -> bool:
+        """Abort in place of a close that a library makes for a `with` block that has failed."""
+        writer = self._file._writer
+        if self._is_dropped:
+            self._file._drop(is_collected=False)
+            return True
+        if not (writer and writer.staged and self._is_failing()):
+            return False
+        if import_whole("tfenv.fs._files.endings").failing_block() is None:
+            return False
+        reason = (
+            "This is not published, as its `with` block has failed; to keep it, call sync first"
+        )
+        if self._has_last_words:
+            self._file._give_up(AbortedError(reason, filename=self.name))
+        import_whole("tfenv.fs._log").logger.warning("%s: %r", reason, self.name)
+        self._file.abort()
+        return True
+
+    def _note_write(self) -> None:
+        if not self._has_written and self._file._opening:
+            self._file._opening.note_first_write()
+        self._has_written = True
+        if not self._has_last_words and self._is_failing():
+            self._has_last_words = import_whole("tfenv.fs._files.endings").is_handlers_own_write()
 
     def write(self, data: Buffer) -> int:
         count = len(data) if type(data) is bytes else memoryview(data).nbytes
         if self._position is not None and count:
             self._move_for_writing(self._position)
+        if not self._has_written or sys.exception():
+            self._note_write()
         self._file.append(data)
         return count
 
@@ -221,13 +278,10 @@ class TextWriter(_Publishing, io.TextIOWrapper):
         *,
         line_buffering: bool,
     ) -> None:
-        self._file = binary._file
-        # `TextIOWrapper` omits the byte-order mark from an append only if it can seek.
-        binary.claims_to_seek = True
+        self._file, self._binary = binary._file, binary
         # Text is written through, so that none is left here when the file is closed or dropped.
         buffer = cast("IO[bytes]", binary)
         super().__init__(buffer, encoding, errors, newline, line_buffering, write_through=True)
-        binary.claims_to_seek = False
 
     def write(self, text: str) -> int:
         if self.closed:

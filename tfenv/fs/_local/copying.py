@@ -7,21 +7,65 @@ import errno
 import os
 import stat
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 from tfenv import _cancellation
 from tfenv.errors import FailedPreconditionError, OpError, from_os_error
 from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import Progress
 from tfenv.fs._local.files import LocalWriter
+from tfenv.fs._local.versions import settled_status
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
-from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._ops.copies import CHUNK_BYTES, may_be_whole, source_changed
 
-_CREATE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+T = TypeVar("T")
+
+_CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _SEND_BYTES = 32 << 20
 
 
-def send_all(source: int, target: int, total: int, path: str, progress: Progress) -> bool:
-    """Copy between descriptors in the kernel. Return False, with nothing written, if it cannot."""
+def fill(source: int, src: str, target: LocalWriter, dst: str, progress: Progress) -> None:
+    """Copy one whole version of the file `src`, which is open as `source`, or raise."""
+    before = _about(src, lambda: settled_status(src, os.fstat(source)))
+    done = _send_all(source, target.fd, before.st_size, dst, progress)
+    while not done or target.tell():  # The kernel has sent nothing.
+        _cancellation.check()
+        chunk = _about(src, lambda: os.read(source, CHUNK_BYTES))
+        target.write(chunk)
+        if chunk or not done:
+            progress(done := target.tell(), max(done, before.st_size))
+        if not chunk:
+            break
+    if stat.S_ISREG(before.st_mode) and not _about(
+        src, lambda: _is_whole(before, os.stat(src), source, target.fd, done)
+    ):
+        raise source_changed(src)
+
+
+def _about(path: str, call: Callable[[], T]) -> T:
+    try:
+        return call()
+    except FileNotFoundError:
+        raise source_changed(path) from None
+    except OSError as error:
+        raise from_os_error(error, path) from error
+
+
+def _is_whole(
+    before: os.stat_result, after: os.stat_result, source: int, target: int, done: int
+) -> bool:
+    stamps = (before.st_size, before.st_mtime_ns), (after.st_size, after.st_mtime_ns)
+    if not os.path.samestat(before, after) or not may_be_whole(*stamps, done):
+        return False
+    if stamps[0] == stamps[1] and before.st_ctime_ns == after.st_ctime_ns:
+        return True
+    spans = ((min(CHUNK_BYTES, done - at), at) for at in range(0, done, CHUNK_BYTES))
+    return all(os.pread(source, *span) == os.pread(target, *span) for span in spans)
+
+
+def _send_all(source: int, target: int, total: int, path: str, progress: Progress) -> int:
+    """Copy between descriptors in the kernel. Return how many bytes, which is 0 if it cannot."""
     done = 0
     while total and sys.platform == "linux":
         _cancellation.check()
@@ -35,41 +79,39 @@ def send_all(source: int, target: int, total: int, path: str, progress: Progress
             break
         done += sent
         progress(done, max(done, total))
-    return done > 0
+    return done
 
 
-def copy_to_free_name(src: str, dst: str, progress: Progress) -> None:
-    """Copy a regular file as `Env.copy_file` does, to a `dst` that is known to be free."""
-    sibling = f"{dst[: dst.rfind('/') + 1]}{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
-    failing = src
+def sibling_of(path: str) -> str:
+    return f"{path[: path.rfind('/') + 1]}{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
+
+
+def copy_over(
+    src: str, dst: str, progress: Progress, finish: Callable[[str, os.stat_result], object] | None
+) -> None:
+    """Copy a regular file to `dst`, and keep nothing of what had that name.
+
+    `finish` gets the copy before it has its name, and the source's status from before the read.
+    """
+    sibling, failing = sibling_of(dst), src
     try:
-        # A pipe would block.
-        with Descriptor(src, os.O_RDONLY | os.O_NONBLOCK) as source:
+        with Descriptor(src, os.O_RDONLY | os.O_NONBLOCK) as source:  # A pipe would block.
             found = os.fstat(source.fd)
             if not stat.S_ISREG(found.st_mode):
                 raise FailedPreconditionError("Not a regular file", filename=src)
             failing = dst
-            _fill_and_rename(source.fd, found, sibling, dst, progress)
-    except OpError:
-        raise
-    except OSError as error:
-        raise from_os_error(error, failing) from error
-
-
-def _fill_and_rename(
-    source: int, found: os.stat_result, sibling: str, dst: str, progress: Progress
-) -> None:
-    try:
-        writer = LocalWriter(sibling, _CREATE_FLAGS, found.st_mode & 0o777)
-        try:
-            if not send_all(source, writer.fd, found.st_size, dst, progress):
-                while chunk := os.read(source, CHUNK_BYTES):
-                    writer.write(chunk)
-            writer.close()
-        finally:
-            writer.abort()
+            writer = LocalWriter(sibling, _CREATE_FLAGS, found.st_mode & 0o777)
+            try:
+                fill(source.fd, src, writer, dst, progress)
+                writer.close()
+            finally:
+                writer.abort()
+        if finish:
+            finish(sibling, found)
         os.replace(sibling, dst)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(sibling)
+        if isinstance(error, OSError) and not isinstance(error, OpError):
+            raise from_os_error(error, failing) from error
         raise

@@ -26,7 +26,6 @@ from tfenv.fs._interface import (
     WriteMode,
     refuse_condition,
 )
-from tfenv.fs._local.copying import send_all
 from tfenv.fs._local.files import (
     LocalReader,
     LocalWriter,
@@ -65,6 +64,8 @@ def _translate(error: OSError | UnicodeEncodeError, path: str) -> OpError:
 def _call(path: str, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     try:
         return function(*args, **kwargs)
+    except OpError:
+        raise
     except _FAILURES as error:
         raise _translate(error, path) from error
 
@@ -182,6 +183,9 @@ class LocalFileSystem(BuiltIn):
             raise FailedPreconditionError("Not a regular file", filename=path)
         return stat.S_IMODE(found.st_mode)
 
+    def set_times(self, path: str, mtime_nsec: int) -> None:
+        _call(path, os.utime, path, ns=(mtime_nsec, mtime_nsec))
+
     def try_read(self, path: str) -> bytes:
         try:
             fd = -1
@@ -230,7 +234,9 @@ class LocalFileSystem(BuiltIn):
         progress: Progress | None,
         options: WriteOptions | None = None,
     ) -> bool:
-        progress = progress or copies.ignore_progress
+        import_whole("tfenv.fs._local.copying")
+        from tfenv.fs._local.copying import fill
+
         with contextlib.closing(self.open_read(src)) as reader:
             writer = self.try_open_atomic(
                 dst,
@@ -240,10 +246,15 @@ class LocalFileSystem(BuiltIn):
                 options=options,
             )
             with copies.completing(writer):
-                target = cast(LocalWriter, writer.sibling).fd
-                if not send_all(reader.fd, target, reader.size(), dst, progress):
-                    copies.pump(reader, writer, progress)
+                target = cast(LocalWriter, writer.sibling)
+                fill(reader.fd, src, target, dst, progress or copies.ignore_progress)
         return True
+
+    def try_delete_version(self, path: str, version: str) -> bool:
+        import_whole("tfenv.fs._local.versions")
+        from tfenv.fs._local.versions import delete_version
+
+        return _call(path, delete_version, path, version)
 
     def file_identity(self, path: str) -> Hashable:
         found = _call(path, os.stat, path)

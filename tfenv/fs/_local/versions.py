@@ -6,6 +6,7 @@ all of those the same. A version is therefore given out only once the file's tic
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import select
@@ -16,6 +17,9 @@ import time
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.fs import _types
 from tfenv.fs._file_info import FileInfo
+from tfenv.fs._interface import no_longer_at_version
+from tfenv.fs._local.calls import rename_without_replacing
+from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 
 _CLOCK_REALTIME_COARSE = 5  # Linux stamps files from this clock, which `time` has no name for.
 _LONGEST_TICK_NANOS = 20_000_000  # Linux ticks at least every 10 ms; the rest is a margin.
@@ -28,15 +32,42 @@ _MOST_SKEW_NANOS = 100_000_000
 
 
 def local_file_info(path: str) -> FileInfo:
-    found = os.stat(path)
+    found = settled_status(path, os.stat(path))
+    if not stat.S_ISREG(found.st_mode):
+        return FileInfo(path, found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))
+    version = f"{_written_as(found)}{found.st_ctime_ns:x}"
+    return FileInfo(path, found.st_size, found.st_mtime_ns, False, version)
+
+
+def settled_status(path: str, found: os.stat_result) -> os.stat_result:
+    """Return a status from which any later change of the file is sure to differ."""
     if stat.S_ISREG(found.st_mode) and _wait_out_tick(path, found.st_ctime_ns):
         # If the file has changed in a later tick, it keeps the old version, which cannot come back.
         later = os.stat(path)
-        found = later if later.st_ctime_ns == found.st_ctime_ns else found
-    if not stat.S_ISREG(found.st_mode):
-        return FileInfo(path, found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))
-    version = f"{found.st_ino:x}-{found.st_size:x}-{found.st_mtime_ns:x}-{found.st_ctime_ns:x}"
-    return FileInfo(path, found.st_size, found.st_mtime_ns, False, version)
+        return later if later.st_ctime_ns == found.st_ctime_ns else found
+    return found
+
+
+def _written_as(found: os.stat_result) -> str:
+    """Return the part of a version that neither a rename nor the loss of another link changes."""
+    return f"{found.st_ino:x}-{found.st_size:x}-{found.st_mtime_ns:x}-"
+
+
+def delete_version(path: str, version: str) -> bool:
+    """Move a file aside before the last look, so that a newcomer of its name is never deleted."""
+    if not version.startswith(_written_as(os.stat(path))):
+        raise no_longer_at_version(path)
+    aside = os.path.join(os.path.dirname(path), TEMPORARY_PREFIX + os.urandom(8).hex())
+    try:
+        os.rename(path, aside)
+        if not version.startswith(_written_as(os.stat(aside))):
+            raise no_longer_at_version(path)
+        os.unlink(aside)
+    except BaseException:
+        with contextlib.suppress(FileNotFoundError):
+            rename_without_replacing(aside, path)
+        raise
+    return True
 
 
 def _wait_out_tick(path: str, stamp: int) -> bool:

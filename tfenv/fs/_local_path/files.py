@@ -8,45 +8,49 @@ import os
 import stat
 from collections.abc import Iterator
 
-from tfenv._interrupts import import_whole
 from tfenv.errors import (
     FailedPreconditionError,
     from_errno,
     naming,
-    redact,
 )
 from tfenv.fs import _access
-from tfenv.fs._file_info import FileInfo
-from tfenv.fs._forwarding import InterceptedReader, InterceptedWriter
+from tfenv.fs._forwarding import InterceptedReader, InterceptedWriter, backend_of
 from tfenv.fs._interface import FileSystem, Reader, Writer
+from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._local.files import LocalReader, LocalWriter
-from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name, translating
-from tfenv.fs._log import logger
+from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name, refuse_open_files
 from tfenv.fs._ops import copies
 from tfenv.fs._ops.atomic import SiblingWriter, open_atomic
-from tfenv.fs._ops.replacements import open_replacement
+from tfenv.fs._ops.replacements import Original
+from tfenv.fs._transfer.disks import translating
+from tfenv.fs._transfer.engine import Tools
+from tfenv.fs._transfer.files import How, carry
 
 
 @contextlib.contextmanager
-def file_to_read(fs: FileSystem, path: str) -> Iterator[str]:
-    with contextlib.ExitStack() as cleanup:
+def file_to_read(fs: FileSystem, path: str, tools: Tools) -> Iterator[str]:
+    if isinstance(backend_of(fs), LocalFileSystem):
         with contextlib.closing(fs.open_read(path)) as reader:
-            name = _name_on_disk(reader)
-            if name is None:
-                name = os.path.join(cleanup.enter_context(Scratch(path)).folder, base_name(path))
-                _download(reader, name)
+            on_disk = _name_on_disk(reader)
+        if on_disk is not None:
+            yield on_disk
+            return
+    with Scratch(path) as scratch:
+        name = os.path.join(scratch.folder, base_name(path))
+        DISK.open_write(name, "x", permissions=0o600).close()  # The copy keeps these bits.
+        carry(fs, path, DISK, name, How(tools.now_nanos), None)
         yield name
 
 
 @contextlib.contextmanager
 def file_to_write(fs: FileSystem, path: str, mode: str) -> Iterator[str]:
     path = anchored(fs, path)
-    original = fs.file_info(path) if mode == "r+" else None
+    original = Original(fs, path) if mode == "r+" else None
     with Scratch(path, _rehearse(fs, path, original)) as scratch:
         name = os.path.join(scratch.folder, base_name(path))
         if original:
-            with contextlib.closing(fs.open_read(path)) as reader:
-                _download(reader, name)
+            with copies.completing(writer := DISK.open_write(name, "x", permissions=0o600)):
+                original.read_into(writer)
         yield name
         if scratch.is_ours():
             _check_left_file(name, path)
@@ -74,18 +78,13 @@ def _sibling_on_disk(writer: Writer) -> str | None:
     return None
 
 
-def _download(reader: Reader, name: str) -> None:
-    with copies.completing(writer := DISK.open_write(name, "x", permissions=0o600)):
-        copies.pump(reader, writer, copies.ignore_progress)
-
-
-def _open_destination(fs: FileSystem, path: str, original: FileInfo | None) -> Writer:
+def _open_destination(fs: FileSystem, path: str, original: Original | None) -> Writer:
     if original is None:
         return open_atomic(fs, path, "w", durable=True)
-    return open_replacement(fs, path, original)
+    return original.open_replacement()
 
 
-def _rehearse(fs: FileSystem, path: str, original: FileInfo | None = None) -> str | None:
+def _rehearse(fs: FileSystem, path: str, original: Original | None = None) -> str | None:
     """Fail now if the write cannot start. Return its directory, if that is on the real disk.
 
     The writer is not kept, as its connection and its checks may not last as long as the block.
@@ -113,27 +112,15 @@ def _check_left_file(name: str, path: str) -> None:
             " close it inside the block, or end the path with a slash to publish a directory",
             filename=path,
         )
-    if _is_open_for_writing(name):
-        logger.warning("%r is published while it is still open for writing", redact(path))
+    refuse_open_files(folder, path)
 
 
-def _is_open_for_writing(name: str) -> bool:
-    import_whole("psutil")
-    import psutil
-
-    with contextlib.suppress(psutil.Error, OSError):
-        real = os.path.realpath(name)
-        files = psutil.Process().open_files()
-        return any(each.path == real and getattr(each, "mode", "r") != "r" for each in files)
-    return False
-
-
-def _publish(name: str, fs: FileSystem, path: str, original: FileInfo | None) -> None:
+def _publish(name: str, fs: FileSystem, path: str, original: Original | None) -> None:
     with copies.completing(writer := _open_destination(fs, path, original)), naming(path):
         sibling = _sibling_on_disk(writer)
         if sibling is None or not _replace_sibling(name, sibling):
             with contextlib.closing(DISK.open_read(name)) as reader:
-                copies.pump(reader, writer, copies.ignore_progress)
+                copies.pump(reader, writer)
 
 
 def _replace_sibling(name: str, sibling: str) -> bool:

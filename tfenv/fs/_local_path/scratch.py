@@ -7,17 +7,17 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 
+from tfenv._interrupts import import_whole
 from tfenv.errors import (
-    OpError,
-    from_os_error,
+    FailedPreconditionError,
 )
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._transfer.disks import translating
 
 DISK = LocalFileSystem()
 # A name may have 255 bytes, and libraries make side files by adding to it, as in `-journal`.
@@ -49,16 +49,6 @@ class Scratch:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def translating(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OpError:
-        raise
-    except OSError as error:
-        raise from_os_error(error, path) from error
-
-
 def anchored(fs: FileSystem, path: str) -> str:
     """Make a path on the real disk absolute, since the block may change the working directory."""
     if not isinstance(backend_of(fs), LocalFileSystem) or not path or os.path.isabs(path):
@@ -74,3 +64,18 @@ def base_name(path: str) -> str:
     encoded = os.path.basename(name).replace("\0", "_").encode(encoding, "replace")
     name = encoded[-_MAX_NAME_BYTES:].decode(encoding, "ignore")
     return "file" if name in ("", ".", "..") else name
+
+
+def refuse_open_files(folder: str, path: str) -> None:
+    """Raise if this process still writes to a file below `folder`, whose buffer may hold more."""
+    import_whole("psutil")
+    import psutil
+
+    start, found = os.path.join(os.path.realpath(folder), ""), []
+    with contextlib.suppress(psutil.Error, OSError):
+        found = psutil.Process().open_files()
+    for each in found:
+        if each.path.startswith(start) and getattr(each, "mode", "r") != "r":
+            name = os.path.basename(each.path)
+            reason = f"Nothing is published, as {name!r} is still open; close it inside the block"
+            raise FailedPreconditionError(reason, filename=path)

@@ -8,12 +8,12 @@ import errno
 from tfenv.cache import ExpiringLRUCache
 from tfenv.clock import SYSTEM_CLOCK
 from tfenv.errors import (
-    AbortedError,
     NotFoundError,
     PermissionDeniedError,
     UnimplementedError,
     from_errno,
 )
+from tfenv.fs._interface import no_longer_at_version
 from tfenv.fs._objects import names
 from tfenv.fs._objects.pending import Pending, overlap
 from tfenv.fs._objects.store import Condition, Expect, Object, Store
@@ -81,7 +81,7 @@ class ConflictChecks:
             raise from_errno(errno.EISDIR)
         if current and store.version_text(current) == version:
             return current
-        raise AbortedError("The file is no longer at that version")
+        raise no_longer_at_version()
 
     def refuse_file_above(self, name: str) -> None:
         """Refuse a name below a file, which a store would hide or, like SeaweedFS, destroy."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from tfenv.errors import about, naming
+from tfenv.errors import AbortedError, about, naming
 from tfenv.fs import _paths
+from tfenv.fs._interface import no_longer_at_version
 from tfenv.fs._objects import names
 from tfenv.fs._objects.changes import Changes
 from tfenv.fs._objects.store import Object, Store
@@ -15,9 +16,20 @@ def delete_objects(store: Store, doomed: list[str]) -> None:
         raise failure
 
 
+def delete_version(store: Store, path: str, name: str, version: str) -> None:
+    # Some servers ignore a condition on a deletion, so the version is read again first.
+    found = names.find_file(store, name, as_directory=False)
+    if store.version_text(found) != version:
+        raise no_longer_at_version()
+    for failure in store.for_operation("delete", path).delete([name], {name: found}).values():
+        # SeaweedFS also refuses the condition of a repeated deletion, when the object has gone.
+        if not isinstance(failure, AbortedError) or names.object_at(store, name):
+            raise failure
+
+
 def delete_tree(store: Store, changes: Changes, path: str) -> None:
     with trees.leaving_the_top(), naming(path):
-        name = names.name_below_root(store, path)
+        name = names.name_to_remove(store, path)
         changes.note(name)
         as_directory = path.endswith("/")
         if (

@@ -22,7 +22,7 @@ from tfenv.fs._objects.changes import Changes
 from tfenv.fs._objects.checks import ConflictChecks
 from tfenv.fs._objects.lister import Lister
 from tfenv.fs._objects.reader import ObjectReader
-from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Expect, Object, Store
+from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Expect, Object, Store, without_time
 from tfenv.fs._objects.writer import ObjectWriter
 from tfenv.fs._ops.copies import ignore_progress
 
@@ -79,7 +79,8 @@ class ObjectFileSystem(BuiltIn):
             condition = self._checks.prepare_write(name, mode, options)
             keeps = mode == "a" or (options and options.keeps_attributes)
             base = condition if keeps and isinstance(condition, Object) else None
-            attributes = self._attributes(options, (base and base.attributes) or NO_ATTRIBUTES)
+            kept = (base and base.attributes) or NO_ATTRIBUTES
+            attributes = self._attributes(options, without_time(kept))
             return ObjectWriter(self.store, name, path, condition, attributes, appends=mode == "a")
 
     def stat(self, path: str) -> FileStatistics:
@@ -114,8 +115,9 @@ class ObjectFileSystem(BuiltIn):
 
     def delete_dir(self, path: str) -> None:
         with naming(path):
-            name = names.name_below_root(self.store, path)
-            if any(f.name != name + "/" for f in listings.children(self.store, name, limit=2)):
+            name = names.name_to_remove(self.store, path)
+            inside = listings.children(self.store, name, limit=2)
+            if any(each.name != name + "/" or each.length for each in inside):
                 raise from_errno(errno.ENOTEMPTY)
             self.changes.note(name)
             deletions.delete_objects(self.store.for_operation("delete", path), [name + "/"])
@@ -124,6 +126,7 @@ class ObjectFileSystem(BuiltIn):
         store, as_directory = self.store, path.endswith("/")
         with naming(path):
             name = names.name_of(store, path)
+            names.refuse_other_spelling(store, path, name)
             try:
                 if not store.is_link(name):
                     names.find_file(store, name, as_directory=as_directory)
@@ -182,9 +185,20 @@ class ObjectFileSystem(BuiltIn):
         with naming(dst):
             name = self._name_to_write(dst)
             condition = self._checks.prepare_write(name, "w" if overwrite else "x", options)
+            if source.attributes is not None:
+                attributes = self._attributes(options, source.attributes)
+                is_edited = attributes != source.attributes
+                source = source._replace(attributes=attributes, is_edited=is_edited)
             if not source.length:
                 progress(0, 0)
             store.for_operation("copy", dst, src).copy(source, name, condition, progress)
+        return True
+
+    def try_delete_version(self, path: str, version: str) -> bool:
+        with naming(path):
+            name = names.name_to_remove(self.store, path)
+            self.changes.note(name)
+            deletions.delete_version(self.store, path, name, version)
         return True
 
     def try_delete_tree(self, path: str) -> bool:

@@ -60,7 +60,7 @@ def _warn_of_hidden_key(store: Store, path: str, hidden: Object) -> None:
 
 def info_of(store: Store, found: Object, path: str) -> FileInfo:
     if found.is_directory:
-        return FileInfo(path, 0, None, True)
+        return FileInfo(path, found.length, None, True)
     content_type, metadata, headers, _ = found.attributes or NO_ATTRIBUTES
     mtime_nsec = found.mtime_nsec if found.mtime_nsec or store.keeps_times else None
     version = store.version_text(found)
@@ -102,7 +102,7 @@ def tree_page(store: Store, top: str, after: object) -> tuple[list[FileInfo], ob
                 redact(scheme + found.name),
                 found.length,
             )
-        if below := found.name[len(prefix) :]:
+        if (below := found.name[len(prefix) :]) or found.length:
             keeps_top = is_exact or not any(p in names.NOT_NAMES for p in below.split("/"))
             path = shown + below if keeps_top else scheme + found.name
             described.append(info_of(store, found, path.removesuffix("/")))

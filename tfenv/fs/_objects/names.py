@@ -98,6 +98,22 @@ def name_below_root(store: Store, path: str) -> str:
     return name
 
 
+def name_to_remove(store: Store, path: str) -> str:
+    """Do as `name_below_root` does, but never let `d//x`, which may have just gone, mean `d/x`."""
+    name = name_below_root(store, path)
+    refuse_other_spelling(store, path, name)
+    return name
+
+
+def refuse_other_spelling(store: Store, path: str, name: str) -> None:
+    spelled = _paths.split_scheme(path)[1].lstrip("/").removesuffix("/").partition("/")[2]
+    key = name.partition("/")[2]
+    if store.key_rules and spelled != key and lookup(store, name):
+        raise InvalidArgumentError(
+            f"No key is spelled {spelled!r}; to move or delete {key!r}, spell it that way"
+        )
+
+
 def _listed(store: Store, name: str) -> Object | None:
     listing = store.listing(name, recursive=False, limit=1)
     return next((found for found in listing if found.name == name), None)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from tfenv import _fork
 from tfenv.errors import naming
+from tfenv.fs._objects.listings import info_of
 from tfenv.fs._objects.pending import Pending
 from tfenv.fs._objects.store import (
     READS_AT_ONCE,
@@ -37,6 +38,7 @@ class ObjectReader:
         self._first = first
         self._path = path
         self.pinned_version = store.version_text(found) or found.version
+        self.pinned_info = None if found.attributes is None else info_of(store, found, path)
         self._lock = threading.Lock()
         self._last_end = 0
         self._ahead: dict[int, Pending[bytes]] = {}

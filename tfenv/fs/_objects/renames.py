@@ -18,14 +18,13 @@ from tfenv.fs._objects import deletions, names
 from tfenv.fs._objects.changes import Changes
 from tfenv.fs._objects.checks import ConflictChecks
 from tfenv.fs._objects.store import Expect, Object, Store
-from tfenv.fs._ops.copies import ignore_progress
 
 
 def rename(
     store: Store, checks: ConflictChecks, changes: Changes, src: str, dst: str, *, overwrite: bool
 ) -> None:
     with naming(src):
-        old = names.name_below_root(store, src)
+        old = names.name_to_remove(store, src)
         source = names.find(store, old, as_directory=src.endswith("/"))
         is_tree = source.is_directory and not store.is_link(old)
     with naming(dst):
@@ -52,9 +51,7 @@ def rename(
             mover.copy_many(moves)
         else:
             moved = [source]
-            mover.copy(
-                source, new, Expect.ANYTHING if overwrite else Expect.NOTHING, ignore_progress
-            )
+            mover.copy_to_move(source, new, Expect.ANYTHING if overwrite else Expect.NOTHING)
     with naming(src):
         _delete_unchanged(store, mover, old, moved, is_tree=is_tree)
 
@@ -87,7 +84,7 @@ def _check_directory_move(store: Store, old: str, new: str, dst: str, *, overwri
 def _delete_unchanged(
     store: Store, mover: Store, old: str, moved: list[Object], *, is_tree: bool
 ) -> None:
-    copied = {found.name: found for found in moved if not found.is_directory}
+    copied = {found.name: found for found in moved if found.length or not found.is_directory}
     # Some servers ignore a condition on a deletion, so the versions are read again first.
     now: list[Object | None] = []
     with contextlib.suppress(PermissionDeniedError):

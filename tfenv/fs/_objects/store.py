@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tfenv.errors import AbortedError, AlreadyExistsError, NotFoundError, OpError, UnknownError
 from tfenv.fs._objects.pending import Later, Pending, results
+from tfenv.fs._ops import times
 from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
 from tfenv.fs._retrier import TRANSIENT
 
@@ -37,10 +38,15 @@ class Attributes(NamedTuple):
 NO_ATTRIBUTES = Attributes()
 
 
+def without_time(kept: Attributes) -> Attributes:
+    return kept._replace(metadata=times.without_time(kept.metadata)) if kept.metadata else kept
+
+
 class Object(NamedTuple):
     """One version of an object. A name that ends in a slash is a directory's marker.
 
-    `attributes` is None where a listing does not give them.
+    `attributes` is None where a listing does not give them. With `is_edited` they are not the
+    stored ones, but those that a copy is to get.
     """
 
     name: str
@@ -48,6 +54,7 @@ class Object(NamedTuple):
     mtime_nsec: int
     version: object
     attributes: Attributes | None = None
+    is_edited: bool = False
 
     @property
     def is_directory(self) -> bool:
@@ -271,9 +278,13 @@ class Store(ABC):
             upload.abort()
             raise
 
+    def copy_to_move(self, source: Object, name: str, condition: Condition) -> None:
+        """Copy an object that is then to be deleted, or raise if anything might be left behind."""
+        self.copy(source, name, condition, ignore_progress)
+
     def copy_many(self, moves: list[tuple[Object, str]]) -> None:
         for source, name in moves:
-            self.copy(source, name, Expect.ANYTHING, ignore_progress)
+            self.copy_to_move(source, name, Expect.ANYTHING)
 
     def send_content(self, source: Object, upload: Upload, progress: Progress) -> None:
         """Begin a new upload with all the bytes of `source`. More may be written afterwards."""

@@ -11,6 +11,7 @@ from tfenv.fs._objects.store import (
     TakenAfterLostReplyError,
     Upload,
     unknown_outcome,
+    without_time,
 )
 from tfenv.fs._ops.copies import ignore_progress
 
@@ -23,6 +24,7 @@ class ObjectWriter:
     """
 
     staged = True
+    _published: Object | None = None
 
     def __init__(
         self,
@@ -78,6 +80,11 @@ class ObjectWriter:
                 raise AbortedError("The object was created by another client") from error
         self._condition = self._base = published._replace(attributes=self._attributes)
         self._upload, self._has_begun = None, False
+        self._published = published
+
+    @property
+    def published_version(self) -> str | None:
+        return self._published and self._store.version_text(self._published)
 
     def abort(self) -> None:
         upload, self._upload = self._upload, None
@@ -85,7 +92,10 @@ class ObjectWriter:
             upload.abort()
 
     def _has_own_attributes(self, found: Object) -> bool:
-        return found.attributes in (None, self._attributes)
+        return found.attributes is None or self._attributes in (
+            found.attributes,
+            without_time(found.attributes),
+        )
 
     def _begun_upload(self) -> Upload:
         if self._upload is None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from tfenv._interrupts import import_whole
 from tfenv.errors import (
-    AbortedError,
     NotFoundError,
     OpError,
+    PermissionDeniedError,
     UnimplementedError,
     from_errno,
     naming,
@@ -25,6 +25,7 @@ from tfenv.fs._interface import (
     WriteMode,
     Writer,
     editor_of,
+    no_longer_at_version,
     passing,
     refuse_condition,
 )
@@ -58,14 +59,25 @@ def open_atomic(
     )
 
 
+def keep_time(fs: FileSystem, path: str, mtime_nsec: int) -> None:
+    """Set a file's time, unless that is refused. Its content is then compared the next time."""
+    with contextlib.suppress(PermissionDeniedError, UnimplementedError):
+        fs.set_times(path, mtime_nsec)
+
+
 class _PublishedOnClose:
     """A `Writer` over a staged one, whose own `sync` would publish half of the file."""
 
     staged = True
 
     def __init__(self, writer: Writer) -> None:
+        self._writer = writer
         self.write, self.tell = writer.write, writer.tell
         self.close, self.abort = writer.close, writer.abort
+
+    @property
+    def published_version(self) -> str | None:
+        return getattr(self._writer, "published_version", None)
 
     def sync(self) -> None:
         pass
@@ -97,6 +109,7 @@ class SiblingWriter:
         self._path = path
         self._exclusive = mode == "x"
         self._if_version = options.if_version if options else None
+        self._mtime_nsec = options.mtime_nsec if options else None
         self._durable = durable
         with naming(path):
             self._target = _paths.follow_links(fs.read_link, path)
@@ -166,11 +179,11 @@ class SiblingWriter:
         try:
             version = self._fs.file_info(self._target).version
         except ABSENT:
-            raise AbortedError("The file is no longer at that version") from None
+            raise no_longer_at_version() from None
         if version is None:
             raise UnimplementedError("if_version needs versions, which this filesystem lacks")
         if version != self._if_version:
-            raise AbortedError("The file is no longer at that version")
+            raise no_longer_at_version()
 
     @contextlib.contextmanager
     def _at_expected_version(self) -> Iterator[None]:
@@ -214,6 +227,8 @@ class SiblingWriter:
                 self.sibling.sync()
             self.sibling.close()
             self._sibling_is_open = False
+            if self._mtime_nsec is not None:
+                keep_time(self._fs, self._temporary, self._mtime_nsec)
             is_plain = self._if_version is None
             with contextlib.nullcontext() if is_plain else self._at_expected_version():
                 self._fs.rename_file(self._temporary, self._target, overwrite=not self._exclusive)

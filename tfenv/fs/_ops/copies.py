@@ -1,23 +1,19 @@
-"""Whole files: reading, writing, renaming, and copying within or across filesystems."""
+"""Whole files: reading, writing and renaming them, and passing their bytes on."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import functools
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from tfenv import _cancellation
 from tfenv.errors import (
     AbortedError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    UnimplementedError,
     from_errno,
 )
 from tfenv.fs._interface import (
-    ABSENT,
     Editor,
     FileSystem,
     Progress,
@@ -25,9 +21,7 @@ from tfenv.fs._interface import (
     WriteMode,
     Writer,
     passing,
-    write_options,
 )
-from tfenv.fs._ops import trees
 from tfenv.fs._ops.atomic import open_atomic
 
 if TYPE_CHECKING:
@@ -112,72 +106,36 @@ def rename(src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, *, overwr
     src_fs.rename_file(src, dst, overwrite=overwrite)
 
 
-def copy_file(
-    src_fs: FileSystem,
-    src: str,
-    dst_fs: FileSystem,
-    dst: str,
-    *,
-    overwrite: bool,
-    progress: Progress | None,
-) -> None:
-    if overwrite and src_fs is dst_fs and _is_one_file(src_fs, src, dst):
-        raise InvalidArgumentError("Cannot copy a file onto itself", filename=src)
-    copy_to_another(src_fs, src, dst_fs, dst, overwrite, progress)
+def source_changed(path: str) -> AbortedError:
+    return AbortedError("The file changed while it was being copied", filename=path)
 
 
-def _is_one_file(fs: FileSystem, src: str, dst: str) -> bool:
-    try:  # A store compares names with no request, so that comes first.
-        return fs.file_identity(dst) == fs.file_identity(src) and trees.exists(fs, dst)
-    except ABSENT:
-        return False
+def may_be_whole(before: tuple[int, int | None], after: tuple[int, int | None], read: int) -> bool:
+    """Say, from a length and a time at both ends of a read, if the file may only have grown."""
+    return before == after or before[0] <= read <= after[0] != before[0]
 
 
-def copy_to_another(
-    src_fs: FileSystem,
-    src: str,
-    dst_fs: FileSystem,
-    dst: str,
-    overwrite: bool,
-    progress: Progress | None,
-    options: WriteOptions | None = None,
-) -> None:
-    """Copy a file to a name that is known not to be its own."""
-    if src_fs is dst_fs:
-        more = passing(options, src_fs.try_copy, dst)
-        if src_fs.try_copy(src, dst, overwrite=overwrite, progress=progress, **more):
-            return
-    with contextlib.closing(src_fs.open_read(src)) as reader:
-        mode: WriteMode = "w" if overwrite else "x"
-        bits = None if dst_fs.capabilities.stages_writes else _permissions_to_copy(src_fs, src)
-        start = functools.partial(open_atomic, dst_fs, dst, mode, durable=False, permissions=bits)
-        writer = None
-        if src_fs is dst_fs and dst_fs.capabilities.keeps_attributes:
-            info = src_fs.file_info(src)  # A wrapper has declined the store's own copy.
-            with contextlib.suppress(UnimplementedError):  # It may take no options either.
-                writer = start(options=write_options(info.content_type, info.metadata))
-        with completing(writer := writer or start(options=options)):
-            pump(reader, writer, progress or ignore_progress)
-
-
-def _permissions_to_copy(fs: FileSystem, path: str) -> int | None:
-    try:
-        bits = fs.permissions(path)
-    except FailedPreconditionError:  # A pipe or a device can be copied, but is no regular file.
-        return None
-    # The copy has a new owner, so it must not be set-user-ID.
-    return None if bits is None else bits & 0o777
-
-
-def pump(reader: Reader | Editor, writer: Writer, progress: Progress) -> None:
-    """Write all that `reader` holds, which for a file in /proc is more than its size."""
-    total, done = reader.size(), 0
-    while True:
+def chunks_of(reader: Reader | Editor, most: int = sys.maxsize) -> Iterator[bytes]:
+    """Yield all that `reader` holds, which may be more than its size says. The last is short."""
+    done, is_full = 0, True
+    while is_full:
         _cancellation.check()
-        chunk = reader.read(done, CHUNK_BYTES)
+        chunk = reader.read(done, min(CHUNK_BYTES, most - done))
+        yield chunk
+        done, is_full = done + len(chunk), len(chunk) == CHUNK_BYTES
+
+
+def pump(
+    reader: Reader | Editor,
+    writer: Writer,
+    progress: Progress = ignore_progress,
+    see: Callable[[bytes], object] = len,
+) -> None:
+    """Write all that `reader` holds, and let `see` have each chunk."""
+    total, done = reader.size(), 0
+    for chunk in chunks_of(reader):
         writer.write(chunk)
+        see(chunk)
         if chunk or not done:
             done += len(chunk)
             progress(done, max(done, total))
-        if len(chunk) < CHUNK_BYTES:
-            return

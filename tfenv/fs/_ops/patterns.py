@@ -302,3 +302,38 @@ def _matching_keys(
         is_wanted = not is_directory and not directories_only
         if is_wanted and len(segments) in after(directories[directory], key[len(directory) :]):
             yield key
+
+
+def name_matcher(patterns: Iterable[str]) -> Callable[[str, bool], bool]:
+    """Return a test of a relative path, given whether it is a directory's.
+
+    A pattern with no slash before its end matches a name at any depth, and any other the whole
+    path. A final slash asks for a directory.
+    """
+    compiled = []
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not 0 < len(pattern.strip("/")) <= _MAX_PATTERN_LENGTH:
+            reason = f"A pattern is 1 to {_MAX_PATTERN_LENGTH} characters, and not {pattern!r:.80}"
+            raise InvalidArgumentError(reason)
+        segments = [_compile(each) for each in pattern.split("/") if each not in ("", ".")]
+        start = [] if "/" in pattern.rstrip("/") else [_ANY_DEPTH]
+        compiled.append((start + segments, pattern.endswith("/")))
+
+    def matches(path: str, is_directory: bool) -> bool:
+        return any(
+            (is_directory or not needs_directory) and _spans(segments, path.split("/"))
+            for segments, needs_directory in compiled
+        )
+
+    return matches
+
+
+def _spans(segments: list[_Segment], names: list[str]) -> bool:
+    used = {0}  # The segments so far can account for each of these numbers of names.
+    for segment in segments:
+        if segment is _ANY_DEPTH:
+            used = set(range(min(used, default=len(names) + 1), len(names) + 1))
+        else:
+            fits = segment.fullmatch if isinstance(segment, re.Pattern) else segment.__eq__
+            used = {count + 1 for count in used if count < len(names) and fits(names[count])}
+    return len(names) in used

@@ -7,47 +7,61 @@ from dataclasses import replace
 
 from tfenv.errors import AbortedError, UnimplementedError
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import FileSystem, Writer
-from tfenv.fs._ops import trees
+from tfenv.fs._interface import ABSENT, FileSystem, Writer
+from tfenv.fs._ops import copies, times
 from tfenv.fs._ops.atomic import open_atomic
-from tfenv.fs._write_options import WriteOptions
-
-# A store gives one of these to an object that was written with no type.
-_NO_TYPE = ("application/octet-stream", "binary/octet-stream")
+from tfenv.fs._ops.checksums import Checksum
+from tfenv.fs._write_options import NO_TYPES, WriteOptions
 
 
-def open_replacement(
-    fs: FileSystem, path: str, original: FileInfo, given: WriteOptions | None = None
-) -> Writer:
-    """Start an atomic write that replaces only `original`, and lays `given` over its attributes."""
-    given = given or WriteOptions()
-    if original.version is not None:
-        options = replace(given, if_version=original.version, keeps_attributes=True)
-        with contextlib.suppress(UnimplementedError):
-            return open_atomic(fs, path, "w", durable=True, options=options)
-    kept_type = None if original.content_type in _NO_TYPE else original.content_type
-    options = WriteOptions(
-        content_type=given.content_type or kept_type,
-        metadata={**original.metadata, **given.metadata},
-        headers={**original.headers, **given.headers},
-    )
-    return _CheckedLast(
-        open_atomic(fs, path, "w", durable=True, options=options), fs, path, original
-    )
+class Original:
+    """A file as it was read. `content` is set where `info` alone could miss a rival's change."""
+
+    def __init__(self, fs: FileSystem, path: str) -> None:
+        self._fs, self._path = fs, path
+        self.info: FileInfo = fs.file_info(path)
+        self.content: Checksum | None = None
+
+    def read_into(self, writer: Writer) -> None:
+        self.content = None if self.info.version else Checksum()
+        with contextlib.closing(self._fs.open_read(self._path)) as reader:
+            copies.pump(reader, writer, see=self.content.add if self.content else len)
+
+    def check(self) -> None:
+        fs, path = self._fs, self._path
+        with contextlib.suppress(*ABSENT):
+            has_same_bytes = self.content is None or self.content.matches(fs, path)
+            if has_same_bytes and fs.file_info(path) == self.info:
+                return
+        raise AbortedError("The file has changed since it was read", filename=path)
+
+    def open_replacement(self, given: WriteOptions | None = None) -> Writer:
+        """Start an atomic write that replaces only this, and lays `given` over its attributes."""
+        fs, path, info, given = self._fs, self._path, self.info, given or WriteOptions()
+        if info.version is not None:
+            options = replace(given, if_version=info.version, keeps_attributes=True)
+            with contextlib.suppress(UnimplementedError):
+                writer = open_atomic(fs, path, "w", durable=True, options=options)
+                return writer if self.content is None else _CheckedLast(writer, self)
+        kept_type = None if info.content_type in NO_TYPES else info.content_type
+        options = WriteOptions(
+            content_type=given.content_type or kept_type,
+            metadata={**times.without_time(info.metadata), **given.metadata},
+            headers={**info.headers, **given.headers},
+        )
+        return _CheckedLast(open_atomic(fs, path, "w", durable=True, options=options), self)
 
 
 class _CheckedLast:
-    """A `Writer` for where no condition can be sent, which looks just before it publishes."""
+    """A `Writer` for where no condition is enough, which looks just before it publishes."""
 
     staged = True
 
-    def __init__(self, writer: Writer, fs: FileSystem, path: str, original: FileInfo) -> None:
-        self._writer, self._fs, self._path, self._original = writer, fs, path, original
+    def __init__(self, writer: Writer, original: Original) -> None:
+        self._writer, self._original = writer, original
         self.write, self.tell = writer.write, writer.tell
         self.sync, self.abort = writer.sync, writer.abort
 
     def close(self) -> None:
-        fs, path = self._fs, self._path
-        if not trees.exists(fs, path) or fs.file_info(path) != self._original:
-            raise AbortedError("The file has changed since it was read", filename=path)
+        self._original.check()
         self._writer.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -146,15 +147,24 @@ def incomplete_deletion(first: OpError, files: int, directories: int) -> OpError
     return first
 
 
-def _is_untidy(key: str) -> bool:
+def is_untidy(key: str) -> bool:
     return not {"", ".", ".."}.isdisjoint(key.removesuffix("/").split("/"))
+
+
+def delete_emptied(fs: FileSystem, path: str) -> None:
+    """Remove a directory whose contents have been deleted, unless it has gone with them."""
+    # On a store its name may now mean a file or, if it is untidy, another directory.
+    is_odd = _paths.scheme_of(path) and is_untidy(_paths.split_scheme(path)[1])
+    others = (FailedPreconditionError, InvalidArgumentError) if is_odd else ()
+    with contextlib.suppress(*ABSENT, *others):
+        fs.delete_dir(path)
 
 
 def _unlisted_files(fs: FileSystem, top: str) -> list[str]:
     """Name the files below a store's directory, such as `d//x`, that no `list_dir` shows."""
     tree = listings.paged_tree(fs, top) if fs.capabilities.is_store else None
     start = len(_paths.join(top, ""))
-    return [f.path for f in tree or () if not f.is_directory and _is_untidy(f.path[start:])]
+    return [f.path for f in tree or () if not f.is_directory and is_untidy(f.path[start:])]
 
 
 def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
@@ -182,13 +192,6 @@ def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
         failed(lambda path: entries.extend(fs.list_dir(path)), directory)
         return entries
 
-    def delete_dir(directory: str) -> None:
-        # A store's directory goes with its last file. Its name may then mean a file or, if it is
-        # untidy, another directory.
-        is_untidy = _paths.scheme_of(top) and _is_untidy(_paths.split_scheme(directory)[1])
-        with contextlib.suppress(FailedPreconditionError if is_untidy else NotADirectoryError):
-            fs.delete_dir(directory)
-
     directories, files_left = [], 0 if is_tree else int(failed(fs.delete_file, top))
     for folder in walk(listed, top) if is_tree else ():
         directories.append(folder.path)
@@ -196,6 +199,7 @@ def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
             if is_link or not is_directory:
                 files_left += failed(fs.delete_file, _paths.join(folder.path, name))
     files_left += sum(failed(fs.delete_file, path) for path in unlisted)
+    delete_dir = functools.partial(delete_emptied, fs)
     directories_left = sum(failed(delete_dir, path) for path in reversed(directories))
     if files_left or directories_left:
         raise incomplete_deletion(failures[0], files_left, directories_left)

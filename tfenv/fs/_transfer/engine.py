@@ -1,30 +1,27 @@
-"""Copying each entry of a source to its target, several at once."""
+"""Carrying pairs: listing them, running their items side by side, and reporting what fails."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import errno
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from tfenv import _cancellation
-from tfenv.clock import NANOS_PER_SECOND
-from tfenv.errors import (
-    AlreadyExistsError,
-    InvalidArgumentError,
-    OpError,
-    PermissionDeniedError,
-    from_errno,
-)
+from tfenv.errors import FailedPreconditionError, OpError, from_errno
 from tfenv.fs import _paths
-from tfenv.fs._interface import ABSENT, FileSystem, Progress
+from tfenv.fs._interface import FileSystem, Progress
 from tfenv.fs._local import LocalFileSystem
-from tfenv.fs._local.copying import copy_to_free_name
-from tfenv.fs._ops import copies, trees
-from tfenv.fs._ops.batches import Batch, NewBatch
-from tfenv.fs._retrier import TRANSIENT
-from tfenv.fs._transfer.sources import Entry, Source, into_itself
+from tfenv.fs._local.copying import copy_over
+from tfenv.fs._ops import trees
+from tfenv.fs._ops.batches import Batch, NewBatch, map_side_by_side
+from tfenv.fs._transfer import disks, files, plans
+from tfenv.fs._transfer.failures import Failures
+from tfenv.fs._transfer.plans import Item, Pair
+from tfenv.fs._transfer.sources import Entry, Excludes, Source, entry_at, into_itself
 from tfenv.fs._transfer.targets import Target, target_at
 from tfenv.fs._write_options import WriteOptions
 
@@ -36,181 +33,209 @@ _THREADS_ON_A_DISK = 4
 # The destination's listing is held in memory, and saves a request for each file that is copied.
 _MOST_PAGES_LISTED = 200
 _FILES_WORTH_A_PAGE = 5
-# Waiting out a lost server once for each file would take for ever.
-_MOST_TIMEOUTS_IN_A_ROW = 16
+_UNCHECKED = WriteOptions(check_conflicts=False)
 
 
-def copy_tree(
-    src_fs: FileSystem,
-    src: str,
-    dst_fs: FileSystem,
-    dst: str,
-    new_batch: NewBatch,
-    *,
-    update: bool = False,
-    progress: Progress | None = None,
-    left_out: Container[str] = (),
-    fails_on_links: bool = False,
-    on_failure: Callable[[OpError], object] = lambda error: None,
-) -> None:
-    """Do what `Env.copy_tree` describes, less the paths `left_out`. Report every failure."""
-    source, failures = Source(src_fs, src, fails_on_links=fails_on_links), _Failures(on_failure)
-    total = sum(entry.length for entry in source.entries(None)) if progress else 0
-    entries = source.entries(failures.add)
-    first = list(itertools.islice(entries, _MOST_PAGES_LISTED * _FILES_WORTH_A_PAGE))
-    if src_fs is dst_fs:
-        _refuse_copy_into_itself(src_fs, src, dst)
-    target = target_at(dst_fs, dst, 1 + len(first) // _FILES_WORTH_A_PAGE)
-    if src_fs is dst_fs and not dst_fs.capabilities.is_store:
-        source.avoided = dst_fs.file_identity(dst)
-    is_on_disks = _is_a_disk(src_fs, src) and _is_a_disk(dst_fs, dst)
-    try:
-        with new_batch(_THREADS_ON_A_DISK) if is_on_disks else new_batch() as batch:
-            copier = _Copier(
-                source, target, batch, failures, update=update, is_on_disks=is_on_disks
-            )
-            if progress:
-                copier.report_to(progress, total)
-            if not first:
-                target.make_directory("")
-            for entry in itertools.chain(first, entries):
-                if failures.timeouts_in_a_row >= _MOST_TIMEOUTS_IN_A_ROW:
-                    break
-                if entry.path not in left_out:
-                    copier.start(entry)
-    except _ProgressFailed as carrier:
-        raise carrier.args[0] from None
-    failures.raise_first()
+class Tools(NamedTuple):
+    """What a transfer needs of its Env."""
 
-
-def _is_a_disk(fs: FileSystem, path: str) -> bool:
-    return type(fs) is LocalFileSystem and not fs.describe(path).is_network
-
-
-def _refuse_copy_into_itself(fs: FileSystem, src: str, dst: str) -> None:
-    identity = fs.file_identity(src)
-    for directory in _lineage(dst):
-        with contextlib.suppress(*ABSENT, InvalidArgumentError, PermissionDeniedError):
-            if fs.file_identity(directory) == identity:
-                break
-    else:
-        return
-    raise into_itself(dst)
-
-
-def _lineage(path: str) -> Iterator[str]:
-    """Yield a path and the directories that it is surely inside."""
-    yield path
-    while (parts := _paths.split(path))[0] != path and parts[1] != "..":
-        yield (path := parts[0])
+    new_batch: NewBatch
+    now_nanos: Callable[[], int]
 
 
 class _ProgressFailed(BaseException):
     """Carries an error of the caller's function past the code that handles those of files."""
 
 
-class _Failures:
-    """Counts the failures of one copy, and keeps the one whose file was listed first."""
+class Copy:
+    """Copies pairs. It goes on after failures, and then raises the first.
 
-    def __init__(self, on_failure: Callable[[OpError], object]) -> None:
-        self._on_failure = on_failure
-        self._first: tuple[int, OpError] | None = None
-        self._count = 0
-        self.numbers = itertools.count()
-        self.timeouts_in_a_row = 0
+    `progress(done, total)` counts bytes, and `on_done` hears of each item, on the calling thread.
+    """
 
-    def add(self, error: OpError | None, number: int | None = None) -> None:
-        self.timeouts_in_a_row = self.timeouts_in_a_row + 1 if isinstance(error, TRANSIENT) else 0
-        if error is not None:
-            number = next(self.numbers) if number is None else number
-            if self._first is None or number < self._first[0]:
-                self._first = number, error
-            self._count += 1
-            self._on_failure(error)
+    keeps_time = False
+    creates = True
+    excludes: Excludes | None = None
 
-    def raise_first(self) -> None:
-        if self._first:
-            error = self._first[1]
-            if self._count > 1:
-                error.add_note(f"In all, {self._count} could not be copied.")
-            if self.timeouts_in_a_row >= _MOST_TIMEOUTS_IN_A_ROW:
-                error.add_note("The rest was not tried, since the server seems to be lost.")
-            raise error
-
-
-class _Copier:
     def __init__(
         self,
-        source: Source,
-        target: Target,
-        batch: Batch,
-        failures: _Failures,
+        tools: Tools,
         *,
-        update: bool,
-        is_on_disks: bool,
+        progress: Progress | None = None,
+        on_done: Callable[[Item], object] | None = None,
+        failures: Failures | None = None,
+        overwrite: bool = True,
+        options: WriteOptions | None = None,
     ) -> None:
-        self._source, self._target = source, target
-        self._batch, self._failures = batch, failures
-        self._updates, self._is_on_disks = update, is_on_disks
-        self._progress: Progress | None = None
+        self._tools = tools
+        self._progress, self._on_done = progress, on_done
+        self._failures = failures or Failures()
+        how = files.How(tools.now_nanos, overwrite, self.keeps_time)
+        self._how = how._replace(options=options) if options else how
+        self._checked_how = self._how if options else how._replace(options=_UNCHECKED)
         self._done = self._total = 0
-        self._files_before: list[str] = []
-        self._tidied: set[str] = set()
+        self._is_on_disks = False
+        self._sources: dict[Pair, Source] = {}
+        self._failed_paths: set[str] = set()
+        self.failed_pairs: set[Pair] = set()
 
-    def report_to(self, progress: Progress, total: int) -> None:
-        self._progress, self._total = progress, total
-        progress(0, total)
+    def run(self, pairs: Sequence[Pair]) -> None:
+        self._carry_pairs(pairs)
+        self._failures.raise_first()
 
-    def start(self, entry: Entry) -> None:
-        number = next(self._failures.numbers)
+    def _carry_pairs(self, pairs: Sequence[Pair]) -> None:
+        singles = self._single_items([pair for pair in pairs if not pair.is_tree])
+        wholes = [pair for pair in pairs if pair.is_tree]
+        self._total += sum(item.entry.length for item in singles)
+        items = itertools.chain(singles, *map(self._tree_items, wholes))
+        self._is_on_disks = all(map(_is_between_disks, [*pairs[:1], *wholes]))
         try:
-            name = self._name_for(entry)
-            if entry.is_directory:
-                self._target.make_directory(name)
-                return
-            is_checked = self._target.prepare_file(name)
+            # One tree is carried as it is listed, unless it could overwrite a part of itself.
+            if len(pairs) == 1 and not (wholes and _is_inside_destination(pairs[0])):
+                self._carry_items(items)
+            else:
+                for turn in plans.in_turns(list(items), self._fail, self._failed_paths):
+                    self._carry_items(turn)
+        except _ProgressFailed as carrier:
+            raise carrier.args[0] from None
+
+    def _keeps_links(self, pair: Pair) -> bool:
+        return False
+
+    def _single_items(self, pairs: list[Pair]) -> list[Item]:
+        def describe(pair: Pair) -> Entry | OpError:
+            try:
+                keeps = self._keeps_links(pair)
+                is_link = pair.src_fs.read_link(pair.src) is not None
+                found = entry_at(pair.src_fs, pair.src, is_link=is_link, keeps_link=keeps)
+                if found.kind == "link" and not keeps and not pair.name:
+                    return entry_at(pair.src_fs, pair.src)  # A link that is named is followed.
+                return found
+            except OpError as error:
+                return error
+
+        is_remote = any(_paths.scheme_of(pair.src) for pair in pairs[:1])
+        entries = (
+            map_side_by_side(describe, pairs, self._tools.new_batch)
+            if is_remote
+            else map(describe, pairs)
+        )
+        items, targets = [], dict[tuple[int, str], Target]()
+        counts = collections.Counter(pair.dst for pair in pairs)
+        for pair, entry in zip(pairs, entries, strict=True):
+            try:
+                if isinstance(entry, OpError):
+                    raise entry
+                name, key = plans.tidied(pair.name, pair.src), (id(pair.dst_fs), pair.dst)
+                if name and key not in targets:
+                    pages = counts[pair.dst] // _FILES_WORTH_A_PAGE
+                    targets[key] = target_at(pair.dst_fs, pair.dst, pages)
+                target = targets[key] if name else Target(pair.dst_fs, pair.dst)
+                items.append(Item(pair, entry, target, name))
+            except OpError as error:
+                self._fail_pair(pair, error)
+        return items
+
+    def _tree_items(self, pair: Pair) -> Iterator[Item]:
+        keeps_links, fail = self._keeps_links(pair), functools.partial(self._fail_pair, pair)
+        source = Source(pair.src_fs, pair.src, keeps_links=keeps_links, excludes=self.excludes)
+        self._sources[pair] = source
+        try:
+            if self._progress:
+                self._total += sum(entry.length for entry in source.entries(lambda error: None))
+            entries = plans.named(source, source.entries(fail), fail)
+            first = list(itertools.islice(entries, _MOST_PAGES_LISTED * _FILES_WORTH_A_PAGE))
+            target = self._tree_target(pair, source, len(first))
+            for entry, name in itertools.chain(
+                first or [(Entry(pair.src, "", "directory"), "")], entries
+            ):
+                yield Item(pair, entry, target, name)
         except OpError as error:
-            self._failures.add(error, number)
+            fail(error)
+
+    def _tree_target(self, pair: Pair, source: Source, file_count: int) -> Target:
+        fs, top = pair.dst_fs, pair.destination
+        Target(fs, pair.dst).refuse_link(pair.name)
+        if pair.src_fs is fs and plans.is_inside(fs, top, pair.src):
+            raise into_itself(top)
+
+        def guard(name: str) -> None:
+            disks.guard_directory(_paths.join(pair.src, name), _paths.join(top, name))
+
+        on_created = guard if disks.is_real(fs) and disks.is_real(pair.src_fs) else None
+        pages = 1 + file_count // _FILES_WORTH_A_PAGE
+        target = target_at(fs, top, pages, creates=self.creates, on_created=on_created)
+        if pair.src_fs is fs and not fs.capabilities.is_store and self.creates:
+            source.avoided = fs.file_identity(top)
+        return target
+
+    def _carry_items(self, items: Iterable[Item]) -> None:
+        lookalikes, later = dict[Target, plans.Lookalikes](), []
+        new_batch = self._tools.new_batch
+        with new_batch(_THREADS_ON_A_DISK) if self._is_on_disks else new_batch() as batch:
+            for number, item in enumerate(items):
+                if self._failures.is_server_lost:
+                    self.failed_pairs.add(item.pair)
+                    break
+                if not number and not self._done:
+                    self._advance(0)
+                if item.target not in lookalikes:
+                    lookalikes[item.target] = plans.Lookalikes()
+                is_disk = not item.target.fs.capabilities.is_store
+                if is_disk and item.name and (others := lookalikes[item.target].earlier(item.name)):
+                    later.append((item, others))
+                else:
+                    self._start(item, batch)
+        # Whether two names are one shows only once the first has been written.
+        with new_batch(1) as batch:
+            for item, others in later:
+                try:
+                    plans.refuse_lookalikes(item.target, others)
+                except OpError as error:
+                    self._fail(item, error)
+                else:
+                    self._start(item, batch)
+
+    def _start(self, item: Item, batch: Batch) -> None:
+        finish = functools.partial(self._finish, item, next(self._failures.numbers))
+        try:
+            if item.entry.kind == "directory":
+                item.target.make_directory(item.name)
+                finish(None)
+                return
+            is_checked = item.target.prepare_file(item.name)
+        except OpError as error:
+            finish(error)
             return
-        if self._is_on_disks and entry.length < _LEAST_BYTES_FOR_A_THREAD:
+        if self._is_on_disks and item.entry.length < _LEAST_BYTES_FOR_A_THREAD:
             _cancellation.check()
-            self._failures.add(self._attempt(entry, name, is_checked, self._advance), number)
+            finish(self._attempt(item, is_checked, self._advance))
             return
 
         def advance(count: int) -> None:
-            self._batch.call_back(functools.partial(self._advance, count))
+            batch.call_back(functools.partial(self._advance, count))
 
-        self._batch.start(
-            functools.partial(self._attempt, entry, name, is_checked, advance),
-            functools.partial(self._failures.add, number=number),
-            0 if self._is_on_disks else min(entry.length / _BYTES_AT_ONCE, 1),
-        )
+        share = 0 if self._is_on_disks else min(item.entry.length / _BYTES_AT_ONCE, 1)
+        batch.start(functools.partial(self._attempt, item, is_checked, advance), finish, share)
 
-    def _name_for(self, entry: Entry) -> str:
-        """Tidy a name, and refuse one that would leave the target or take another file's place."""
-        parts = [part for part in entry.name.split("/") if part not in ("", ".")]
-        if ".." in entry.name.split("/") or "\0" in entry.name:
-            reason = "A name with a '..' segment or a NUL character cannot be copied"
-            raise InvalidArgumentError(reason, filename=entry.path)
-        name = "/".join(parts)
-        if name != entry.name and not entry.is_directory:
-            twin = _paths.join(self._source.top, name)
-            if not name or name in self._tidied or trees.exists(self._source.fs, twin):
-                reason = "Without its empty and '.' segments, this name is that of another"
-                raise AlreadyExistsError(reason, filename=entry.path)
-            self._tidied.add(name)
-        # A store lists a file before a directory of its name, with only longer names between.
-        files = self._files_before
-        while files and not name.startswith(files[-1]):
-            files.pop()
-        if any((name + "/").startswith(file + "/") for file in files):
-            raise from_errno(errno.ENOTDIR, entry.path, "A file has this directory's name too")
-        if not entry.is_directory:
-            files.append(name)
-        return name
+    def _finish(self, item: Item, number: int, error: OpError | None) -> None:
+        if error:
+            self._fail(item, error, number)
+            return
+        self._failures.add(None)
+        if self._on_done:
+            self._on_done(item)
+
+    def _fail(self, item: Item, error: OpError, number: int | None = None) -> None:
+        self._failed_paths.add(item.entry.path)
+        self._fail_pair(item.pair, error, number)
+
+    def _fail_pair(self, pair: Pair, error: OpError, number: int | None = None) -> None:
+        self.failed_pairs.add(pair)
+        self._failures.add(error, number)
 
     def _advance(self, count: int) -> None:
-        if self._progress and count > 0:
+        if self._progress:
             self._done += count
             try:
                 self._progress(self._done, max(self._done, self._total))
@@ -218,7 +243,7 @@ class _Copier:
                 raise _ProgressFailed(error) from None
 
     def _attempt(
-        self, entry: Entry, name: str, is_checked: bool, advance: Callable[[int], None]
+        self, item: Item, is_checked: bool, advance: Callable[[int], None]
     ) -> OpError | None:
         counted = 0
 
@@ -229,31 +254,55 @@ class _Copier:
                 counted = done
 
         try:
-            self._copy(entry, name, is_checked, progress)
+            self._carry(item, is_checked, progress)
         except OpError as error:
             return error
-        progress(entry.length, entry.length)
+        progress(item.entry.length, item.entry.length)
         return None
 
-    def _copy(self, entry: Entry, name: str, is_checked: bool, progress: Progress) -> None:
-        src_fs, target = self._source.fs, self._target
-        path = _paths.join(target.top, name)
-        if is_checked and self._is_on_disks:
-            copy_to_free_name(entry.path, path, progress)
-            return
-        if not is_checked:
-            target.refuse_link(path)
-        if self._updates and is_current(entry, target.existing(name)):
-            return
-        src_fs.permissions(entry.path)  # This refuses a pipe, which would never end.
-        options = WriteOptions(check_conflicts=False) if is_checked else None
-        copies.copy_to_another(src_fs, entry.path, target.fs, path, True, progress, options)
+    def _carry(self, item: Item, is_checked: bool, progress: Progress) -> None:
+        """Do the work for a file or a link, on any thread."""
+        if item.entry.kind == "file" and not is_checked:
+            item.target.refuse_link(item.name)
+        self._copy(item, is_checked, progress)
+
+    def _copy(self, item: Item, is_checked: bool, progress: Progress) -> None:
+        src_fs, dst_fs = item.pair.src_fs, item.pair.dst_fs
+        src, dst = item.entry.path, item.destination
+        if item.entry.kind == "link":
+            self._copy_link(item)
+        elif is_checked and self._is_on_disks and self._how.overwrite:
+            copy_over(src, dst, progress, disks.set_times if self.keeps_time else None)
+        else:
+            if item.name and not item.entry.length:
+                src_fs.permissions(src)  # This refuses a pipe, which would never end.
+            # A server copies by itself only if nobody is watching.
+            watcher = None if src_fs is dst_fs and dst_fs.capabilities.is_store else progress
+            how = self._checked_how if is_checked else self._how
+            copy = files.carry if is_checked else files.copy_file
+            copy(src_fs, src, dst_fs, dst, how, watcher)
+
+    def _copy_link(self, item: Item, *, keeps_all: bool = False) -> None:
+        if not (disks.is_real(item.pair.src_fs) and disks.is_real(item.target.fs)):
+            reason = "A link to a directory, or to nothing, can be copied only between local disks"
+            raise FailedPreconditionError(reason, filename=item.entry.path)
+        if not self._how.overwrite and os.path.lexists(item.destination):
+            raise from_errno(errno.EEXIST, item.destination)
+        disks.copy_link(item.entry.path, item.destination, keeps_all=keeps_all)
 
 
-def is_current(entry: Entry, existing: tuple[int, int | None] | None) -> bool:
-    length, mtime_nsec = existing or (None, None)
-    if length != entry.length or mtime_nsec is None or entry.mtime_nsec is None:
+def _is_a_disk(fs: FileSystem, path: str) -> bool:
+    if type(fs) is not LocalFileSystem:
         return False
-    # A server that keeps whole seconds may have changed its file at any point in that second.
-    is_rounded = mtime_nsec % NANOS_PER_SECOND and not entry.mtime_nsec % NANOS_PER_SECOND
-    return mtime_nsec >= entry.mtime_nsec + (NANOS_PER_SECOND if is_rounded else 0)
+    try:
+        return not trees.ask_nearest(fs, path, fs.describe, missing_ok=True).is_network
+    except OpError:
+        return False
+
+
+def _is_between_disks(pair: Pair) -> bool:
+    return _is_a_disk(pair.src_fs, pair.src) and _is_a_disk(pair.dst_fs, pair.dst)
+
+
+def _is_inside_destination(pair: Pair) -> bool:
+    return pair.src_fs is pair.dst_fs and plans.is_inside(pair.src_fs, pair.src, pair.destination)

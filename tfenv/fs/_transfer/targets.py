@@ -1,10 +1,10 @@
-"""The destination of a tree: what is there already, and whether a name may be written."""
+"""Where files go: what is there already, and whether a name may be written."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import cast
 
 from tfenv.errors import (
@@ -21,15 +21,22 @@ from tfenv.fs._objects import ObjectFileSystem
 from tfenv.fs._objects.names import ancestors, name_of
 from tfenv.fs._objects.store import Store
 from tfenv.fs._ops import trees
-from tfenv.fs._transfer.sources import stat_with_time
+from tfenv.fs._transfer.sources import Entry, entry_at, entry_of
 
-# This is a file's length and time.
-Existing = tuple[int, int | None]
+OnCreated = Callable[[str], object]
 
 
-def target_at(fs: FileSystem, top: str, most_pages: int) -> Target:
-    is_flat = fs.capabilities.is_store and _store_with_links(fs) is None
-    return StoreTarget(fs, top, most_pages) if is_flat else DirectoryTarget(fs, top)
+def target_at(
+    fs: FileSystem,
+    top: str,
+    most_pages: int,
+    *,
+    creates: bool = True,
+    on_created: OnCreated | None = None,
+) -> Target:
+    if fs.capabilities.is_store and _store_with_links(fs) is None:
+        return StoreTarget(fs, top, most_pages, creates=creates)
+    return DirectoryTarget(fs, top, creates=creates, on_created=on_created)
 
 
 def _store_with_links(fs: FileSystem) -> Store | None:
@@ -38,43 +45,59 @@ def _store_with_links(fs: FileSystem) -> Store | None:
     return cast(ObjectFileSystem, backend).store if has_links else None
 
 
-class Target(ABC):
-    """A directory to copy into. Names are tidy paths below it."""
+class Target:
+    """A place to carry to. Names are tidy paths below it, and the empty one is itself.
 
-    def __init__(self, fs: FileSystem, top: str) -> None:
+    This base serves a path that the caller has given in full, so a link there is followed.
+    Without `creates`, nothing is changed.
+    """
+
+    def __init__(self, fs: FileSystem, top: str, *, creates: bool = True) -> None:
         self.fs = fs
         self.top = top
+        self._creates = creates
 
-    @abstractmethod
+    def path_of(self, name: str) -> str:
+        return _paths.join(self.top, name) if name else self.top
+
     def prepare_file(self, name: str) -> bool:
         """Make way for a file. Return True if nothing more need be checked before it is written."""
+        return False
 
-    @abstractmethod
     def make_directory(self, name: str) -> None:
-        """Make a directory that will hold nothing, unless it is there."""
+        """Make a directory that may hold nothing, unless it is there."""
+        if self._creates:
+            trees.create_dirs(self.fs, self.path_of(name))
 
-    def existing(self, name: str) -> Existing | None:
-        """Describe the file of this name, if there is one. Any thread may ask."""
+    def existing(self, name: str) -> Entry | None:
+        """Describe what has this name, if anything does. Any thread may ask."""
         with contextlib.suppress(*ABSENT):
-            length, mtime_nsec, is_directory = stat_with_time(self.fs, _paths.join(self.top, name))
-            return None if is_directory else (length, mtime_nsec)
+            return entry_at(self.fs, self.path_of(name), name)
         return None
 
-    def refuse_link(self, path: str) -> None:
-        store = _store_with_links(self.fs)
-        if self.fs.read_link(path) is not None or (store and store.is_link(name_of(store, path))):
+    def refuse_link(self, name: str) -> None:
+        store, path = _store_with_links(self.fs), self.path_of(name)
+        if name and (
+            self.fs.read_link(path) is not None or (store and store.is_link(name_of(store, path)))
+        ):
             reason = "A link is in the way, and may lead out of the destination"
-            raise FailedPreconditionError(reason, filename=path)
+            raise FailedPreconditionError(reason, errno=errno.ELOOP, filename=path)
 
 
 class DirectoryTarget(Target):
     """Has real directories, which are made on the way down, and may have links."""
 
-    def __init__(self, fs: FileSystem, top: str) -> None:
-        super().__init__(fs, top)
+    def __init__(
+        self, fs: FileSystem, top: str, *, creates: bool, on_created: OnCreated | None
+    ) -> None:
+        super().__init__(fs, top, creates=creates)
+        self._on_created = on_created or len
         is_new = not trees.is_directory(fs, top)
-        if is_new:
+        if is_new and creates:
             trees.create_dirs(fs, top)
+            self._on_created("")
+        elif is_new and trees.exists(fs, top):
+            raise from_errno(errno.ENOTDIR, top)
         # These are the directories around the last file, each with whether this copy made it.
         self._entered = {"": is_new}
 
@@ -90,18 +113,22 @@ class DirectoryTarget(Target):
             known = self._entered
             self._entered = {each: known[each] for each in lineage if each in known}
             for each in lineage[len(self._entered) :]:
-                self._entered[each] = self._create(_paths.join(self.top, each))
+                self._entered[each] = self._create(each)
         return self._entered[name]
 
-    def _create(self, path: str) -> bool:
-        try:
-            self.fs.create_dir(path)
-        except AlreadyExistsError:
-            self.refuse_link(path)
-            if not trees.is_directory(self.fs, path):
-                raise from_errno(errno.ENOTDIR, path) from None
-            return False
-        return True
+    def _create(self, name: str) -> bool:
+        path = self.path_of(name)
+        if self._creates:
+            with contextlib.suppress(AlreadyExistsError):
+                self.fs.create_dir(path)
+                self._on_created(name)
+                return True
+        elif not trees.is_taken(self.fs, path):
+            return True
+        self.refuse_link(name)
+        if not trees.is_directory(self.fs, path):
+            raise from_errno(errno.ENOTDIR, path)
+        return False
 
 
 class StoreTarget(Target):
@@ -110,9 +137,9 @@ class StoreTarget(Target):
     If that takes more than `most_pages`, or is refused, each write is checked as usual.
     """
 
-    def __init__(self, fs: FileSystem, top: str, most_pages: int) -> None:
-        super().__init__(fs, top)
-        self._files: dict[str, Existing] = {}
+    def __init__(self, fs: FileSystem, top: str, most_pages: int, *, creates: bool) -> None:
+        super().__init__(fs, top, creates=creates)
+        self._files: dict[str, Entry] = {}
         self._directories: set[str] = set()
         self._is_listed = False
         with contextlib.suppress(PermissionDeniedError):
@@ -135,7 +162,7 @@ class StoreTarget(Target):
             for info in infos:
                 name = info.path[start:]
                 if not info.is_directory:
-                    self._files[name] = info.length, info.mtime_nsec
+                    self._files[name] = entry_of(info, "", "")  # Paths would double the memory.
                 self._directories.update(ancestors(name + "/" * info.is_directory + "."))
             if after is None:
                 return True
@@ -149,7 +176,11 @@ class StoreTarget(Target):
 
     def make_directory(self, name: str) -> None:
         if name not in self._directories:
-            trees.create_dirs(self.fs, _paths.join(self.top, name))
+            super().make_directory(name)
 
-    def existing(self, name: str) -> Existing | None:
-        return self._files.get(name) if self._is_listed else super().existing(name)
+    def existing(self, name: str) -> Entry | None:
+        if not self._is_listed:
+            return super().existing(name)
+        if found := self._files.get(name):
+            return found._replace(path=self.path_of(name), name=name)
+        return Entry(self.path_of(name), name, "directory") if name in self._directories else None

@@ -31,7 +31,7 @@ _METHODS_OF_OP: dict[Op, tuple[str, ...]] = {
     "sync": ("sync", "sync_dir"),
     "close": ("close",),
     "rename": ("rename_file",),
-    "delete": ("delete_file", "delete_dir"),
+    "delete": ("delete_file", "delete_dir", "try_delete_version"),
     "mkdir": ("create_dir",),
     "list": ("list_dir",),
     "stat": ("stat", "file_info", "describe"),

@@ -20,6 +20,7 @@ from tfenv.fs._interface import (
     FileSystem,
     UpdateMode,
     WriteMode,
+    no_longer_at_version,
     refuse_condition,
 )
 from tfenv.fs._write_options import WriteOptions
@@ -198,6 +199,19 @@ class PosixFileSystem(FileSystem):
     def permissions(self, path: str) -> int:
         with self._disk.lock:
             return self._file(path).permissions
+
+    def set_times(self, path: str, mtime_nsec: int) -> None:
+        with self._disk.lock:
+            file = self._file(path)
+            self._locate(path).check_writable()
+            self._disk.model.stamped(file, mtime_nsec, path)
+
+    def try_delete_version(self, path: str, version: str) -> bool:
+        with self._disk.lock:
+            if self.file_info(path).version != version:
+                raise no_longer_at_version(path)
+            self.delete_file(path)
+        return True
 
     def mount(self, path: str, mount: Mount) -> None:
         """Make a directory and its parents, even below a read-only mount, and mount it."""

@@ -30,9 +30,9 @@ _BYTES_PER_SECOND = 64 << 20
 
 
 def tags_of(requests: Requests, source: Object) -> str:
-    """Return a blob's index tags as a header's value, if it has any that may be read."""
+    """Return a blob's index tags as a header's value, if it has any."""
     if blobs.TAGS_HEADER in (source.attributes or NO_ATTRIBUTES).extras:
-        with contextlib.suppress(NotFoundError, PermissionDeniedError, UnimplementedError):
+        with contextlib.suppress(NotFoundError, UnimplementedError):
             reply = requests.run(Call("GetBlobTags", "GET", source.name, {"comp": "tags"}))
             tags = blobs.parsed(reply.body, "Tags").iterfind("TagSet/Tag")
             pairs = [(tag.findtext("Key", ""), tag.findtext("Value", "")) for tag in tags]
@@ -77,7 +77,7 @@ class ServerCopy:
         # The server keeps the content's headers by itself, and the metadata unless any is given.
         kept = blobs.headers_for(self._source.attributes or NO_ATTRIBUTES)
         headers = {name: value for name, value in kept.items() if name == "x-ms-access-tier"}
-        if self._condition is not Expect.ANYTHING:
+        if self._condition is not Expect.ANYTHING or self._source.is_edited:
             headers |= {name: kept[name] for name in kept if name.startswith("x-ms-meta-")}
             headers |= {blobs.TOKEN_HEADER: self._token, **blobs.condition_headers(self._condition)}
         if tags := tags_of(self._requests, self._source):

@@ -45,6 +45,12 @@ _ARGUMENT_OF_HEADER = {
     "x-amz-tagging-count": "Tagging",  # This only says that there are tags to fetch.
     "x-amz-website-redirect-location": "WebsiteRedirectLocation",
 }
+_ENCRYPTION = "x-amz-server-side-encryption"
+KEY_ARGUMENTS = {
+    _ENCRYPTION: "ServerSideEncryption",
+    f"{_ENCRYPTION}-aws-kms-key-id": "SSEKMSKeyId",
+}
+_ARCHIVE_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 _METADATA_PREFIX = "x-amz-meta-"
 
 
@@ -70,6 +76,12 @@ def describe(name: str, headers: Mapping[str, str]) -> Object:
     }
     if not email.utils.parsedate_tz(kept.get("Expires")):  # botocore can send only a date.
         kept.pop("Expires", None)
+    if kept.get("StorageClass") in _ARCHIVE_CLASSES:  # The copy of a restored object is to be read.
+        del kept["StorageClass"]
+    if headers.get(_ENCRYPTION, "").startswith("aws:kms"):
+        kept |= {
+            ours: headers[theirs] for theirs, ours in KEY_ARGUMENTS.items() if theirs in headers
+        }
     metadata = metadata_from_headers(raw_metadata(headers))
     return Object(
         name,

@@ -17,10 +17,17 @@ from tfenv.fs._clients.cloud import CloudStore, bytes_to_take, expecting
 from tfenv.fs._clients.requests import Request, Requests, Send
 from tfenv.fs._clients.s3 import deletions
 from tfenv.fs._clients.s3.calls import address, call, connect, sender
-from tfenv.fs._clients.s3.replies import classify, describe, headers_of, http_status, read_page
-from tfenv.fs._clients.s3.upload import COPY_BYTES_PER_SECOND, S3Upload
+from tfenv.fs._clients.s3.replies import (
+    KEY_ARGUMENTS,
+    classify,
+    describe,
+    headers_of,
+    http_status,
+    read_page,
+)
+from tfenv.fs._clients.s3.upload import COPY_BYTES_PER_SECOND, S3Upload, arguments_for
 from tfenv.fs._interface import Progress
-from tfenv.fs._objects.pending import overlap
+from tfenv.fs._objects.pending import overlap, results
 from tfenv.fs._objects.store import (
     NO_ATTRIBUTES,
     Attributes,
@@ -38,6 +45,7 @@ _FIRST_BYTES = 1 << 16
 _KEYS_PER_PAGE = 1000
 _COPIES_AT_ONCE = 32
 _LARGEST_SINGLE_COPY = 64 << 20
+_LARGEST_COPY_ON_AWS = 5 << 30
 
 
 class S3Store(CloudStore):
@@ -124,11 +132,36 @@ class S3Store(CloudStore):
     def copy(self, source: Object, name: str, condition: Condition, progress: Progress) -> None:
         # Few servers check a condition on a one-request copy, and `progress` cannot cancel one.
         is_plain = condition is Expect.ANYTHING and progress is ignore_progress
+        source = _as_kept_at(name, source)
         if is_plain and source.length <= _LARGEST_SINGLE_COPY:
             with expecting(source):
                 self._start_copy(source, name).result()
         else:
             super().copy(source, name, condition, progress)
+
+    def copy_to_move(self, source: Object, name: str, condition: Condition) -> None:
+        if condition is Expect.ANYTHING and source.length <= _LARGEST_SINGLE_COPY:
+            self.copy(source, name, condition, ignore_progress)
+            return
+        headers = headers_of(self.requests.run(sender("head_object", **address(source.name))))
+        source = describe(source.name, headers) if source.attributes is None else source
+        if headers.get("server") == "AmazonS3" and not _is_in_directory_bucket(source.name):
+            # Only a copy in one request keeps annotations, and AWS does check its condition.
+            if source.length <= _LARGEST_COPY_ON_AWS:
+                only_new = {"IfNoneMatch": "*"} if condition is Expect.NOTHING else {}
+                with expecting(condition):
+                    self._start_copy(source, name, **only_new).result()
+                return
+            self._refuse_annotated(source.name)
+        # A client that may not read tags is not told that there are any, so it has to ask.
+        attributes = source.attributes or NO_ATTRIBUTES
+        tagged = attributes._replace(extras={**attributes.extras, "Tagging": "unknown"})
+        self.copy(source._replace(attributes=tagged), name, condition, ignore_progress)
+
+    def _refuse_annotated(self, name: str) -> None:
+        send = sender("list_object_annotations", **address(name), MaxAnnotationResults=1)
+        if self.requests.run(send).get("Annotations"):
+            raise UnimplementedError("An object of over 5 GiB cannot be moved with its annotations")
 
     def send_content(self, source: Object, upload: Any, progress: Progress) -> None:
         if "Tagging" in (source.attributes or NO_ATTRIBUTES).extras:
@@ -146,10 +179,14 @@ class S3Store(CloudStore):
                 raise conflict(source)
 
     def _tags(self, name: str) -> str:
-        with contextlib.suppress(PermissionDeniedError, UnimplementedError):
+        try:
             tags = self.requests.run(sender("get_object_tagging", **address(name)))["TagSet"]
-            return urllib.parse.urlencode([(tag["Key"], tag["Value"]) for tag in tags])
-        return ""
+        except UnimplementedError:
+            return ""
+        except PermissionDeniedError as error:
+            reason = "The object's tags would be lost, since s3:GetObjectTagging is denied"
+            raise PermissionDeniedError(reason) from error
+        return urllib.parse.urlencode([(tag["Key"], tag["Value"]) for tag in tags])
 
     def copy_many(self, moves: list[tuple[Object, str]]) -> None:
         small = []
@@ -157,20 +194,25 @@ class S3Store(CloudStore):
             if name.endswith("/") and not source.length:  # Not every server can copy a marker.
                 self.upload(name, Expect.ANYTHING, NO_ATTRIBUTES).commit()
             elif source.length > _LARGEST_SINGLE_COPY:
-                self.copy(source, name, Expect.ANYTHING, ignore_progress)
+                self.copy_to_move(source, name, Expect.ANYTHING)
             else:
-                small.append((source, name))
-        for request in overlap((self._start_copy(*move) for move in small), _COPIES_AT_ONCE):
+                small.append((source.name, name))
+        # A listing does not say how an object is encrypted.
+        heads = results((self.start_head(old) for old, _ in small), _COPIES_AT_ONCE)
+        copies = (
+            self._start_copy(found, new) for found, (_, new) in zip(heads, small, strict=True)
+        )
+        for request in overlap(copies, _COPIES_AT_ONCE):
             request.result()
 
-    def _start_copy(self, source: Object, name: str) -> Request[Any]:
-        # The server keeps the other headers by itself.
-        headers = (source.attributes or NO_ATTRIBUTES).extras
-        kept = {
-            key: headers[key]
-            for key in headers.keys() & {"StorageClass", "WebsiteRedirectLocation"}
-        }
-        send = sender("copy_object", **address(name), CopySource=address(source.name), **kept)
+    def _start_copy(self, source: Object, name: str, **condition: str) -> Request[Any]:
+        attributes = _as_kept_at(name, source).attributes or NO_ATTRIBUTES
+        if source.is_edited:
+            kept = {**arguments_for(attributes), "MetadataDirective": "REPLACE"}
+        else:  # The server keeps the rest by itself.
+            kept = arguments_for(Attributes(extras={**attributes.extras, "Expires": ""}))
+        origin = address(source.name)
+        send = sender("copy_object", **address(name), CopySource=origin, **kept, **condition)
         return self.requests.start(send, work_seconds=source.length / COPY_BYTES_PER_SECOND)
 
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
@@ -181,3 +223,18 @@ class S3Store(CloudStore):
 
     def version_named(self, text: str) -> str:
         return f'"{text}"'
+
+
+def _is_in_directory_bucket(name: str) -> bool:
+    return name.partition("/")[0].endswith("--x-s3")
+
+
+def _as_kept_at(name: str, source: Object) -> Object:
+    """Leave out of an object's attributes what only its own bucket is sure to take."""
+    if source.attributes is None or name.partition("/")[0] == source.name.partition("/")[0]:
+        return source
+    dropped = {*KEY_ARGUMENTS.values()}
+    if _is_in_directory_bucket(name) != _is_in_directory_bucket(source.name):
+        dropped.add("StorageClass")
+    extras = {key: value for key, value in source.attributes.extras.items() if key not in dropped}
+    return source._replace(attributes=source.attributes._replace(extras=extras))

@@ -55,6 +55,15 @@ def copy_part_bytes(length: int) -> int:
     return min(-(-length // count), _MAX_PART_BYTES)
 
 
+def arguments_for(attributes: Attributes) -> dict[str, Any]:
+    """Return what gives a new object these attributes, but for its tags."""
+    content_type, metadata, headers, extras = attributes
+    arguments = {**extras, "Tagging": "", "ContentType": content_type}
+    arguments |= {name.replace("-", ""): value for name, value in headers.items()}
+    arguments["Metadata"] = metadata_as_headers(metadata)
+    return {name: value for name, value in arguments.items() if value}
+
+
 class _StartAgainError(AbortedError):
     """Stands for a 409 on completing an upload, which AWS says not to complete again."""
 
@@ -201,12 +210,11 @@ class S3Upload:
         return part_bytes(0 if self._has_equal_parts else self._parts_sent, self._first_part_bytes)
 
     def _headers(self, *, with_token: bool) -> dict[str, Any]:
-        content_type, metadata, standard, extras = self._attributes
-        headers = {**extras, "Tagging": self.tags, "ContentType": content_type}
-        headers |= {name.replace("-", ""): value for name, value in standard.items()}
-        token = {TOKEN_KEY: self._token} if with_token else {}
-        headers["Metadata"] = metadata_as_headers(metadata) | token
-        return {name: value for name, value in headers.items() if value}
+        headers = arguments_for(self._attributes)
+        headers |= {"Tagging": self.tags} if self.tags else {}
+        if with_token:
+            headers["Metadata"] = {**headers.get("Metadata", {}), TOKEN_KEY: self._token}
+        return headers
 
     def _start_part(self, method: str, *, work_seconds: float = 0, **content: Any) -> None:
         if self._parts_sent == _MAX_PARTS:
