@@ -1,4 +1,4 @@
-"""The peak memory of a whole process that runs one `copy_tree`. It needs 35 GB of disk."""
+"""The peak memory of a whole process that runs one `mirror_tree`. It needs 35 GB of disk."""
 
 import json
 import os
@@ -14,14 +14,14 @@ from tests.support import servers
 COPY = """
 import json, sys, tfenv
 env = tfenv.Env(storage_options={"s3": json.loads(sys.argv[3])})
-env.copy_tree(*sys.argv[1:3], update=True, progress=lambda done, total: None)
+env.mirror_tree(*sys.argv[1:3], delete=True, progress=lambda done, total: None)
 print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
 
 
 def peak(name, src, dst, options):
     kibibytes = subprocess.check_output([sys.executable, "-c", COPY, src, dst, json.dumps(options)])
-    return Row(f"`copy_tree` memory: {name}", int(kibibytes) / 1024, "MiB", at_most=200)
+    return Row(f"`mirror_tree` memory: {name}", int(kibibytes) / 1024, "MiB", at_most=200)
 
 
 def measure(label, count, size, endpoint):
@@ -35,7 +35,7 @@ def measure(label, count, size, endpoint):
         yield peak(f"{label}, local", src, dst, options)
         shutil.rmtree(dst)
         yield peak(f"{label}, up to S3", src, url, options)
-        yield peak(f"{label}, updating that", src, url, options)
+        yield peak(f"{label}, the same again", src, url, options)
         yield peak(f"{label}, down from S3", url, dst, options)
 
 

@@ -80,7 +80,8 @@ def test_there_and_back_copies_nothing_and_reads_no_large_file(fake_env, src, ds
     assert fake_env.mirror_tree(src, dst).copied == ["d/small", "large"]
     fake_env.advance(10)
     assert fake_env.mirror_tree(dst, src, delete=True) == ([], [])
-    fault = fake_env.faults.add("read", "*/large")
+    # A server of files does not say whether a time was set, so the two ends are compared there.
+    fault = fake_env.faults.add("read", "*/large", nth=5 if "sftp" in dst else 1)
     assert fake_env.mirror_tree(src, dst, delete=True) == ([], [])
     fault.remove()
 

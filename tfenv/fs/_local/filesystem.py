@@ -266,6 +266,11 @@ class LocalFileSystem(BuiltIn):
             os.path.ismount(path) and self.describe(path).mount_point is None
         )
 
+    def has_set_time(self, path: str) -> bool:
+        """Say whether a file's time may have been set, and is not simply that of its last write."""
+        found = _call(path, os.stat, path)
+        return found.st_ctime_ns != found.st_mtime_ns
+
     def type_name(self, path: str) -> str:
         """Return the `type` that `describe` would give."""
         import_whole("tfenv.fs._types")

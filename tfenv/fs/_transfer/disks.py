@@ -32,12 +32,6 @@ def translating(path: str) -> Iterator[None]:
         raise from_os_error(error, path) from error
 
 
-def has_set_time(path: str) -> bool:
-    with translating(path):
-        found = os.stat(path)
-    return found.st_ctime_ns != found.st_mtime_ns
-
-
 def copy_link(src: str, dst: str, *, keeps_all: bool) -> None:
     with translating(dst), _replacing(dst) as sibling:
         os.symlink(os.readlink(src), sibling)

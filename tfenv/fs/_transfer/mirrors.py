@@ -81,7 +81,7 @@ class Update(Copy):
         if not found.length:
             fs.permissions(path)
         source, copy = Side(item.pair.src_fs, item.entry), Side(fs, found)
-        if sameness.is_same(source, copy, self._tools.now_nanos()):
+        if sameness.is_same(source, copy):
             if self.creates and not fs.capabilities.is_store:
                 self._mend_time(source, copy)
             return False
@@ -99,10 +99,10 @@ class Update(Copy):
         entry = copy.entry
         if entry.length <= files.SMALL_BYTES or (time := source.time()) is None:
             return
-        if (
-            not sameness.is_kept_as(time, copy)
-            and entry_at(copy.fs, entry.path, entry.name) == entry
-        ):
+        is_kept = sameness.is_kept_as(time, copy) and (
+            copy.has_set_time() is not False or source.has_set_time()
+        )
+        if not is_kept and entry_at(copy.fs, entry.path, entry.name) == entry:
             now = self._tools.now_nanos()
             keep_time(copy.fs, entry.path, files.time_to_keep(time, entry.length, entry.path, now))
 

@@ -8,16 +8,16 @@ import itertools
 import re
 
 from tfenv.fs import _paths
+from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._ops import copies, times
-from tfenv.fs._transfer import disks
 from tfenv.fs._transfer.files import SMALL_BYTES
 from tfenv.fs._transfer.sources import Entry, entry_at
 
 # An S3 version is the MD5 of the content, or that of its parts' MD5s with their number. Under some
 # kinds of encryption it only looks so, so only a match means anything.
 _DIGEST = re.compile(r"[0-9a-f]{32}(-\d+)?")
-_LONG_SETTLED_NANOS = 2_000_000_000
+_SAMPLE_BYTES = 1 << 14
 
 
 class Side:
@@ -39,17 +39,18 @@ class Side:
         """Say whether `time` was put there on purpose, or return None if that does not show."""
         if self.fs.capabilities.is_store:
             return self.entry.kept_time is not None
-        return disks.has_set_time(self.entry.path) if disks.is_real(self.fs) else None
+        ask = getattr(backend_of(self.fs, "stat", "file_info"), "has_set_time", None)
+        return ask and ask(self.entry.path)
 
 
-def is_same(source: Side, copy: Side, now_nanos: int) -> bool:
+def is_same(source: Side, copy: Side) -> bool:
     if source.entry.length != copy.entry.length:
         return False
     if source.digest and source.digest == copy.digest:
         return True
     kept = source.entry.kept_time, copy.entry.kept_time
     is_worth_asking = source.entry.length > SMALL_BYTES or kept != (None, None)
-    if is_worth_asking and _have_one_time(source, copy, now_nanos):
+    if is_worth_asking and _have_one_time(source, copy):
         return True
     for known, other in (copy, source), (source, copy):
         digest = None if other.fs.capabilities.is_store else known.digest
@@ -58,14 +59,19 @@ def is_same(source: Side, copy: Side, now_nanos: int) -> bool:
     return have_same_bytes(source.fs, source.entry.path, copy.fs, copy.entry.path)
 
 
-def _have_one_time(source: Side, copy: Side, now_nanos: int) -> bool:
+def _have_one_time(source: Side, copy: Side) -> bool:
     """Say whether the one has been given the other's time. Equal times may also be chance."""
-    time, copys = source.time(), copy.time()
-    if time is None or not is_kept_as(time, copy) or copys is None:
+    if (time := source.time()) is None or not is_kept_as(time, copy):
         return False
-    if (is_set := copy.has_set_time()) or source.has_set_time():
-        return True
-    return is_set is None and now_nanos > time + _LONG_SETTLED_NANOS
+    if (is_set := copy.has_set_time()) is None:
+        return _ends(source) == _ends(copy)  # Two files that only share a second differ there.
+    return bool(is_set or source.has_set_time())
+
+
+def _ends(side: Side) -> tuple[bytes, bytes]:
+    with contextlib.closing(side.fs.open_read(side.entry.path)) as reader:
+        last = max(side.entry.length - _SAMPLE_BYTES, 0)
+        return reader.read(0, _SAMPLE_BYTES), reader.read(last, _SAMPLE_BYTES)
 
 
 def is_kept_as(time: int, copy: Side) -> bool:

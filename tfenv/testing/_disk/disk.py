@@ -88,6 +88,7 @@ class Disk:
             data = data[: max(room, 0)]
         if data:
             self.model.wrote(file, offset, data, path)
+            file.has_set_time = False
             file.device.used += len(file.data) - length
         if len(data) < wanted:
             raise from_errno(errno.ENOSPC, path)
@@ -99,6 +100,7 @@ class Disk:
         if growth > 0 and mount.capacity is not None and file.device.used + growth > mount.capacity:
             raise from_errno(errno.ENOSPC, path)
         self.model.truncated(file, path, length)
+        file.has_set_time = False
         file.device.used += growth
 
     def mount(self, point: Directory, mount: Mount) -> None:

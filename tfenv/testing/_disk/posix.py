@@ -205,6 +205,11 @@ class PosixFileSystem(FileSystem):
             file = self._file(path)
             self._locate(path).check_writable()
             self._disk.model.stamped(file, mtime_nsec, path)
+            file.has_set_time = True
+
+    def has_set_time(self, path: str) -> bool | None:
+        with self._disk.lock:
+            return self._file(path).has_set_time
 
     def try_delete_version(self, path: str, version: str) -> bool:
         with self._disk.lock:
@@ -320,6 +325,9 @@ class FakeSftpFileSystem(PosixFileSystem):
 
     def file_info(self, path: str) -> FileInfo:
         return dataclasses.replace(super().file_info(path), version=None)
+
+    def has_set_time(self, path: str) -> None:
+        return None
 
     def describe(self, path: str) -> FsInfo:
         import_whole("tfenv.fs._types")
