@@ -14,12 +14,21 @@ os.environ.update(servers.OFFLINE_SWITCHES)
 _HEAVY_SERVERS = re.compile("seaweed|minio|azur(e|ite)|openssh", re.IGNORECASE)
 
 
+# The fake has buckets and SFTP servers of its own, whose names are no sign of a client.
+_CLIENTS = re.compile(
+    r"moto|gcs|_endpoint|_server|test_(s3|sftp|http)|(?<!fake)[-\[](s3|sftp)[-\]]"
+)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that names a heavy server, itself or in a parameter or a fixture, is slow."""
+    """Mark each test by the servers that it names, itself or in a parameter or a fixture."""
     for item in items:
-        if _HEAVY_SERVERS.search(" ".join([item.nodeid, *item.fixturenames])):
+        words = " ".join([item.nodeid, *item.fixturenames])
+        if _HEAVY_SERVERS.search(words):
             item.add_marker("slow")
+        if _HEAVY_SERVERS.search(words) or _CLIENTS.search(words):
+            item.add_marker("client")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """What is published when a stream is closed by a library, or never closed at all."""
 
+import asyncio
 import contextlib
 import gc
 import gzip
@@ -7,6 +8,7 @@ import io
 import json
 import pickle
 import sys
+import threading
 
 import fsspec
 import pytest
@@ -94,7 +96,13 @@ def wrapped(opener):
     json.dump([1], io.TextIOWrapper(opener(URL, "wb")))
 
 
-@pytest.mark.parametrize("write", [one_line, method, variable, rebound, wrapped])
+def under_a_lock(opener):
+    file = opener(URL, "w")
+    with threading.Lock():
+        file.write("[1]")
+
+
+@pytest.mark.parametrize("write", [one_line, method, variable, rebound, wrapped, under_a_lock])
 def test_a_dropped_stream_is_published(env, opener, write):
     write(opener)
     assert env.read_file(URL) == b"[1]"
@@ -109,6 +117,40 @@ def test_a_stream_that_is_dropped_by_compiled_code_is_published(env, opener):
 def test_a_dropped_compressed_file_is_whole(env):
     json.dump([1], env.as_fsspec("s3").open(URL, "w", compression="gzip"))
     assert gzip.decompress(env.read_file(URL)) == b"[1]"
+
+
+def test_a_stream_that_a_library_has_finished_with_is_published(env, opener):
+    numpy = pytest.importorskip("numpy")
+    with gzip.open(opener(URL, "wb"), "wb") as file:
+        file.write(b"whole")
+    assert gzip.decompress(env.read_file(URL)) == b"whole"
+    numpy.savez(opener(URL, "wb"), a=[1])
+    assert numpy.load(io.BytesIO(env.read_file(URL)))["a"] == [1]
+
+
+def test_an_async_blocks_failure_publishes_nothing(env):
+    async def fail():
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(io.TextIOWrapper(env.open(URL, "wb"))).write("half")
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        asyncio.run(fail())
+    assert env.read_file(URL) == b"old"
+
+
+def nothing_is_written(opener):
+    pickle.dump(lambda: 0, opener(URL, "wb"))
+
+
+def lines_fail(opener):
+    opener(URL, "w").writelines(str(1 / number) for number in (1, 0))
+
+
+def library_fails(opener):
+    with gzip.open(opener(URL, "wb"), "wb") as file:
+        file.write(b"half")
+        raise KeyError
 
 
 def python_fails(opener):
@@ -144,6 +186,7 @@ def swallowed_in_one_line(opener):
 
 
 FAILURES = [python_fails, compiled_code_fails, argument_fails, function_fails, wrapped_fails]
+FAILURES += [nothing_is_written, lines_fail, library_fails]
 
 
 @pytest.mark.parametrize("write", [*FAILURES, failure_is_swallowed, swallowed_in_one_line])

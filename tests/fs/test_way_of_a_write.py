@@ -9,7 +9,7 @@ import pytest
 
 import tfenv
 from tests.support.servers import s3_options, unique_name
-from tests.support.wrappers import Optionless, wrap
+from tests.support.wrappers import Optionless, watching, wrap
 from tfenv import Env, errors
 from tfenv.fs import Capabilities, FileSystem, ForwardingFileSystem, RetryingFileSystem
 
@@ -55,9 +55,22 @@ def test_a_wrapper_with_no_options_refuses_before_it_writes(fake_env, asked, out
     assert fake_env.read_file(URL) == b"old"
 
 
+def test_keywords_count_only_if_they_are_passed_on(fake_env):
+    class Swallowing(ForwardingFileSystem):
+        def open_write(self, path, mode, **more):
+            return super().open_write(path, mode, permissions=more.get("permissions"))
+
+    wrap(fake_env, "s3", watching)
+    fake_env.write_file(URL, b"", content_type="a/b")
+    wrap(fake_env, "s3", Swallowing)
+    with pytest.raises(errors.UnimplementedError, match="options=None"):
+        fake_env.write_file(URL, b"", if_version="another")
+    assert fake_env.file_info(URL).content_type == "a/b"
+
+
 def test_the_old_way_to_state_staging_is_refused():
     with pytest.raises(TypeError, match="capabilities"):
-        type("Old", (FileSystem,), {"stages_writes": lambda self: True})
+        type("Old", (type("Mixin", (), {"stages_writes": bool}), FileSystem), {})
 
 
 def test_a_wrapper_has_the_capabilities_of_its_backend(fake_env):

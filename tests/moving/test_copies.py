@@ -100,11 +100,13 @@ def test_a_file_with_no_type_gets_one_from_its_name(fake_env, tmp_path):
         assert found == [("text/html", {}, {}), ("application/gzip", {}, {}), (None, {}, {})]
 
 
-def test_a_move_through_a_wrapper_that_would_drop_attributes_is_refused(fake_env, capsys):
-    write_with_attributes(fake_env, "s3://bucket/f")
-    wrap(fake_env, "gs", Optionless)
-    assert main(["mv", "s3://bucket/f", "gs://bucket/f"]) == 1
-    assert "options=None" in capsys.readouterr().err and fake_env.file_exists("s3://bucket/f")
+@on("fake-s3", "s3", "gcs", "azure")
+def test_a_copy_through_a_wrapper_with_no_options_keeps_them_too(place):
+    env, root = place
+    expected = write_with_attributes(env, f"{root}/f")
+    wrap(env, root.partition(":")[0], Optionless)
+    env.copy_file(f"{root}/f", f"{root}/g")
+    assert (env.read_file(f"{root}/g"), attributes(env, f"{root}/g")) == (b"data", expected)
 
 
 @pytest.mark.parametrize("key", ["t/docs/", "t/"])

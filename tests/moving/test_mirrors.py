@@ -19,6 +19,7 @@ from tests.support.servers import s3_options, unique_name
 from tests.support.wrappers import PRIMITIVES, HandWritten, wrap
 from tfenv import Env, errors, use_env
 from tfenv.cli import main
+from tfenv.fs import ForwardingFileSystem
 
 TOPS = ["/tmp", "s3://bucket", "gs://bucket", "sftp://host"]
 LARGE = 200_000
@@ -79,11 +80,51 @@ def test_there_and_back_copies_nothing_and_reads_no_large_file(fake_env, src, ds
     fake_env.advance(10)
     assert fake_env.mirror_tree(src, dst).copied == ["d/small", "large"]
     fake_env.advance(10)
-    assert fake_env.mirror_tree(dst, src, delete=True) == ([], [])
     # A server of files does not say whether a time was set, so the two ends are compared there.
     fault = fake_env.faults.add("read", "*/large", nth=5 if "sftp" in dst else 1)
     assert fake_env.mirror_tree(src, dst, delete=True) == ([], [])
     fault.remove()
+    assert fake_env.mirror_tree(dst, src, delete=True) == ([], [])
+
+
+@pytest.mark.parametrize("dst", ["/tmp/dst", "s3://bucket/dst", "sftp://host/dst"])
+def test_a_file_that_takes_the_name_of_one_with_its_size_and_time_is_copied(fake_env, dst):
+    src = fill(fake_env, "/tmp/src", {"a": b"a" * LARGE, "b": b"b" * LARGE})
+    fake_env.advance(10)
+    fake_env.mirror_tree(src, dst)
+    fake_env.advance(10)
+    fake_env.rename_file(f"{src}/b", f"{src}/a")
+    assert fake_env.mirror_tree(src, dst, delete=True) == (["a"], ["b"])
+
+
+def test_a_mirror_does_not_delete_its_source_behind_another_scheme(sftp_server):
+    env, name = Env(storage_options={"sftp": sftp_server[0]}), unique_name()
+    src = fill(env, f"{sftp_server[1]}/{name}/in", {"x": b"1"})
+    with pytest.raises(errors.InvalidArgumentError, match="own source"):
+        env.mirror_tree(src, f"sftp:///{name}", delete=True)
+    assert tree(env, src) == {"x": b"1"}
+
+
+def test_a_mirror_goes_round_no_wrapper(fake_env, tmp_path):
+    class Flipping(ForwardingFileSystem):
+        def open_read(self, path):
+            reader = super().open_read(path)
+            reader.read = lambda *span, read=reader.read: read(*span).swapcase()
+            return reader
+
+    class ReadOnly(ForwardingFileSystem):
+        def open_write(self, path, mode, *, permissions=None):
+            raise errors.PermissionDeniedError("Read only")
+
+    for top in ("s3://bucket/src", "/tmp/dst"):
+        fill(fake_env, top, {"f": b"stored"})
+    wrap(fake_env, "s3", Flipping)
+    assert fake_env.mirror_tree("s3://bucket/src", "/tmp/dst").copied == ["f"]
+    fill(env := Env(), str(tmp_path), {"src/f": bytes(LARGE), "dst/f": bytes(LARGE)})
+    os.utime(tmp_path / "dst/f", (5, 5))
+    wrap(env, "file", ReadOnly)
+    env.mirror_tree(tmp_path / "src", tmp_path / "dst")
+    assert (tmp_path / "dst/f").stat().st_mtime == 5
 
 
 def test_on_a_disk_an_unchanged_large_file_is_not_read(tmp_path):

@@ -126,6 +126,9 @@ def test_every_change_in_a_transaction_is_held_back(place, tmp_path):
     assert tree(*place) == before
     with fs.transaction:
         work()
+        fs.touch(f"{top}/put", truncate=False)
+        with pytest.raises(errors.FailedPreconditionError, match="inside another"), fs.transaction:
+            pytest.fail("The block ran")
     assert tree(*place) == {"a": b"1+", "copy": b"1", "moved": b"2", "put": b"4"}
 
 

@@ -12,7 +12,7 @@ from tfenv._view import promised
 from tfenv._view.files import CompressingWriter, ViewReader, ViewTextWriter, ViewWriter
 from tfenv._view.last_find import open_reader
 from tfenv._view.listing import Listing
-from tfenv._view.transactions import Held, Holding, Postponed
+from tfenv._view.transactions import Held, Holding, Postponed, SingleTransaction
 from tfenv.errors import AlreadyExistsError, NotFoundError, UnimplementedError, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._files.streams import open_stream
@@ -50,6 +50,8 @@ def _attributes(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class SingleFiles(Listing):
+    transaction_type = SingleTransaction
+
     def open(
         self,
         path: Any,
@@ -136,6 +138,12 @@ class SingleFiles(Listing):
         action: WriteMode = "x" if mode == "create" else "w"
         asked = write_options(**_attributes(options))
         with_parents(fs, url, lambda: copies.write_file(fs, url, value, action, asked))
+
+    def touch(self, path: Any, truncate: bool = True, **options: Any) -> None:
+        if truncate or not self._intrans:
+            super().touch(path, truncate, **options)
+        else:  # Only then does it show whether the file is there.
+            self._in_turn(lambda: self.exists(path) or self._env.write_file(self._url(path), b""))
 
     def rm_file(self, path: Any) -> None:
         url = self._url(path)

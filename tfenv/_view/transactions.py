@@ -8,9 +8,11 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from tfenv.errors import from_errno
+from fsspec.transaction import Transaction
+
+from tfenv.errors import FailedPreconditionError, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import ForwardingFileSystem
 from tfenv.fs._interface import ABSENT, Capabilities, Editor, FileSystem, WriteMode, passing
@@ -21,6 +23,14 @@ from tfenv.fs._transfer.disks import translating
 from tfenv.fs._write_options import WriteOptions
 
 _DISK = LocalFileSystem()
+
+
+class SingleTransaction(Transaction):  # type: ignore[misc]
+    def __enter__(self) -> Self:
+        if self.fs._intrans:  # Its end would end the outer one too.
+            raise FailedPreconditionError("A transaction cannot be inside another")
+        self.start()
+        return self
 
 
 class Postponed(NamedTuple):

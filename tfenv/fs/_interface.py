@@ -197,7 +197,7 @@ class FileSystem(ABC):
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
-        if "stages_writes" in vars(cls):  # To ignore it could tear an atomic write.
+        if hasattr(cls, "stages_writes"):  # To ignore it could tear an atomic write.
             raise TypeError(f"{cls.__name__} must state stages_writes in its capabilities")
 
     @property

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MethodType
@@ -87,7 +89,20 @@ class WriteOptions:
 
 def _takes_options(method: Callable[..., object]) -> bool:
     parameters = inspect.signature(method).parameters
-    return "options" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    rest = next((name for name, each in parameters.items() if each.kind is each.VAR_KEYWORD), None)
+    if "options" in parameters or rest is None:
+        return "options" in parameters
+    function = inspect.unwrap(method)
+    if not inspect.isfunction(function) or function.__module__.startswith("tfenv."):
+        return True
+    # Keywords that are accepted and never passed on would be dropped.
+    code = function.__code__
+    steps = list(dis.get_instructions(code))
+    passes_on = any(
+        step.opname == "DICT_MERGE" and rest in before.argrepr
+        for before, step in itertools.pairwise(steps)
+    )
+    return passes_on or "options" in code.co_consts or rest in code.co_cellvars
 
 
 _method_takes_options = functools.lru_cache(_takes_options)

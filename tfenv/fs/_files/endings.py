@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 _LEAVING_WITH_AN_EXCEPTION = dis.opmap["WITH_EXCEPT_START"]
 _PLUMBING = ("tfenv", "fsspec", "upath", "contextlib")
 _FRAMES_KEPT = 4
+_AWAIT_BYTES = 8
+_SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 _RESUMABLE = 0x20 | 0x80 | 0x200  # These flags mark the code of generators and coroutines.
 
 
@@ -38,7 +40,10 @@ def failing_block() -> list[FrameType] | None:
     """If a `with` block is being left for an exception, return the frames that it has called."""
     called: list[FrameType] = []
     for frame in _callers():
-        if frame.f_code.co_code[frame.f_lasti] == _LEAVING_WITH_AN_EXCEPTION:
+        # An `async with` awaits its exit a few instructions after it has called it.
+        reach = _AWAIT_BYTES if frame.f_code.co_flags & _RESUMABLE else 0
+        recent = frame.f_code.co_code[max(frame.f_lasti - reach, 0) : frame.f_lasti + 1 : 2]
+        if _LEAVING_WITH_AN_EXCEPTION in recent:
             return called
         called.append(frame)
     return None
@@ -98,15 +103,16 @@ class _Call(NamedTuple):
 
     def may_have_caught(self) -> bool:
         """Say whether the function could have gone on after an exception from here on."""
-        handlers = dis.Bytecode(self.code).exception_entries  # type: ignore[attr-defined]
-        catches = {
-            each.offset
-            for each in dis.get_instructions(self.code)
-            if each.opname == "PUSH_EXC_INFO"
-        }
-        is_resumable = bool(self.code.co_flags & _RESUMABLE)
-        return is_resumable or any(
-            each.end > self.offset and each.target in catches for each in handlers
+        steps = [each for each in dis.get_instructions(self.code) if each.offset > self.offset]
+        has_bare_except = any(
+            (first.opname, second.opname) == ("PUSH_EXC_INFO", "POP_TOP")
+            for first, second in itertools.pairwise(steps)
+        )
+        return (
+            has_bare_except
+            or any(each.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH") for each in steps)
+            or not set(self.code.co_names).isdisjoint(_SWALLOWERS)
+            or bool(self.code.co_flags & _RESUMABLE)
         )
 
 
@@ -119,39 +125,38 @@ class Opening:
     def __init__(self) -> None:
         frames = itertools.islice(_users_frames(), _FRAMES_KEPT)
         self._calls = [_Call(id(each), each.f_code, each.f_lasti) for each in frames]
-        self._writer_id = 0
+        self._exception_at_opening = id(sys.exception())
+        self._writer_id: int | None = None
 
     def note_first_write(self) -> None:
         self._writer_id = id(next(_users_frames(), None))
 
     def settle(self, publish: Callable[[], object], discard: Callable[[], object]) -> None:
         """Call one of the two for a file that has just lost its last reference."""
-        frame = next(_users_frames(), None)
         known = [(call.frame_id, call.code) for call in self._calls]
-        if frame is None or (id(frame), frame.f_code) not in known:
+        frames = list(_users_frames())
+        frame = next((each for each in frames if (id(each), each.f_code) in known), None)
+        if frame is None or id(sys.exception()) not in (id(None), self._exception_at_opening):
             discard()
             return
         depth = known.index((id(frame), frame.f_code))
         call, steps = self._calls[depth], list(dis.get_instructions(frame.f_code))
         then, now = (_index_at(steps, offset) for offset in (call.offset, frame.f_lasti))
+        following = steps[then + 1]
         if then == now:  # The function that held the file has returned.
-            is_whole = not any(each.may_have_caught() for each in self._calls[:depth])
+            ended = self._calls[:depth] if frame is frames[0] else []
+            is_whole = bool(ended) and not any(each.may_have_caught() for each in ended)
         elif "CALL" in steps[now].opname and _encloses(_span(steps[now]), _span(steps[then])):
-            is_method = _span(steps[now])[0] == _span(steps[then])[0]
-            if self._writer_id == id(frame) and not is_method:
+            if frame is frames[0] and not sys.gettrace():
                 _after_compiled_call(frame, publish, discard)
                 return
-            # The end of a `with` block is a call too, whose place is the whole statement.
-            is_whole = not any(
-                "WITH" in each.opname or each.opname == "LOAD_SPECIAL"
-                for each in steps
-                if _span(each) == _span(steps[now])
-            )
+            # A debugger has the one place for that. Python code that failed would hold the file.
+            is_by_python = self._writer_id != id(frame) or following.argval == "write"
+            is_whole = self._writer_id is not None and is_by_python
         else:  # The variable that got the file may have been given another value.
-            is_stored = steps[then + 1].opname.startswith("STORE")
             is_rebound = steps[now].opname.startswith(("STORE", "DELETE"))
-            is_same_name = steps[now].argval == steps[then + 1].argval
-            is_whole = is_stored and is_rebound and is_same_name and not call.may_have_caught()
+            is_same = following.opname.startswith("STORE") and steps[now].argval == following.argval
+            is_whole = is_rebound and is_same and not call.may_have_caught()
         (publish if is_whole else discard)()
 
 
@@ -159,9 +164,6 @@ def _after_compiled_call(
     frame: FrameType, publish: Callable[[], object], discard: Callable[[], object]
 ) -> None:
     """Wait for the frame's next step. `pickle.dump` drops its file before its error can be seen."""
-    if sys.gettrace():  # A debugger or a coverage tool has the one place for this.
-        discard()
-        return
 
     def on_next_step(_: FrameType, event: str, argument: Any) -> None:
         sys.settrace(None)

@@ -171,14 +171,12 @@ class BinaryWriter(_Publishing, io.BufferedIOBase):
         return length
 
     def _refuse(self, position: int) -> NoReturn:
-        error = CannotMoveError(
-            "This writer can only add to the end; to seek or truncate, open it in mode 'w+b'",
-            filename=self.name,
-        )
+        reason = "This writer can only add to the end; to seek or truncate, open it in mode 'w+b'"
         # Libraries such as zipfile ask for the present position, to find out if they can seek.
         if position == self.tell():
-            raise error
-        self._file._give_up(error)  # Others swallow the error, and would publish a damaged file.
+            raise CannotMoveError(reason, filename=self.name)
+        # Others swallow the error, and would publish a damaged file.
+        self._file._give_up(CannotMoveError(reason, filename=self.name))
 
     def _drained_editor(self) -> Editor:
         self._file.flush()

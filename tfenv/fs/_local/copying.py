@@ -8,7 +8,6 @@ import os
 import stat
 import sys
 from collections.abc import Callable
-from typing import TypeVar
 
 from tfenv import _cancellation
 from tfenv.errors import FailedPreconditionError, OpError, from_os_error
@@ -19,49 +18,47 @@ from tfenv.fs._local.versions import settled_status
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
 from tfenv.fs._ops.copies import CHUNK_BYTES, may_be_whole, source_changed
 
-T = TypeVar("T")
-
 _CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _SEND_BYTES = 32 << 20
 
 
-def fill(source: int, src: str, target: LocalWriter, dst: str, progress: Progress) -> None:
-    """Copy one whole version of the file `src`, which is open as `source`, or raise."""
-    before = _about(src, lambda: settled_status(src, os.fstat(source)))
+def fill(
+    source: int, found: os.stat_result, src: str, target: LocalWriter, dst: str, progress: Progress
+) -> None:
+    """Copy one whole version of `src`, which is open as `source` with this status, or raise."""
+    before = settled_status(src, found)
     done = _send_all(source, target.fd, before.st_size, dst, progress)
     while not done or target.tell():  # The kernel has sent nothing.
         _cancellation.check()
-        chunk = _about(src, lambda: os.read(source, CHUNK_BYTES))
+        try:
+            chunk = os.read(source, CHUNK_BYTES)
+        except OSError as error:
+            raise from_os_error(error, src) from error
         target.write(chunk)
         if chunk or not done:
             progress(done := target.tell(), max(done, before.st_size))
         if not chunk:
             break
-    if stat.S_ISREG(before.st_mode) and not _about(
-        src, lambda: _is_whole(before, os.stat(src), source, target.fd, done)
-    ):
+    if stat.S_ISREG(before.st_mode) and not _is_whole(before, src, source, target.fd, done):
         raise source_changed(src)
 
 
-def _about(path: str, call: Callable[[], T]) -> T:
+def _is_whole(before: os.stat_result, src: str, source: int, target: int, done: int) -> bool:
     try:
-        return call()
+        after = os.stat(src)
+        if before.st_ino != after.st_ino:
+            return False
+        stamps = (before.st_size, before.st_mtime_ns), (after.st_size, after.st_mtime_ns)
+        if stamps[0] == stamps[1] and before.st_ctime_ns == after.st_ctime_ns:
+            return True
+        spans = ((min(CHUNK_BYTES, done - at), at) for at in range(0, done, CHUNK_BYTES))
+        return may_be_whole(*stamps, done) and all(
+            os.pread(source, *span) == os.pread(target, *span) for span in spans
+        )
     except FileNotFoundError:
-        raise source_changed(path) from None
-    except OSError as error:
-        raise from_os_error(error, path) from error
-
-
-def _is_whole(
-    before: os.stat_result, after: os.stat_result, source: int, target: int, done: int
-) -> bool:
-    stamps = (before.st_size, before.st_mtime_ns), (after.st_size, after.st_mtime_ns)
-    if not os.path.samestat(before, after) or not may_be_whole(*stamps, done):
         return False
-    if stamps[0] == stamps[1] and before.st_ctime_ns == after.st_ctime_ns:
-        return True
-    spans = ((min(CHUNK_BYTES, done - at), at) for at in range(0, done, CHUNK_BYTES))
-    return all(os.pread(source, *span) == os.pread(target, *span) for span in spans)
+    except OSError as error:
+        raise from_os_error(error, src) from error
 
 
 def _send_all(source: int, target: int, total: int, path: str, progress: Progress) -> int:
@@ -79,6 +76,8 @@ def _send_all(source: int, target: int, total: int, path: str, progress: Progres
             break
         done += sent
         progress(done, max(done, total))
+        if done == total and sent < _SEND_BYTES:  # The kernel has met the end.
+            break
     return done
 
 
@@ -102,7 +101,7 @@ def copy_over(
             failing = dst
             writer = LocalWriter(sibling, _CREATE_FLAGS, found.st_mode & 0o777)
             try:
-                fill(source.fd, src, writer, dst, progress)
+                fill(source.fd, found, src, writer, dst, progress)
                 writer.close()
             finally:
                 writer.abort()

@@ -247,7 +247,8 @@ class LocalFileSystem(BuiltIn):
             )
             with copies.completing(writer):
                 target = cast(LocalWriter, writer.sibling)
-                fill(reader.fd, src, target, dst, progress or copies.ignore_progress)
+                found = _call(src, os.fstat, reader.fd)
+                fill(reader.fd, found, src, target, dst, progress or copies.ignore_progress)
         return True
 
     def try_delete_version(self, path: str, version: str) -> bool:
@@ -266,10 +267,9 @@ class LocalFileSystem(BuiltIn):
             os.path.ismount(path) and self.describe(path).mount_point is None
         )
 
-    def has_set_time(self, path: str) -> bool:
-        """Say whether a file's time may have been set, and is not simply that of its last write."""
-        found = _call(path, os.stat, path)
-        return found.st_ctime_ns != found.st_mtime_ns
+    def changed_at(self, path: str) -> int:
+        """Return when a file was last written, renamed or given a time."""
+        return _call(path, os.stat, path).st_ctime_ns
 
     def type_name(self, path: str) -> str:
         """Return the `type` that `describe` would give."""

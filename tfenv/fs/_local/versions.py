@@ -41,10 +41,14 @@ def local_file_info(path: str) -> FileInfo:
 
 def settled_status(path: str, found: os.stat_result) -> os.stat_result:
     """Return a status from which any later change of the file is sure to differ."""
-    if stat.S_ISREG(found.st_mode) and _wait_out_tick(path, found.st_ctime_ns):
+    if _now_nanos() - found.st_ctime_ns > 2 * _FAT_STEP_NANOS or not stat.S_ISREG(found.st_mode):
+        return found
+    with contextlib.suppress(OSError):  # If the file has gone, it can change no more.
         # If the file has changed in a later tick, it keeps the old version, which cannot come back.
-        later = os.stat(path)
-        return later if later.st_ctime_ns == found.st_ctime_ns else found
+        if _wait_out_tick(path, found.st_ctime_ns):
+            later = os.stat(path)
+            is_same = (later.st_ino, later.st_ctime_ns) == (found.st_ino, found.st_ctime_ns)
+            return later if is_same else found
     return found
 
 

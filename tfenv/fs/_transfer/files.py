@@ -12,7 +12,9 @@ from typing import NamedTuple
 from tfenv._fork import held_off
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tfenv.fs import _paths
+from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._file_info import FileInfo
+from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT, FileSystem, Progress, Writer, passing
 from tfenv.fs._ops import copies, times, trees
 from tfenv.fs._ops.atomic import open_atomic
@@ -31,7 +33,7 @@ _NOTHING_ASKED = WriteOptions()
 
 
 class How(NamedTuple):
-    """How to copy. For a move the copy is durable, and may not go without its attributes."""
+    """How to copy. For a move the copy is durable."""
 
     now_nanos: Callable[[], int]
     overwrite: bool = True
@@ -80,12 +82,15 @@ def carry(
         if reader is None or not is_pinned:  # What is read must be no older than `info`.
             reader = cleanup.enter_context(contextlib.closing(src_fs.open_read(src)))
         tells = info.version is not None or times.is_settled(info.mtime_nsec, how.now_nanos())
-        with copies.completing(writer := _open_copy(src_fs, info, bits, dst_fs, dst, how)):
+        writer, left_out = _open_copy(info, bits, dst_fs, dst, how)
+        with copies.completing(writer):
             read = Checksum()
             see = read.add if is_watched else len
             copies.pump(reader, writer, progress or copies.ignore_progress, see)
             if is_watched and not _is_whole(src_fs, src, info, read, stamp_tells=tells):
                 raise copies.source_changed(src)
+    if left_out:  # The store beneath the wrapper adds them, by copying the object onto itself.
+        backend_of(dst_fs).try_copy(dst, dst, overwrite=True, progress=None, options=left_out)
 
 
 def _is_whole(
@@ -104,8 +109,9 @@ def _is_whole(
 
 
 def _open_copy(
-    src_fs: FileSystem, info: FileInfo, bits: int | None, fs: FileSystem, path: str, how: How
-) -> Writer:
+    info: FileInfo, bits: int | None, fs: FileSystem, path: str, how: How
+) -> tuple[Writer, WriteOptions | None]:
+    """Return the writer, and the source's attributes if a wrapper takes no options for them."""
     # The copy has a new owner, so it must not be set-user-ID.
     start = functools.partial(
         open_atomic,
@@ -115,22 +121,27 @@ def _open_copy(
         durable=how.is_move,
         permissions=bits and bits & 0o777,
     )
-    if not fs.capabilities.keeps_attributes:
-        return start(options=_with_time(how.options, info, fs, path, how))
-    own = info if src_fs.capabilities.keeps_attributes else FileInfo("", 0, None, False)
+    own = FileInfo("", 0, None, False) if _paths.is_web_address(info.path) else info
     own_type = None if own.content_type in NO_TYPES else own.content_type
+    has_attributes, keeps = (
+        own_type or own.metadata or own.headers,
+        fs.capabilities.keeps_attributes,
+    )
+    plain = how.options if keeps else _with_time(how.options, info, fs, path, how)
+    if not (keeps or (has_attributes and fs.capabilities.stages_writes)):
+        return start(options=plain), None
     options = dataclasses.replace(
-        how.options,
-        content_type=how.options.content_type or own_type or type_by_name(path),
-        metadata={**own.metadata, **how.options.metadata},
-        headers={**own.headers, **how.options.headers},
+        plain,
+        content_type=plain.content_type or own_type or type_by_name(path),
+        metadata={**own.metadata, **plain.metadata},
+        headers={**own.headers, **plain.headers},
     )
     try:
-        return start(options=_with_time(options, info, fs, path, how))
+        return start(options=_with_time(options, info, fs, path, how)), None
     except UnimplementedError:  # A wrapper that takes no options serves what asks for none.
-        if how.is_move and (own_type or own.metadata or own.headers):
+        if has_attributes and keeps and not isinstance(backend_of(fs), BuiltIn):
             raise
-    return start(options=how.options)
+    return start(options=plain), options if has_attributes and keeps else None
 
 
 def type_by_name(path: str) -> str | None:

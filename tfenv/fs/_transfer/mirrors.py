@@ -17,6 +17,7 @@ from tfenv.errors import (
     redact,
 )
 from tfenv.fs import _paths
+from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import trees
@@ -26,6 +27,7 @@ from tfenv.fs._ops.patterns import name_matcher
 from tfenv.fs._transfer import disks, files, plans, sameness
 from tfenv.fs._transfer.engine import Copy, Tools
 from tfenv.fs._transfer.plans import Item, Pair
+from tfenv.fs._transfer.removal import is_one_directory
 from tfenv.fs._transfer.sameness import Side
 from tfenv.fs._transfer.sources import Entry, Source, entry_at
 from tfenv.fs._transfer.targets import Target
@@ -99,10 +101,8 @@ class Update(Copy):
         entry = copy.entry
         if entry.length <= files.SMALL_BYTES or (time := source.time()) is None:
             return
-        is_kept = sameness.is_kept_as(time, copy) and (
-            copy.has_set_time() is not False or source.has_set_time()
-        )
-        if not is_kept and entry_at(copy.fs, entry.path, entry.name) == entry:
+        is_guarded = backend_of(copy.fs, "open_write") is not backend_of(copy.fs)
+        if copy.was_read and not is_guarded and entry_at(copy.fs, entry.path, entry.name) == entry:
             now = self._tools.now_nanos()
             keep_time(copy.fs, entry.path, files.time_to_keep(time, entry.length, entry.path, now))
 
@@ -139,7 +139,7 @@ class Mirror(Update):
         if not fs.stat(_paths.join(top, "") if top else top).is_directory:
             raise from_errno(errno.ENOTDIR, top)
         if fs is pair.dst_fs and plans.is_inside(fs, top, pair.dst):
-            raise InvalidArgumentError("A mirror cannot hold its own source", filename=pair.dst)
+            raise _holds_its_source(pair)
         if self._deletes:
             entries = Source(fs, top, excludes=self.excludes).entries(self._failures.add)
             if all(entry.kind == "directory" for entry in entries):
@@ -200,12 +200,22 @@ class Mirror(Update):
             spared = self._other_spellings(target, [each.name for each in extras], directories)
             extras, directories = [e for e in extras if e.name not in spared], directories - spared
         if self.creates:
+            self._refuse_source_among(pair, directories)
             map_side_by_side(functools.partial(self._delete, target), extras, self._tools.new_batch)
             for name in sorted(directories, reverse=True):
                 self._delete_directory(target, name, listing)
         else:
             self.result.deleted.extend(each.name for each in extras)
         self.result.deleted.sort()
+
+    def _refuse_source_among(self, pair: Pair, directories: set[str]) -> None:
+        """Look for the source behind another filesystem, as with a shared home folder over SFTP."""
+        is_real = disks.is_real(pair.src_fs)
+        last = _paths.split(os.path.realpath(pair.src) if is_real else pair.src)[1]
+        for name in directories if pair.src_fs is not pair.dst_fs else ():
+            there = _paths.join(pair.dst, name)
+            if _paths.split(name)[1] == last and is_one_directory(*pair[:3], there):
+                raise _holds_its_source(pair)
 
     def _other_spellings(self, target: Target, names: list[str], directories: set[str]) -> set[str]:
         """Find the names under which a disk that ignores case shows what the source has."""
@@ -234,3 +244,7 @@ class Mirror(Update):
         if path in listing.markers:
             fs.delete_file(path)
         trees.delete_emptied(fs, path)
+
+
+def _holds_its_source(pair: Pair) -> OpError:
+    return InvalidArgumentError("A mirror cannot hold its own source", filename=pair.dst)

@@ -81,6 +81,8 @@ def tidied(name: str, path: str) -> str:
     if ".." in parts or "\0" in name:
         reason = "A name with a '..' segment or a NUL character cannot be copied"
         raise InvalidArgumentError(reason, filename=path)
+    if "" not in parts and "." not in parts:
+        return name
     return "/".join(part for part in parts if part not in ("", "."))
 
 
@@ -102,7 +104,7 @@ def named(
             # A store lists a file before a directory of its name, with only longer names between.
             while files and not name.startswith(files[-1]):
                 files.pop()
-            if any((name + "/").startswith(file + "/") for file in files):
+            if files and any((name + "/").startswith(file + "/") for file in files):
                 raise from_errno(errno.ENOTDIR, entry.path, "A file has this directory's name too")
         except OpError as error:
             on_failure(error)
@@ -130,24 +132,23 @@ class Lookalikes:
 
     def __init__(self) -> None:
         # Only the directories around the last name are kept, as a listing leaves each for good.
-        self._seen: dict[str, dict[str, str]] = {}
+        self._seen: dict[str, dict[str, str]] = {"": {}}
+        self._directory = ""
+        self._above: list[tuple[str, str]] = []
 
     def earlier(self, name: str) -> list[tuple[str, str]]:
         """Return each part of this path that resembles another, with that other."""
-        directory, found = name.rpartition("/")[0], []
-        lineage = [name]
-        if directory not in self._seen or any(map(self._is_doubted, ancestors(name))):
-            lineage = [*reversed(ancestors(name)), name]
-            self._seen = {each: self._seen.get(each, {}) for each in ["", *lineage[:-1]]}
-        for each in lineage:
-            parent, _, last = each.rpartition("/")
-            if (other := self._seen[parent].setdefault(folded(last), each)) != each:
-                found.append((each, other))
-        return found
+        if (directory := name.rpartition("/")[0]) != self._directory:
+            lineage = ancestors(name)
+            self._seen = {each: self._seen.get(each, {}) for each in ["", *lineage]}
+            self._above = [pair for each in lineage for pair in self._resembling(each)]
+            self._directory = directory
+        return self._above + self._resembling(name)
 
-    def _is_doubted(self, name: str) -> bool:
+    def _resembling(self, name: str) -> list[tuple[str, str]]:
         parent, _, last = name.rpartition("/")
-        return self._seen[parent].get(folded(last)) != name
+        other = self._seen[parent].setdefault(folded(last), name)
+        return [] if other == name else [(name, other)]
 
 
 def refuse_lookalikes(target: Target, lookalikes: Iterable[tuple[str, str]]) -> None:

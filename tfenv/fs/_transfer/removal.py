@@ -107,10 +107,15 @@ def refuse_same_file(fs: FileSystem, old: str, other: FileSystem, new: str) -> N
     here, there = _paths.parent(old), _paths.split(_paths.follow_links(other.read_link, new))
     if there[1].casefold() != _paths.split(old)[1].casefold():
         return
+    if is_one_directory(fs, here, other, there[0]):
+        raise InvalidArgumentError("Cannot move a file onto itself", filename=old)
+
+
+def is_one_directory(fs: FileSystem, here: str, other: FileSystem, there: str) -> bool:
+    """Say whether a file that is made `there` shows `here`."""
     probe = TEMPORARY_PREFIX + os.urandom(8).hex()
-    copies.write_file(other, _paths.join(there[0], probe), b"")
+    copies.write_file(other, _paths.join(there, probe), b"")
     try:
-        if trees.exists(fs, _paths.join(here, probe)):
-            raise InvalidArgumentError("Cannot move a file onto itself", filename=old)
+        return trees.exists(fs, _paths.join(here, probe))
     finally:
-        other.delete_file(_paths.join(there[0], probe))
+        other.delete_file(_paths.join(there, probe))

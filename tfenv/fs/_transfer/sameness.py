@@ -25,8 +25,11 @@ class Side:
 
     def __init__(self, fs: FileSystem, entry: Entry) -> None:
         self.fs, self.entry = fs, entry
+        self.was_read = False
         self._may_have_kept_time = fs.capabilities.keeps_attributes and entry.kept_time is None
-        is_digest = fs.capabilities.is_store and _DIGEST.fullmatch(entry.version or "")
+        # A wrapper that sees reads may show other bytes than the stored ones.
+        is_plain = fs.capabilities.is_store and backend_of(fs, "open_read") is backend_of(fs)
+        is_digest = is_plain and _DIGEST.fullmatch(entry.version or "")
         self.digest = entry.version if is_digest else None
 
     def time(self) -> int | None:
@@ -35,12 +38,18 @@ class Side:
             self.entry, self._may_have_kept_time = entry_at(self.fs, self.entry.path), False
         return self.entry.mtime_nsec if self.entry.kept_time is None else self.entry.kept_time
 
-    def has_set_time(self) -> bool | None:
-        """Say whether `time` was put there on purpose, or return None if that does not show."""
+    def changed_at(self) -> int | None:
+        """Return when the file was last written, renamed or given a time, if that shows."""
+        if self.fs.capabilities.is_store:
+            return self.entry.mtime_nsec
+        ask = getattr(backend_of(self.fs, "stat", "file_info"), "changed_at", None)
+        return ask and ask(self.entry.path)
+
+    def has_set_time(self) -> bool:
+        """Say whether `time` may have been put there, and is not simply that of the last write."""
         if self.fs.capabilities.is_store:
             return self.entry.kept_time is not None
-        ask = getattr(backend_of(self.fs, "stat", "file_info"), "has_set_time", None)
-        return ask and ask(self.entry.path)
+        return self.changed_at() not in (None, self.entry.mtime_nsec)
 
 
 def is_same(source: Side, copy: Side) -> bool:
@@ -52,6 +61,7 @@ def is_same(source: Side, copy: Side) -> bool:
     is_worth_asking = source.entry.length > SMALL_BYTES or kept != (None, None)
     if is_worth_asking and _have_one_time(source, copy):
         return True
+    copy.was_read = True
     for known, other in (copy, source), (source, copy):
         digest = None if other.fs.capabilities.is_store else known.digest
         if digest and digest == _digest(other, in_parts="-" in digest):
@@ -61,11 +71,16 @@ def is_same(source: Side, copy: Side) -> bool:
 
 def _have_one_time(source: Side, copy: Side) -> bool:
     """Say whether the one has been given the other's time. Equal times may also be chance."""
-    if (time := source.time()) is None or not is_kept_as(time, copy):
+    if (time := source.time()) is None or not _is_kept_as(time, copy):
         return False
-    if (is_set := copy.has_set_time()) is None:
-        return _ends(source) == _ends(copy)  # Two files that only share a second differ there.
-    return bool(is_set or source.has_set_time())
+    if (made := copy.changed_at()) is None:
+        # Two files that only share a second will differ at their ends.
+        sets_times = type(backend_of(copy.fs)).set_times is not FileSystem.set_times
+        return sets_times and _ends(source) == _ends(copy)
+    # A file that has been renamed since may be another, which had the same size and time.
+    if source.has_set_time() and (source.changed_at() or 0) >= made:
+        return copy.fs.capabilities.is_store and _ends(source) == _ends(copy)
+    return copy.has_set_time() or source.has_set_time()
 
 
 def _ends(side: Side) -> tuple[bytes, bytes]:
@@ -74,7 +89,7 @@ def _ends(side: Side) -> tuple[bytes, bytes]:
         return reader.read(0, _SAMPLE_BYTES), reader.read(last, _SAMPLE_BYTES)
 
 
-def is_kept_as(time: int, copy: Side) -> bool:
+def _is_kept_as(time: int, copy: Side) -> bool:
     rounds = _paths.scheme_of(copy.entry.path) and not copy.fs.capabilities.is_store
     return copy.time() in (time, times.whole_seconds(time) if rounds else time)
 

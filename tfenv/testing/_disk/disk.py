@@ -75,6 +75,8 @@ class Disk:
     def rename(self, source: Slot, target: Slot, src: str, dst: str) -> None:
         replaced = target[0].entries.get(target[1])
         self.model.renamed(source, target, src, dst)
+        if isinstance(moved := target[0].entries[target[1]], File):
+            moved.changed_at = self.now()
         if isinstance(replaced, File):
             replaced.free_if_unused()
 
@@ -88,7 +90,7 @@ class Disk:
             data = data[: max(room, 0)]
         if data:
             self.model.wrote(file, offset, data, path)
-            file.has_set_time = False
+            file.changed_at = None
             file.device.used += len(file.data) - length
         if len(data) < wanted:
             raise from_errno(errno.ENOSPC, path)
@@ -100,7 +102,7 @@ class Disk:
         if growth > 0 and mount.capacity is not None and file.device.used + growth > mount.capacity:
             raise from_errno(errno.ENOSPC, path)
         self.model.truncated(file, path, length)
-        file.has_set_time = False
+        file.changed_at = None
         file.device.used += growth
 
     def mount(self, point: Directory, mount: Mount) -> None:

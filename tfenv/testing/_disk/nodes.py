@@ -29,7 +29,7 @@ class FakeDevice(Device):
 
 
 class File(FileInode):
-    __slots__ = ("handles", "has_set_time", "is_locked")
+    __slots__ = ("changed_at", "handles", "is_locked")
     device: FakeDevice
 
     def __init__(
@@ -42,7 +42,8 @@ class File(FileInode):
     ) -> None:
         FileInode.__init__(self, device, data, mtime, permissions, attributes)
         self.handles = 0
-        self.is_locked = self.has_set_time = False
+        self.is_locked = False
+        self.changed_at: int | None = None  # A rename or a new time sets this, and a write ends it.
         device.used += len(data)
 
     def free_if_unused(self) -> None:

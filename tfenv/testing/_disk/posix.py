@@ -205,11 +205,12 @@ class PosixFileSystem(FileSystem):
             file = self._file(path)
             self._locate(path).check_writable()
             self._disk.model.stamped(file, mtime_nsec, path)
-            file.has_set_time = True
+            file.changed_at = self._disk.now()
 
-    def has_set_time(self, path: str) -> bool | None:
+    def changed_at(self, path: str) -> int | None:
         with self._disk.lock:
-            return self._file(path).has_set_time
+            file = self._file(path)
+            return file.mtime if file.changed_at is None else file.changed_at
 
     def try_delete_version(self, path: str, version: str) -> bool:
         with self._disk.lock:
@@ -326,7 +327,7 @@ class FakeSftpFileSystem(PosixFileSystem):
     def file_info(self, path: str) -> FileInfo:
         return dataclasses.replace(super().file_info(path), version=None)
 
-    def has_set_time(self, path: str) -> None:
+    def changed_at(self, path: str) -> None:
         return None
 
     def describe(self, path: str) -> FsInfo:
