@@ -13,6 +13,7 @@ from tfenv.errors import InvalidArgumentError
 from tfenv.fs._clients.activity import Activity, Line
 from tfenv.fs._clients.client import warn_of_idle_options
 from tfenv.fs._clients.requests import Send
+from tfenv.fs._clients.s3.credentials import with_current_keys
 from tfenv.fs._clients.s3.session import ViewFile, WatchedSession
 
 _CONNECTIONS = 64
@@ -93,11 +94,15 @@ async def call(fs: Any, activity: Activity, method: str, **arguments: Any) -> An
     added = ours.added_to(method)
     if "Metadata" in arguments:
         arguments["Metadata"] = {**added.get("Metadata", {}), **arguments["Metadata"]}
-    if isinstance(arguments.get("Body"), memoryview):
-        arguments["Body"] = ViewFile(arguments["Body"])
     key = arguments.get("Key", arguments.get("Prefix", ""))
-    activity.describe(ours.client.meta.method_to_api_mapping[method], f"s3://{bucket}/{key}")
-    return await getattr(ours.client, method)(**{**added, **arguments})
+
+    async def send() -> Any:
+        body = arguments.get("Body")
+        file = {"Body": ViewFile(body)} if isinstance(body, memoryview) else {}
+        activity.describe(ours.client.meta.method_to_api_mapping[method], f"s3://{bucket}/{key}")
+        return await getattr(ours.client, method)(**{**added, **arguments, **file})
+
+    return await with_current_keys(fs, ours.client, send)
 
 
 def sender(method: str, /, **arguments: Any) -> Send[Any]:

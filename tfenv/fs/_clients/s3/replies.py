@@ -30,6 +30,7 @@ _STATUS_OF_CODE = {
     "InternalError": 500,
     "InvalidToken": 401,
     "NoSuchUpload": 409,
+    "NotImplemented": 501,
     "OperationAborted": 503,
     "PreconditionFailed": 412,
     "RequestTimeout": 408,

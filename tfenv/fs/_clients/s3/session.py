@@ -40,7 +40,8 @@ class WatchedSession(AIOHTTPSession):  # type: ignore[misc]
         super().__init__(*args, connector_args=connector_args, **kwargs)
 
     async def send(self, request: Any) -> Any:
-        content, activity = request.body, current_activity.get(None)
+        content = original = request.body
+        activity = current_activity.get(None)
         if isinstance(content, io.BytesIO):
             content = content.getvalue()
         elif isinstance(content, ViewFile):
@@ -51,4 +52,7 @@ class WatchedSession(AIOHTTPSession):  # type: ignore[misc]
         length = headers.get("X-Amz-Decoded-Content-Length") or headers.get("Content-Length", 0)
         if int(length) <= _LARGEST_UNANNOUNCED_BODY or "partNumber=" in request.url:
             headers.pop("Expect", None)  # No signature covers this header.
-        return await super().send(request)
+        try:
+            return await super().send(request)
+        finally:
+            request.body = original  # botocore rewinds it to follow a redirect to another region.

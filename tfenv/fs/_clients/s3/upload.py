@@ -17,12 +17,14 @@ from tfenv.errors import (
     NotFoundError,
     OutOfRangeError,
     PermissionDeniedError,
+    UnimplementedError,
 )
 from tfenv.fs._clients.activity import Activity
 from tfenv.fs._clients.client import translating
 from tfenv.fs._clients.cloud import Parts, expecting, metadata_as_headers
 from tfenv.fs._clients.requests import Request, Requests, Send
 from tfenv.fs._clients.s3.calls import address, sender
+from tfenv.fs._clients.s3.conditions import conditional
 from tfenv.fs._clients.s3.replies import headers_of, quoted, raw_metadata
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.store import Attributes, Condition, Expect, Object
@@ -162,24 +164,29 @@ class S3Upload:
                 progress(min(len(self._sent) * size, self._copied), source.length)
 
     def commit(self) -> Object:
-        condition: dict[str, Any] = {}
-        if self._condition is Expect.NOTHING:
-            condition["IfNoneMatch"] = "*"
-        elif isinstance(self._condition, Object):
-            condition["IfMatch"] = self._condition.version
         last = self._parts.take_view()
         if self._upload_id is None:
-            headers = self._headers(with_token=bool(condition))
-            send = sender("put_object", Body=last, **self._address, **headers, **condition)
+            headers = self._headers(with_token=self._condition is not Expect.ANYTHING)
+            send = conditional("put_object", self._name, self._condition, Body=last, **headers)
         else:
             if last:
                 self._start_part("upload_part", Body=last)
             self._wait_until(0)
-            send = self._completion(condition)
+            send = self._completion()
         request = self._requests.start(send, work_seconds=self._length / _JOIN_BYTES_PER_SECOND)
         try:
             etag = request.result()["ETag"]
             self._upload_id = self._creation = None
+        except UnimplementedError as error:
+            if self._condition is Expect.ANYTHING:
+                raise
+            if self._name.endswith("/") and not self._length:  # One marker is as good as another.
+                self._condition = Expect.ANYTHING
+                return self.commit()
+            raise UnimplementedError(
+                "This server has no conditional writes, which appending, updating, if_version and"
+                f" creating without overwriting need; nothing was written. {error.strerror}"
+            ) from error
         except (AbortedError, NotFoundError) as error:
             # Even a first attempt may be a repeat: aiohttp resends on a dropped connection.
             if (etag := self._own_etag()) is None:
@@ -238,9 +245,9 @@ class S3Upload:
                 part |= {name: reply[name] for name in reply if name.startswith("Checksum")}
             self._sent.append(part)
 
-    def _completion(self, condition: dict[str, Any]) -> Send[Any]:
+    def _completion(self) -> Send[Any]:
         upload = {"UploadId": self._upload_id, "MultipartUpload": {"Parts": self._sent}}
-        complete = sender("complete_multipart_upload", **self._address, **upload, **condition)
+        complete = conditional("complete_multipart_upload", self._name, self._condition, **upload)
 
         async def send(fs: Any, activity: Activity) -> Any:
             try:
