@@ -81,7 +81,7 @@ def test_without_an_account_in_the_options_each_url_names_its_own():
     ]
     assert names == ["data@one/f", "data@one/f", "data@two/f"]
     client = fs.store.requests.client.get()
-    assert [client.route_to(name).account.url(name, {}) for name in names[1:]] == [
+    assert [client.account_of(name).url(name, {}) for name in names[1:]] == [
         "https://one.blob.core.windows.net/data/f",
         "https://two.blob.core.windows.net/data/f",
     ]

@@ -6,14 +6,16 @@ import math
 import random
 import re
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
+from azure.core.credentials import AccessToken
 from azure.core.exceptions import ClientAuthenticationError, ServiceRequestError
 
 from tests.support.azurite import ACCOUNT, OnAzurite, azure_options, failure
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, Reply
 from tests.support.servers import free_port
 from tfenv import Env, errors
 from tfenv.fs import RetryingFileSystem
@@ -54,6 +56,54 @@ def test_token_service_that_is_away_is_asked_again():
     with pytest.raises(errors.UnauthenticatedError, match="no token"):
         env.read_file("az://bucket/f")
     assert credential.calls == 3
+
+
+@pytest.fixture
+def secure_proxy(tmp_path, monkeypatch):
+    """A server over TLS, as tokens need, which gives only the replies that a test sets."""
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    proxy = Proxy("http://127.0.0.1:0")
+    proxy.socket = context.wrap_socket(proxy.socket, server_side=True)
+    with proxy:
+        yield proxy
+
+
+class CountedTokens:
+    def __init__(self, seconds=0):
+        self.seconds, self.asked = seconds, []
+
+    def get_token(self, *scopes, **details):
+        self.asked.append(details.get("tenant_id"))
+        time.sleep(self.seconds)
+        return AccessToken(str(len(self.asked)), int(time.time()) + 3600)
+
+
+def with_tokens(proxy, tokens, **more):
+    options = {"account_name": ACCOUNT, "account_host": f"127.0.0.1:{proxy.server_port}/{ACCOUNT}"}
+    return Env(storage_options={"az": {**options, "credential": tokens, **more}})
+
+
+def test_a_challenge_is_answered_with_a_new_token(secure_proxy):
+    words = "Bearer authorization_uri=https://login.test/ours/oauth2 resource_id=https://s.test"
+    challenge = failure(401, "InvalidAuthenticationInfo", **{"WWW-Authenticate": words})
+    secure_proxy.on("", challenge)
+    secure_proxy.on("", Reply(200, b"data"))
+    secure_proxy.on("", challenge, times=math.inf)
+    env = with_tokens(secure_proxy, tokens := CountedTokens())
+    assert env.read_file("az://bucket/f") == b"data"
+    with pytest.raises(errors.UnauthenticatedError, match="InvalidAuthenticationInfo"):
+        env.read_file("az://bucket/f")
+    assert tokens.asked == [None, "ours", "ours"]
+    assert [each.headers["Authorization"][-1] for each in secure_proxy.received] == list("1223")
+
+
+def test_a_slow_credential_is_waited_for(secure_proxy):
+    secure_proxy.on("", Reply(200, b"data"))
+    env = with_tokens(secure_proxy, tokens := CountedTokens(seconds=2.2), deadline=8)
+    assert (env.read_file("az://bucket/f"), len(tokens.asked)) == (b"data", 1)
 
 
 class TestNetwork(OnAzurite):

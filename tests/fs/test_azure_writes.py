@@ -1,7 +1,10 @@
 """Azure's uploads, appends and copies, with rivals and lost replies."""
 
+import base64
 import gzip
 import math
+import urllib.parse
+import urllib.request
 
 import pytest
 from azure.storage.blob import ContentSettings, StandardBlobTier
@@ -9,7 +12,10 @@ from azure.storage.blob import ContentSettings, StandardBlobTier
 from tests.support.azurite import BLOCK, LARGE, OnAzurite, azure_options, failure
 from tests.support.proxy import LoseReply, Reply
 from tfenv import Env, errors
+from tfenv.fs import RetryingFileSystem
+from tfenv.fs._clients.azure import upload
 from tfenv.fs._clients.azure.upload import block_bytes
+from tfenv.testing import FakeClock
 
 pytestmark = pytest.mark.usefixtures("no_collector_pauses")
 
@@ -216,7 +222,6 @@ class TestWrites(OnAzurite):
         ("reply", "error", "is_tidied"),
         [
             (copy_reply("failed"), errors.AbortedError, True),
-            (copy_reply("pending"), errors.DeadlineExceededError, True),
             (copy_reply("success", copy_id="theirs"), errors.AbortedError, False),
         ],
     )
@@ -229,6 +234,70 @@ class TestWrites(OnAzurite):
             env.rename_file(f"{url}/a", f"{url}/b")
         assert env.read_file(f"{url}/a") == b"1"
         assert any(request.startswith("DELETE") for request in proxy.requests) == is_tidied
+
+    def test_a_queued_copy_is_waited_for(self, env, proxy, url):
+        env.write_file(f"{url}/a", b"1")
+        clock = FakeClock()
+        env.register_file_system("az", RetryingFileSystem(env.get_file_system("az"), clock=clock))
+        start = clock.monotonic_nanos()
+        proxy.on("PUT", copy_reply("pending"))
+        proxy.on("HEAD .*/b$", copy_reply("pending"), times=50)
+        proxy.on("HEAD .*/b$", copy_reply("success"))
+        env.rename_file(f"{url}/a", f"{url}/b")
+        assert clock.monotonic_nanos() - start > 80e9
+        assert not any("comp=copy" in request for request in proxy.requests)
+
+    @pytest.mark.parametrize("data", [b"small", LARGE], ids=len)
+    def test_a_copy_that_fails_keeps_the_old_content(self, env, proxy, rival, url, data):
+        env.write_file(f"{url}/a", data)
+        env.write_file(f"{url}/b", b"old")
+
+        def as_azure():
+            """Fail every write, and first empty the destination of a copy that may replace it."""
+            headers = proxy.received[-1].headers
+            if "x-ms-copy-source" not in headers or "blockid" in proxy.received[-1].request:
+                return failure(400, "InvalidInput")
+            if headers["If-None-Match"] == "*":
+                return None
+            rival.write_file(f"{url}/b", b"")
+            return copy_reply("failed")
+
+        proxy.on("PUT", as_azure, times=math.inf)
+        with pytest.raises(errors.OpError):
+            env.rename_file(f"{url}/a", f"{url}/b")
+        assert (env.read_file(f"{url}/a"), env.read_file(f"{url}/b")) == (data, b"old")
+
+    def test_the_server_copies_the_blocks_that_replace_a_large_blob(
+        self, env, proxy, url, monkeypatch
+    ):
+        def copy_block():
+            """Azurite lacks this request. The source is read with only what the request gives."""
+            request, headers, _ = proxy.received[-1]
+            pin = {"x-ms-range": headers["x-ms-source-range"]}
+            pin["If-Match"] = headers["x-ms-source-if-match"]
+            source = headers["x-ms-copy-source"].replace(proxy.endpoint, f"http://{proxy.target}")
+            with urllib.request.urlopen(urllib.request.Request(source, headers=pin)) as reply:
+                name = base64.b64decode(urllib.parse.parse_qs(request)["blockid"][0])
+                staged[name[-1]] = reply.read()
+            return 201
+
+        monkeypatch.setattr(upload, "_COPIED_BLOCK_BYTES", 2 * BLOCK)
+        env.write_file(f"{url}/a", LARGE)
+        env.write_file(f"{url}/b", b"old")
+        staged, proxy.bytes_served = {}, 0
+        proxy.on("PUT .*blockid", copy_block, times=math.inf)
+        proxy.on("PUT .*comp=blocklist", Reply(201, headers={"ETag": '"1"'}))
+        env.copy_file(f"{url}/a", f"{url}/b")
+        assert b"".join(staged[number] for number in range(2)) == LARGE
+        assert "comp=blocklist" in proxy.requests[-1] and proxy.bytes_served < BLOCK
+
+    def test_an_append_blob_is_renamed_over_a_block_blob(self, env, container, key, url):
+        blob = container.get_blob_client(f"{key}/log")
+        blob.create_append_blob()
+        blob.append_block(b"lines")
+        env.write_file(f"{url}/old", b"old")
+        env.rename_file(f"{url}/log", f"{url}/old")
+        assert (env.get_children(url), env.read_file(f"{url}/old")) == (["old"], b"lines")
 
     @pytest.mark.parametrize("source", ["d/f", "d"])
     def test_write_just_before_a_renames_deletion_is_kept(self, env, proxy, rival, url, source):

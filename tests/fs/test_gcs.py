@@ -116,7 +116,7 @@ def test_listing_gives_attributes_at_one_request_a_page(gcs):
         gcs.rival.write_file(f"{gcs.url}/{number % 2}/{number}", b"data", **ATTRIBUTES)
     gcs.front.page_size = 3
     listed = list(gcs.env.list_files(gcs.url))
-    assert len(gcs.proxy.requests) == 3
+    assert (len(gcs.sent("storageLayout")), len(gcs.proxy.requests)) == (1, 1 + 3)
     assert [info.metadata for info in listed] == [ATTRIBUTES["metadata"]] * 7
     assert listed == [gcs.env.file_info(info.path) for info in listed]
 
@@ -211,7 +211,7 @@ def test_every_request_is_logged_by_its_object(gcs, caplog):
         gcs.env.rename_file(gcs.url, gcs.url + "-new")
     lines = [record.getMessage() for record in caplog.records if record.name == "tfenv"]
     assert len(lines) == len(gcs.proxy.requests)
-    assert all(f" '{gcs.url}" in line and "upload_id" not in line for line in lines)
+    assert all(f" '{gcs.url}" in line and "upload_id" not in line for line in lines[1:])
     assert any(line.startswith(f"download '{gcs.url}': {len(LARGE)} bytes") for line in lines)
 
 

@@ -246,3 +246,32 @@ def test_appenders_that_race_to_create(gcs):
     with pytest.raises(errors.AbortedError):
         write(gcs.env, gcs.url, "ab", b"A")
     assert gcs.rival.read_file(gcs.url) == b"B"
+
+
+@both_sizes
+@pytest.mark.parametrize("mode", ["wb", "xb", "ab"])
+def test_an_organizations_policy_is_no_conflict(gcs, mode, data):
+    words = "Request violates constraint 'constraints/gcp.restrictNonCmekServices'"
+    error = {"code": 412, "message": words, "errors": [{"reason": "conditionNotMet"}]}
+    gcs.proxy.on("POST", json_reply({"error": error}, 412), times=math.inf)
+    with pytest.raises(errors.FailedPreconditionError, match="restrictNonCmekServices"):
+        write(gcs.env, gcs.url, mode, data)
+
+
+@pytest.mark.parametrize("page_size", [1, 1000])
+def test_empty_folders_of_a_hierarchical_bucket(gcs, page_size):
+    env, top, key = gcs.env, gcs.url, gcs.url.rpartition("/")[2]
+    gcs.front.folders = {f"{key}/{name}" for name in ("", "a/", "a/b/", "m/", "z/")}
+    gcs.front.page_size = page_size
+    for name in ("f", "m/g"):
+        env.write_file(f"{top}/{name}", b"data")
+    assert env.get_children(top) == ["a", "f", "m", "z"]
+    assert env.is_directory(f"{top}/a/b") and not env.file_exists(f"{top}/a/c")
+    assert [row[0].removeprefix(top) for row in env.walk(top)] == ["", "/a", "/a/b", "/m", "/z"]
+    env.delete_dir(f"{top}/z")
+    env.rename_file(f"{top}/a", f"{top}/moved")
+    assert env.get_children(top) == ["f", "m", "moved"]
+    assert env.is_directory(f"{top}/moved/b")
+    env.delete_recursively(top)
+    assert (env.file_exists(top), gcs.front.folders) == (False, set())
+    assert len(gcs.sent("storageLayout")) == 1

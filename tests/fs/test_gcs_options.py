@@ -194,8 +194,8 @@ def test_session_kwargs_apply(gcs):
         "raise_for_status": True,
     }
     assert not gcs.env_with(session_kwargs=session).file_exists(gcs.url)
-    assert [each.headers["User-Agent"] for each in gcs.proxy.received] == ["mine"] * 2
-    assert seen == ["GET"] * 2
+    assert [each.headers["User-Agent"] for each in gcs.proxy.received] == ["mine"] * 3
+    assert seen == ["GET"] * 3
 
 
 def test_version_aware_never_takes_a_generation_for_part_of_a_name(gcs):

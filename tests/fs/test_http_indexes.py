@@ -133,3 +133,25 @@ def test_list_files(http_server):
     ]
     with pytest.raises(errors.InvalidArgumentError, match="option params"):
         list(env.list_files(f"{address}/{top}/?token=1"))
+
+
+def test_a_folder_whose_link_has_no_slash(site, tmp_path):
+    answers = {
+        "/d/": page('<a href="f">f</a> <a href="v1.2">v1.2</a> <a href="site.org">site.org</a>'),
+        "/d/f": file(b"top"),
+    }
+    for name in ("v1.2", "site.org"):
+        answers[f"/d/{name}"] = Reply(301, b"", {"Location": f"/d/{name}/"})
+        answers[f"/d/{name}/"] = page('<a href="g.txt">g.txt</a>')
+        answers[f"/d/{name}/g.txt"] = file(name.encode())
+
+    def answer(request):
+        found = answers[request.path]
+        return found(request) if callable(found) else found
+
+    site.answer, env = answer, Env()
+    env.copy_tree(f"{site.url}/d/", tmp_path)
+    copied = {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("*/g*")}
+    assert copied == {"v1.2/g.txt": "v1.2", "site.org/g.txt": "site.org"}
+    assert len(list(env.list_files(f"{site.url}/d/"))) == 3
+    assert "v1.2" in next(env.walk(f"{site.url}/d/"))[1]

@@ -222,3 +222,37 @@ def test_options_for_fsspecs_buffers_are_named(site, caplog):
     assert env.read_file(f"{site.url}/f") == env.read_file(f"{site.url}/g") == b"data"
     [warning] = caplog.messages
     assert warning.endswith(": block_size, cache_type")
+
+
+@pytest.mark.parametrize("status", [202, 204])
+def test_a_bot_filters_answer_replaces_no_file(site, tmp_path, status):
+    site.answer = Reply(status, b"", {"x-amzn-waf-action": "challenge"})
+    (tmp_path / "f").write_bytes(b"good")
+    env, url = Env(), f"{site.url}/f"
+    for call in (env.read_file, env.stat, env.open, lambda url: env.copy_file(url, tmp_path / "f")):
+        with pytest.raises(errors.FailedPreconditionError, match=f"HTTP {status} in place of"):
+            call(url)
+    assert (tmp_path / "f").read_bytes() == b"good"
+
+
+def test_a_long_header(site):
+    site.answer = file(b"data", {"Content-Security-Policy": "x" * 60_000})
+    assert Env().read_file(f"{site.url}/f") == b"data"
+
+
+def test_the_environments_proxy_is_chosen_for_each_address(site, monkeypatch, tmp_path):
+    (tmp_path / "netrc").write_text("default login me password secret")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    for name in ("http_proxy", "no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with Website() as proxy, Website() as direct:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//user:word@"))
+        proxy.answer, direct.answer, site.answer = file(b"proxy"), file(b"direct"), file(b"site")
+        assert Env().read_file(f"{site.url}/f") == b"proxy"
+        assert proxy.paths == [f"{site.url}/f"]
+        assert "Proxy-Authorization" in proxy.headers[0] and "Authorization" not in proxy.headers[0]
+        monkeypatch.setenv("NO_PROXY", direct.url.removeprefix("http://"))
+        proxy.first = [Reply(302, b"", {"Location": f"{direct.url}/f"})]
+        assert Env().read_file(f"{site.url}/f") == b"direct"
+        env = Env(storage_options={"http": {"client_kwargs": {"trust_env": False}}})
+        assert env.read_file(f"{site.url}/f") == b"site"

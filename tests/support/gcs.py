@@ -8,6 +8,7 @@ that tfenv agrees with our reading of those pages, and not that it agrees with G
 - A finished upload session repeats its last answer, and its last request may bring a checksum.
 - A rewrite with a body takes all of its attributes from that body.
 - A listing comes in pages.
+- If `folders` is a set of names, the bucket is hierarchical and has those folders.
 - A download names its generation, and is decompressed unless the client accepts gzip.
 """
 
@@ -20,7 +21,7 @@ import http.server
 import json
 import threading
 from typing import NamedTuple
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import google_crc32c
 
@@ -98,6 +99,10 @@ class FrontHandler(Handler):
     do_GET = do_PUT = do_POST = do_DELETE = do_PATCH = serve
 
     def answer(self):
+        if self.route.endswith("/storageLayout"):
+            return json_answer(200, {"hierarchicalNamespace": {"enabled": self.has_folders}})
+        if self.route.split("/")[5:6] == ["folders"]:
+            return self.folders()
         if "upload_id" in self.query:
             return self.continue_upload()
         if "uploadType" in self.query:
@@ -113,6 +118,27 @@ class FrontHandler(Handler):
         if not self.holds(path):
             return UNMET
         return self.download(item) if self.query.get("alt") == "media" else self.pass_on()
+
+    @property
+    def has_folders(self):
+        return self.server.folders is not None
+
+    def folders(self):
+        if not self.has_folders:
+            return refusal(409, "The bucket does not support hierarchical namespace.")
+        folders, query = self.server.folders, self.query
+        if self.command == "GET":
+            names = [name for name in sorted(folders) if name.startswith(query.get("prefix", ""))]
+            start, end = query.get("startOffset", ""), query.get("endOffset", "\uffff")
+            return json_answer(200, {"items": [{"name": n} for n in names if start <= n < end]})
+        if (name := unquote(self.route.split("/")[6])) not in folders:
+            return MISSING
+        below = self.route.partition("/folders")[0] + "/o?prefix=" + quote(name)
+        objects = json.loads(exchange(self.server.target, "GET", below).content)["items"]
+        if objects or any(each.startswith(name) for each in folders - {name}):
+            return refusal(409, "The folder you tried to delete is not empty.")
+        folders.remove(name)
+        return Answer(204, {}, b"")
 
     def pass_on(self):
         return exchange(self.server.target, self.command, self.path, self.body, dict(self.headers))
@@ -172,7 +198,11 @@ class FrontHandler(Handler):
             return answer
         listing = json.loads(answer.content)
         entries = [(item["name"], "items", item) for item in listing["items"]]
-        entries += [(prefix, "prefixes", prefix) for prefix in listing["prefixes"]]
+        prefixes, start = set(listing["prefixes"]), self.query.get("prefix", "")
+        if self.has_folders and self.query.get("includeFoldersAsPrefixes") == "true":
+            below = [n.removeprefix(start) for n in self.server.folders if n.startswith(start)]
+            prefixes |= {start + name for name in below if name.count("/") == 1}
+        entries += [(prefix, "prefixes", prefix) for prefix in prefixes]
         after = bytes.fromhex(self.query.get("pageToken", "")).decode()
         entries = sorted((each for each in entries if each[0] > after), key=lambda each: each[:2])
         size = min(int(self.query.get("maxResults", 1000)), self.server.page_size)
@@ -213,6 +243,7 @@ class Front(http.server.ThreadingHTTPServer):
         self.target = emulator
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.page_size = 1000
+        self.folders = None
         self.sessions = {}
         self.lock = threading.Lock()
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import contextlib
 import email.utils
+import functools
 import importlib.metadata
 import os
 import ssl
@@ -11,11 +14,14 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+import fsspec.asyn
+
 from tfenv import errors
 from tfenv._fork import call_after_fork, held_off
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.errors import OpError
 from tfenv.fs._log import logger
+from tfenv.fs._ops.finalizers import this_thread
 
 T = TypeVar("T")
 
@@ -39,13 +45,37 @@ _CLASS_OF_STATUS: dict[int, type[OpError]] = {
 }
 
 
-def _free_fsspecs_lock(_: object) -> None:
-    """fsspec gives a child a new event loop, but keeps the lock that it takes to make one."""
-    if reset_lock := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
-        reset_lock()
+# fsspec gives a child a new event loop, but keeps the lock that it takes to make one.
+call_after_fork(lambda module: getattr(module, "reset_lock", lambda: None)(), fsspec.asyn)
 
 
-call_after_fork(_free_fsspecs_lock, sys)
+class _LastingExecutor(concurrent.futures.ThreadPoolExecutor):
+    """Works on after the main thread has ended, when Python shuts every pool down."""
+
+    def submit(
+        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future[T]:
+        with contextlib.suppress(RuntimeError):
+            return super().submit(fn, *args, **kwargs)
+        future = concurrent.futures.Future[T]()
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+@functools.cache
+def _prepare(loop: asyncio.AbstractEventLoop) -> None:
+    # Clients look up host names and load certificates in the loop's executor.
+    loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))
+    loop.call_soon_threadsafe(setattr, this_thread, "holds_up_requests", True)
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    loop: asyncio.AbstractEventLoop = fsspec.asyn.get_loop()
+    _prepare(loop)
+    return loop
 
 
 class PerProcess(Generic[T]):
@@ -108,11 +138,17 @@ def from_status(status: int, detail: str, *, retry_after: str | None = None) -> 
 def _seconds_to_wait(retry_after: str) -> int:
     if retry_after.isdecimal():
         return int(retry_after[:18])
+    then, now = nanos_of_date(retry_after) or 0, SYSTEM_CLOCK.now_nanos()
+    return max(then // NANOS_PER_SECOND - now // NANOS_PER_SECOND, 0)
+
+
+@functools.lru_cache(256)
+def nanos_of_date(text: str | None) -> int | None:
+    """Read the date in a header."""
     with contextlib.suppress(OverflowError, ValueError):
-        if date := email.utils.parsedate_tz(retry_after):
-            now = SYSTEM_CLOCK.now_nanos() // NANOS_PER_SECOND
-            return max(email.utils.mktime_tz(date) - now, 0)
-    return 0
+        if date := email.utils.parsedate_tz(text):
+            return email.utils.mktime_tz(date) * NANOS_PER_SECOND
+    return None
 
 
 def translate(error: Exception) -> OpError:

@@ -8,16 +8,17 @@ import email.header
 import itertools
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from email.errors import HeaderParseError
 from typing import Any, NamedTuple
 
-from tfenv.errors import AbortedError, InternalError, NotFoundError, UnavailableError
+from tfenv.errors import AbortedError, InternalError, NotFoundError, OpError, UnavailableError
 from tfenv.fs._clients.requests import Requests, Send
-from tfenv.fs._objects.pending import Later, Pending
+from tfenv.fs._objects.pending import Later, Pending, overlap
 from tfenv.fs._objects.reader import joined
-from tfenv.fs._objects.store import Condition, Expect, Object, Page, Store, conflict
+from tfenv.fs._objects.store import Condition, Expect, Object, Page, Store, conflict, failures_of
 from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._types import FsInfo
 from tfenv.fs._write_options import HEADERS, is_token_key
 
@@ -118,8 +119,36 @@ class CloudStore(Store):
         # The object was replaced between two ranges, which cannot happen within one request.
         return self.requests.run(self.whole_request(name, splits=False))[1]
 
+    def version_text(self, found: Object) -> str | None:
+        return str(found.version).strip('"') or None
+
+    def version_named(self, text: str) -> object:
+        return f'"{text}"'
+
     def describe(self) -> FsInfo:
         return FsInfo(type=self._scheme, is_network=True, durable_sync=True, exclusive_create=True)
+
+
+def delete_singly(
+    requests: Requests, names: list[str], request_for: Callable[[str], Send[object]], at_once: int
+) -> dict[str, OpError]:
+    """Do what `Store.delete` describes, with a request for each object, side by side."""
+
+    def turn(name: str) -> tuple[bool, int]:
+        # Files go first, and then directories from the deepest up, as only an empty one may go.
+        return (True, -name.count("/")) if name.endswith("/") else (False, 0)
+
+    failures: dict[str, OpError] = {}
+    ordered, done = sorted(names, key=turn), 0
+    for _, group in itertools.groupby(ordered, turn):
+        some = list(group)
+        started = (requests.start(request_for(name)) for name in some)
+        with contextlib.closing(overlap(started, at_once)) as under_way:
+            failures |= failures_of(some, (request.result for request in under_way))
+        done += len(some)
+        if isinstance(last := failures.get(some[-1]), TRANSIENT):
+            return failures | dict.fromkeys(ordered[done:], last)
+    return failures
 
 
 def bytes_to_take(length: int, *, splits: bool) -> int:

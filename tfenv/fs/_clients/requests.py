@@ -12,7 +12,6 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import aiohttp
-import fsspec.asyn
 
 from tfenv import _cancellation
 from tfenv.errors import DeadlineExceededError, OpError, UnavailableError
@@ -20,10 +19,10 @@ from tfenv.fs._clients.activity import Activity, Line
 from tfenv.fs._clients.client import (
     PerProcess,
     refuse_if_finalizing,
+    shared_loop,
     translate_local,
     translating,
 )
-from tfenv.fs._ops.finalizers import this_thread
 from tfenv.fs._retrier import TRANSIENT, Retrier
 
 T = TypeVar("T")
@@ -46,29 +45,6 @@ def translate_aiohttp(error: Exception) -> OpError:
     if isinstance(error, lost) and not isinstance(error, lasting):
         return UnavailableError(f"{type(error).__name__}: {error}")
     return translate_local(error)
-
-
-class _LastingExecutor(concurrent.futures.ThreadPoolExecutor):
-    """Works on after the main thread has ended, when Python shuts every pool down."""
-
-    def submit(
-        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> concurrent.futures.Future[T]:
-        with contextlib.suppress(RuntimeError):
-            return super().submit(fn, *args, **kwargs)
-        future = concurrent.futures.Future[T]()
-        try:
-            future.set_result(fn(*args, **kwargs))
-        except Exception as error:
-            future.set_exception(error)
-        return future
-
-
-@functools.cache
-def _prepare(loop: asyncio.AbstractEventLoop) -> None:
-    # Clients look up host names and load certificates in the loop's executor.
-    loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))
-    loop.call_soon_threadsafe(setattr, this_thread, "holds_up_requests", True)
 
 
 class Requests(NamedTuple):
@@ -114,7 +90,7 @@ class Request(Generic[T]):
         refuse_if_finalizing()
         _cancellation.check()
         with translating(self._requests.classify):
-            _prepare(fsspec.asyn.get_loop())
+            shared_loop()
             fs = self._requests.client.get()
         self._line = Line.of(fs)
         self._activity = activity = Activity(self._line, self._stall_seconds)

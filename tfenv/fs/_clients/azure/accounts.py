@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
 import os
 import re
+import ssl
 import weakref
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -16,15 +16,15 @@ from urllib.parse import parse_qs, quote, urlencode, urlsplit
 from adlfs import AzureBlobFileSystem
 from azure.core.credentials import AzureSasCredential
 from azure.core.pipeline import PipelineContext, PipelineRequest
-from azure.core.pipeline.policies import AsyncBearerTokenCredentialPolicy
 from azure.core.pipeline.transport import HttpRequest
+from azure.storage.blob import generate_blob_sas
 
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.errors import InvalidArgumentError
+from tfenv.fs._clients.azure.tokens import Sender, token_policy
 from tfenv.fs._clients.client import require
 
 PUBLIC_CLOUD = "core.windows.net"
-_SCOPE = "https://storage.azure.com/.default"
 _HOST = re.compile(r"([a-z0-9]+)(?:-secondary)?(?:\.(?:dfs|blob)\.([a-z0-9.-]+))?")
 _CACHE_OPTIONS = {"use_listings_cache", "listings_expiry_time", "max_paths"}
 
@@ -59,14 +59,12 @@ class Account:
         # The SDK doubles the scheme of a secondary endpoint that a connection string spells out.
         endpoint, _, self._fixed_sas = re.sub(r"^\w+://(?=\w+://)", "", url).partition("?")
         self.endpoint: str = endpoint.rstrip("/")
+        self.tls = ssl.create_default_context() if endpoint.startswith("https:") else True
         self.name: str | None = service.account_name or fs.account_name
         self.cloud = split_host(urlsplit(endpoint).hostname or "")[1]
         self._credential = credential = service.credential
-        self._tokens = None
-        if hasattr(credential, "get_token"):
-            source: Any = _OffTheLoop(credential)
-            self._tokens = AsyncBearerTokenCredentialPolicy(source, _SCOPE)
-        elif self.has_identity:
+        self._tokens = token_policy(credential) if hasattr(credential, "get_token") else None
+        if self.has_identity and not self._tokens:
             require("azure-storage-blob", credential, "on_request")
         # This is the credential that adlfs has made, if any, which is ours to close.
         self.own_credential = None if options.get("credential") else fs.credential
@@ -110,24 +108,27 @@ class Account:
         parameters = "&".join(filter(None, [urlencode(query, quote_via=quote), self.sas]))
         return f"{self.endpoint}/{path}?{parameters}".removesuffix("?")
 
-    async def authorized(self, method: str, url: str, headers: dict[str, str]) -> dict[str, str]:
-        """Return a request's headers, with the one that says who sends it."""
-        if not self.has_identity:
-            return headers
+    async def send(self, method: str, url: str, headers: dict[str, str], sender: Sender) -> Any:
+        """Have `sender` send a request's headers, with the one that says who sends it."""
         request: Any = PipelineRequest(HttpRequest(method, url, headers), PipelineContext(None))
         if self._tokens:
-            await self._tokens.on_request(request)
-        else:
+            request.context["sender"] = sender
+            return (await self._tokens.send(request)).http_response.reply
+        if self.has_identity:
             self._credential.on_request(request)
-        return dict(request.http_request.headers)
+        return await sender(dict(request.http_request.headers))
 
-
-class _OffTheLoop:
-    """A token credential of either kind, as one that never blocks the shared event loop."""
-
-    def __init__(self, credential: Any) -> None:
-        self._credential = credential
-
-    async def get_token(self, *scopes: str, **details: Any) -> Any:
-        token = await asyncio.to_thread(self._credential.get_token, *scopes, **details)
-        return await token if inspect.isawaitable(token) else token
+    async def as_source(self, name: str) -> dict[str, str]:
+        """Return the headers with which the server can read a blob for a copy of its blocks."""
+        url = self.url(name, {})
+        if self._tokens:
+            request: Any = PipelineRequest(HttpRequest("GET", url), PipelineContext(None))
+            await self._tokens.on_request(request)
+            token = request.http_request.headers["Authorization"]
+            return {"x-ms-copy-source": url, "x-ms-copy-source-authorization": token}
+        if self.has_identity:  # A key signs only the request itself, and not its source.
+            container, _, key = name.partition("/")
+            end = datetime.fromtimestamp(SYSTEM_CLOCK.now_nanos() // NANOS_PER_SECOND + 3600, UTC)
+            terms = {"account_key": self._credential.account_key, "permission": "r", "expiry": end}
+            url += "?" + generate_blob_sas(str(self.name), container.split("@")[0], key, **terms)
+        return {"x-ms-copy-source": url}

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import email.utils
-import functools
 from collections.abc import Mapping
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import InternalError, UnavailableError
+from tfenv.fs._clients.client import nanos_of_date
 from tfenv.fs._clients.cloud import metadata_as_headers, metadata_from_headers, standard_headers
 from tfenv.fs._objects.store import Attributes, Condition, Expect, Object, Page, marker
 
@@ -61,19 +59,13 @@ def _described(name: str, headers: Mapping[str, str], metadata: dict[str, str]) 
         standard_headers(headers),
         kept,
     )
-    modified = _nanos(headers.get("last-modified", ""))
+    modified = nanos_of_date(headers.get("last-modified")) or 0
     return Object(name, length, modified, etag_in(headers), attributes)
 
 
 def etag_in(headers: Mapping[str, str]) -> str:
     """Spell an ETag with its quotes, which a listing leaves out."""
     return '"{}"'.format(headers.get("etag", "").strip('"'))
-
-
-@functools.lru_cache(256)
-def _nanos(date: str) -> int:
-    parsed = email.utils.parsedate_tz(date)
-    return email.utils.mktime_tz(parsed) * NANOS_PER_SECOND if parsed else 0
 
 
 def parsed(xml: bytes, kind: str) -> ElementTree.Element:

@@ -16,6 +16,7 @@ from tfenv.errors import UnavailableError
 from tfenv.fs._clients.activity import Activity, Body, receive
 from tfenv.fs._clients.azure.client import Client
 from tfenv.fs._clients.azure.failures import from_reply
+from tfenv.fs._clients.web import proxy_middlewares
 
 _API_VERSION = "2021-12-02"
 _LONGEST_ERROR_BYTES = 1 << 16
@@ -47,27 +48,31 @@ class Call:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send the request, and yield a successful reply whose body has yet to be read."""
         activity.describe(self.operation, f"az://{self.name}{self._listed}")
-        account, proxy, tls = client.route_to(self.name)
+        account = client.account_of(self.name)
         limit = {"timeout": client.server_seconds} if client.server_seconds else {}
         url = account.url(self.name, {**self.query, **limit})
-        headers = await account.authorized(self.method, url, self._all_headers())
+        bodies_before = activity.bodies_sent
 
         async def count(request: Any, send: Any) -> Any:
             activity.bodies_sent += 1
             return await send(request)
 
-        try:
-            response = await client.session().request(
+        async def send_once(headers: dict[str, str]) -> aiohttp.ClientResponse:
+            activity.bodies_sent = bodies_before  # One whose token was refused has done nothing.
+            return await client.session().request(
                 self.method,
                 yarl.URL(url, encoded=True),
                 headers=headers,
                 data=Body(self.body, activity) if self.body else None,
                 # A `Body` counts its own repeats, but a write of nothing may take effect too.
-                middlewares=[count] if self.method == "PUT" and not self.body else None,
+                middlewares=[count] * (self.method == "PUT" and not self.body)
+                + proxy_middlewares(),
                 allow_redirects=False,
-                proxy=proxy,
-                ssl=tls,
+                ssl=account.tls,
             )
+
+        try:
+            response = await account.send(self.method, url, self._all_headers(), send_once)
         except aiohttp.ClientResponseError as error:
             # This kind of error holds the request's credentials, so it is not given as the cause.
             raise UnavailableError(f"The reply was unusable: {error.message[:100]!r}") from None

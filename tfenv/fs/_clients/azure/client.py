@@ -8,12 +8,9 @@ import functools
 import inspect
 import os
 import re
-import ssl
-import urllib.request
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any
 
 import aiohttp
 import fsspec.asyn
@@ -36,12 +33,6 @@ _CONTAINER = re.compile(r"\$?[a-z0-9]+(-[a-z0-9]+)*")
 _URL_FORMS = "az://container/key or abfs://container@account.dfs.core.windows.net/key"
 
 
-class Route(NamedTuple):
-    account: Account
-    proxy: str | None
-    tls: ssl.SSLContext | bool
-
-
 class Client:
     """What `Requests` sends through.
 
@@ -59,10 +50,10 @@ class Client:
         self.loop = fsspec.asyn.get_loop()
         self.tfenv_line = Line(_CONNECTIONS)
         self._session: aiohttp.ClientSession | None = None
-        self._routes: dict[str, Route] = {}
+        self._accounts: dict[str, Account] = {}
         self._is_for_one_account = names_an_account(options)
         if self._is_for_one_account:
-            self._add_route("", options)
+            self._add_account("", options)
 
     def bucket_named(self, text: str) -> str:
         container, at, host = text.partition("@")
@@ -73,7 +64,7 @@ class Client:
                 " letters, digits and single hyphens"
             )
         if self._is_for_one_account:
-            own = self._routes[""].account
+            own = self._accounts[""]
             if name and (name != own.name or (cloud and own.cloud and cloud != own.cloud)):
                 raise InvalidArgumentError(
                     f"The URL names the account at {host!r}, but the options are for {own.name!r}"
@@ -86,16 +77,16 @@ class Client:
                 f" (with account_host outside {PUBLIC_CLOUD}), or in the URL, as in"
                 f" abfs://container@account.dfs.{PUBLIC_CLOUD}/key"
             )
-        if name not in self._routes:
-            self._add_route(name, {**self._options, "account_name": name})
+        if name not in self._accounts:
+            self._add_account(name, {**self._options, "account_name": name})
         return f"{container}@{name}"
 
-    def route_to(self, name: str) -> Route:
+    def account_of(self, name: str) -> Account:
         bucket = name.partition("/")[0]
         # A file that was opened before a fork has a bucket that this process has not seen.
-        if (account := bucket.partition("@")[2]) not in self._routes:
+        if (account := bucket.partition("@")[2]) not in self._accounts:
             self.bucket_named(bucket)
-        return self._routes[account]
+        return self._accounts[account]
 
     def session(self) -> aiohttp.ClientSession:
         """Return the session. Call this on the loop."""
@@ -115,15 +106,11 @@ class Client:
             self._close_at_the_end(self._session)
         return self._session
 
-    def _add_route(self, key: str, options: Mapping[str, Any]) -> None:
+    def _add_account(self, key: str, options: Mapping[str, Any]) -> None:
         account = Account(options)
         if account.own_credential is not None:
             self._close_at_the_end(account.own_credential)
-        address = urlsplit(account.endpoint)
-        is_direct = urllib.request.proxy_bypass(address.netloc)
-        proxy = None if is_direct else urllib.request.getproxies().get(address.scheme)
-        tls = ssl.create_default_context() if address.scheme == "https" else True
-        self._routes.setdefault(key, Route(account, proxy, tls))
+        self._accounts.setdefault(key, account)
 
     def _close_at_the_end(self, resource: Any) -> None:
         weakref.finalize(self, functools.partial(_close, resource, self.loop, os.getpid()))

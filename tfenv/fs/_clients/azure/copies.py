@@ -9,8 +9,8 @@ from urllib.parse import quote, urlencode
 from tfenv.clock import NANOS_PER_SECOND, default_slot
 from tfenv.errors import (
     AbortedError,
-    DeadlineExceededError,
     NotFoundError,
+    OpError,
     PermissionDeniedError,
     UnimplementedError,
 )
@@ -18,10 +18,10 @@ from tfenv.fs._clients.activity import Activity
 from tfenv.fs._clients.azure import blobs
 from tfenv.fs._clients.azure.calls import Call, Reply, get_properties
 from tfenv.fs._clients.azure.client import Client
-from tfenv.fs._clients.azure.failures import NAME_IS_TAKEN
 from tfenv.fs._clients.azure.upload import new_token, own_write
 from tfenv.fs._clients.requests import Requests
-from tfenv.fs._objects.store import NO_ATTRIBUTES, Condition, Expect, Object, conflict
+from tfenv.fs._objects.store import NO_ATTRIBUTES, Condition, Expect, Object
+from tfenv.fs._retrier import TRANSIENT
 
 _FIRST_POLL_NANOS = NANOS_PER_SECOND // 20
 _LONGEST_POLL_NANOS = 2 * NANOS_PER_SECOND
@@ -41,7 +41,10 @@ def tags_of(requests: Requests, source: Object) -> str:
 
 
 class ServerCopy:
-    """A `Pending` copy within one account. Its result says whether the server would make it."""
+    """A `Pending` copy within one account. Its result says whether the server would make it.
+
+    The server empties the destination first, and may fail later, so this takes only a free name.
+    """
 
     def __init__(self, requests: Requests, source: Object, name: str, condition: Condition) -> None:
         self._requests = requests
@@ -56,18 +59,19 @@ class ServerCopy:
         headers: Mapping[str, str] | None
         try:
             headers = self._request.result().headers
-        except (PermissionDeniedError, UnimplementedError):
-            return False
-        except (AbortedError, NotFoundError) as error:
-            if error._reply.code == "ContainerNotFound":
-                raise
-            if (headers := own_write(self._requests, self._name, self._token)) is None:
-                if error._reply.code not in NAME_IS_TAKEN and self._source_has_changed():
-                    raise conflict(self._source) from error
-                may_have_landed = self._request.may_have_landed
-                raise conflict(self._condition, may_have_landed=may_have_landed) from error
+        except TRANSIENT:
+            raise
+        except OpError:  # An upload can replace a blob, and will meet any real fault and name it.
+            is_marked = self._condition is Expect.NOTHING
+            if not is_marked or not (headers := own_write(self._requests, self._name, self._token)):
+                return False
         if headers.get("x-ms-copy-status") != "success":
-            self._see_through(headers)
+            copy_id = headers.get("x-ms-copy-id", "")
+            try:
+                self._wait_for(copy_id, headers)
+            except BaseException:
+                self._requests.clean_up(lambda *details: self._undo(copy_id, *details))
+                raise
         return True
 
     def cancel(self) -> None:
@@ -79,40 +83,21 @@ class ServerCopy:
         headers = {name: value for name, value in kept.items() if name == "x-ms-access-tier"}
         if self._condition is not Expect.ANYTHING or self._source.is_edited:
             headers |= {name: kept[name] for name in kept if name.startswith("x-ms-meta-")}
-            headers |= {blobs.TOKEN_HEADER: self._token, **blobs.condition_headers(self._condition)}
+            headers[blobs.TOKEN_HEADER] = self._token
         if tags := tags_of(self._requests, self._source):
             headers[blobs.TAGS_HEADER] = tags
-        return headers | {"x-ms-source-if-match": str(self._source.version)}
+        return headers | {"x-ms-source-if-match": str(self._source.version), "If-None-Match": "*"}
 
     async def _send(self, client: Client, activity: Activity) -> Reply:
-        url = client.route_to(self._source.name).account.url(self._source.name, {})
+        url = client.account_of(self._source.name).url(self._source.name, {})
         headers = {**self._headers, "x-ms-copy-source": url}
         return await Call("CopyBlob", "PUT", self._name, headers=headers)(client, activity)
 
-    def _source_has_changed(self) -> bool:
-        try:
-            headers = self._requests.run(get_properties(self._source.name)).headers
-        except NotFoundError:
-            return True
-        return blobs.etag_in(headers) != self._source.version
-
-    def _see_through(self, headers: Mapping[str, str]) -> None:
-        copy_id = headers.get("x-ms-copy-id", "")
-        try:
-            self._wait_for(copy_id, headers)
-        except BaseException:
-            self._requests.clean_up(lambda *details: self._undo(copy_id, *details))
-            raise
-
     def _wait_for(self, copy_id: str, headers: Mapping[str, str]) -> None:
-        retrier = self._requests.retrier.current()
-        clock = retrier.clock or default_slot.clock
-        pause, progress, moved_at = _FIRST_POLL_NANOS, None, clock.monotonic_nanos()
+        clock = self._requests.retrier.current().clock or default_slot.clock
+        pause = _FIRST_POLL_NANOS
+        # A copy may stand still in Azure's queue for long, so only Azure's verdict ends the wait.
         while headers.get("x-ms-copy-status") == "pending":
-            if headers.get("x-ms-copy-progress") != progress:
-                progress, moved_at = headers.get("x-ms-copy-progress"), clock.monotonic_nanos()
-            elif clock.monotonic_nanos() + pause - moved_at > retrier.deadline_nanos:
-                raise DeadlineExceededError("The server's copy has stopped making progress")
             clock.sleep_nanos(pause)
             pause = min(2 * pause, _LONGEST_POLL_NANOS)
             headers = self._requests.run(get_properties(self._name)).headers

@@ -25,9 +25,9 @@ _STATUS_OF_CODE = {
     "PublicAccessNotPermitted": 403,
 }
 _ERRNO_OF_CODE = {"DirectoryIsNotEmpty": errno.ENOTEMPTY, "PathConflict": errno.ENOTDIR}
-NAME_IS_TAKEN = ("BlobAlreadyExists", "PathAlreadyExists", "TargetConditionNotMet")
+_NAME_IS_TAKEN = ("BlobAlreadyExists", "PathAlreadyExists", "TargetConditionNotMet")
 # Any other 409 or 412 is about a lasting state, such as a lease, a snapshot or the archive tier.
-_RACES = ("", "ConditionNotMet", "InvalidBlockList", "SourceConditionNotMet", *NAME_IS_TAKEN)
+_RACES = ("", "ConditionNotMet", "InvalidBlockList", "SourceConditionNotMet", *_NAME_IS_TAKEN)
 
 
 def from_reply(account: Account, status: int, headers: Mapping[str, str], body: bytes) -> OpError:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tfenv.errors import OpError, PermissionDeniedError, from_errno
 from tfenv.fs._clients.activity import Activity, receive
-from tfenv.fs._clients.azure import deletions, directories
+from tfenv.fs._clients.azure import directories
 from tfenv.fs._clients.azure.blobs import condition_headers, describe
 from tfenv.fs._clients.azure.calls import Call, get_properties
 from tfenv.fs._clients.azure.client import Client
@@ -18,7 +18,7 @@ from tfenv.fs._clients.azure.copies import ServerCopy, tags_of
 from tfenv.fs._clients.azure.failures import classify
 from tfenv.fs._clients.azure.upload import BlockUpload
 from tfenv.fs._clients.client import PerProcess, translating
-from tfenv.fs._clients.cloud import CloudStore, bytes_to_take
+from tfenv.fs._clients.cloud import CloudStore, bytes_to_take, delete_singly
 from tfenv.fs._clients.requests import Requests, Send
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.pending import overlap, results
@@ -27,7 +27,7 @@ from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
 
-_COPIES_AT_ONCE = 32
+_REQUESTS_AT_ONCE = 32
 
 
 class AzureStore(CloudStore):
@@ -41,12 +41,6 @@ class AzureStore(CloudStore):
         with translating(classify):
             client: Client = self.requests.client.get()
             return client.bucket_named(text)
-
-    def version_text(self, found: Object) -> str | None:
-        return str(found.version).strip('"') or None
-
-    def version_named(self, text: str) -> str:
-        return f'"{text}"'
 
     def head_request(self, name: str) -> Send[Object]:
         async def send(client: Client, activity: Activity) -> Object:
@@ -96,12 +90,15 @@ class AzureStore(CloudStore):
 
     def send_content(self, source: Object, upload: Any, progress: Progress) -> None:
         upload.tags = tags_of(self.requests, source)
-        if not upload.keep_blocks(source):
+        if upload.keep_blocks(source):
+            return
+        if not (_in_one_account(source.name, upload.name) and upload.copy_blocks(source, progress)):
             super().send_content(source, upload, progress)
 
     def copy(self, source: Object, name: str, condition: Condition, progress: Progress) -> None:
         # The server's copy replaces the destination at once, so `progress` could not cancel it.
         is_plain = progress is ignore_progress and _in_one_account(source.name, name)
+        is_plain &= isinstance(condition, Expect)
         if not (is_plain and ServerCopy(self.requests, source, name, condition).result()):
             super().copy(source, name, condition, progress)
 
@@ -110,7 +107,7 @@ class AzureStore(CloudStore):
         left = files
         if files and _in_one_account(files[0][0].name, files[0][1]):
             started = (ServerCopy(self.requests, *move, Expect.ANYTHING) for move in files)
-            is_copied = results(started, _COPIES_AT_ONCE)
+            is_copied = results(started, _REQUESTS_AT_ONCE)
             left = [move for move, is_done in zip(files, is_copied, strict=True) if not is_done]
         for source, name in left:
             super().copy(source, name, Expect.ANYTHING, ignore_progress)
@@ -120,11 +117,17 @@ class AzureStore(CloudStore):
             for each, name in moves
             if not each.length and name[-1] == "/"
         )
-        for request in overlap(markers, _COPIES_AT_ONCE):
+        for request in overlap(markers, _REQUESTS_AT_ONCE):
             request.result()
 
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
-        return deletions.delete(self.requests, names, versions)
+        def request_for(name: str) -> Send[object]:
+            if name.endswith("/"):
+                return directories.remove_request(name)
+            unchanged = condition_headers(versions.get(name, Expect.ANYTHING))
+            return Call("DeleteBlob", "DELETE", name, headers=unchanged)
+
+        return delete_singly(self.requests, names, request_for, _REQUESTS_AT_ONCE)
 
 
 def _in_one_account(*names: str) -> bool:

@@ -14,6 +14,7 @@ from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    OpError,
     OutOfRangeError,
     PermissionDeniedError,
 )
@@ -24,10 +25,15 @@ from tfenv.fs._clients.azure.client import Client
 from tfenv.fs._clients.client import translating
 from tfenv.fs._clients.cloud import Parts, expecting
 from tfenv.fs._clients.requests import Request, Requests, Send
+from tfenv.fs._interface import Progress
 from tfenv.fs._objects.store import Attributes, Condition, Expect, Object, marker, unknown_outcome
+from tfenv.fs._retrier import TRANSIENT
 
 _FIRST_BLOCK_BYTES = 8 << 20
 _BYTES_IN_FLIGHT = 32 << 20
+_COPIED_BLOCK_BYTES = 64 << 20
+_COPIES_IN_FLIGHT = 8
+_COPY_RATE = 8 << 20  # The server is expected to copy at least this many bytes in a second.
 _JOINED_BLOCKS_PER_SECOND = 1000
 _USUAL_ID_BYTES = 32
 # An ID ends with the block's number, in two bytes. The rest is random, to tell writers apart.
@@ -72,7 +78,7 @@ class BlockUpload:
         self, requests: Requests, name: str, condition: Condition, attributes: Attributes
     ) -> None:
         self._requests = requests
-        self._name = name
+        self.name = name
         self._condition = condition
         self._attributes = attributes
         self.tags = ""
@@ -81,6 +87,7 @@ class BlockUpload:
         self._first_block_bytes = client.block_bytes or _FIRST_BLOCK_BYTES
         self._blocks_in_flight = client.blocks_in_flight
         self._parts = Parts()
+        self._copied = 0
         self._kept: list[_Block] = []
         self._sent: list[str] = []
         self._in_flight: collections.deque[Request[str]] = collections.deque()
@@ -111,16 +118,37 @@ class BlockUpload:
         self._kept = blocks if is_usable else []
         return is_usable
 
+    def copy_blocks(self, source: Object, progress: Progress) -> bool:
+        """Begin with a large blob's bytes, which the server copies. Return False if it will not."""
+        if source.length <= self._first_block_bytes:
+            return False
+        size = max(_COPIED_BLOCK_BYTES, -(-source.length // (_MAX_BLOCKS // 2)))
+        spans = [range(at, min(at + size, source.length)) for at in range(0, source.length, size)]
+        for number, span in enumerate(spans):
+            send = self._block_request(number, (source, span))
+            self._in_flight.append(self._requests.start(send, work_seconds=len(span) / _COPY_RATE))
+            try:  # The first block goes alone, to learn whether the server makes such copies.
+                self._wait_until(_COPIES_IN_FLIGHT if 0 < number < len(spans) - 1 else 0)
+            except TRANSIENT:
+                raise
+            except OpError:  # The way through the client will meet any real fault, and name it.
+                self.abort()
+                self._sent = []
+                return False
+            progress(spans[len(self._sent) - 1].stop, source.length)
+        self._copied = source.length
+        return True
+
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest := self._parts.fill(rest, self._next_block_bytes()):
             self._start_block(self._parts.take())
 
     def commit(self) -> Object:
-        length = self._parts.length + sum(block.length for block in self._kept)
-        if self._name.endswith("/") and not length:
-            self._requests.run(directories.create_request(self._name, self._attributes))
-            return marker(self._name)
+        length = self._copied + self._parts.length + sum(block.length for block in self._kept)
+        if self.name.endswith("/") and not length:
+            self._requests.run(directories.create_request(self.name, self._attributes))
+            return marker(self.name)
         token = new_token()
         seconds = (len(self._kept) + self._blocks_sent) / _JOINED_BLOCKS_PER_SECOND
         request = self._requests.start(self._publication(token), work_seconds=seconds)
@@ -129,7 +157,7 @@ class BlockUpload:
             headers = request.result().headers
         except (AbortedError, NotFoundError) as error:
             # Even a first attempt may be a repeat: aiohttp resends on a dropped connection.
-            if (headers := own_write(self._requests, self._name, token)) is None:
+            if (headers := own_write(self._requests, self.name, token)) is None:
                 with expecting(self._condition, may_have_landed=request.may_have_landed):
                     if error._reply.code != "InvalidBlockList":
                         raise
@@ -137,7 +165,7 @@ class BlockUpload:
                     raise unknown_outcome() from error
                 reason = "Another client wrote the object during the upload; write it again"
                 raise AbortedError(reason) from error
-        return Object(self._name, length, 0, blobs.etag_in(headers))
+        return Object(self.name, length, 0, blobs.etag_in(headers))
 
     def abort(self) -> None:
         # Azure drops uncommitted blocks after a week. Doing that now would drop a rival's too.
@@ -162,14 +190,14 @@ class BlockUpload:
             headers[blobs.TOKEN_HEADER] = token
         if not has_blocks:
             headers["x-ms-blob-type"] = "BlockBlob"
-            return Call("PutBlob", "PUT", self._name, {}, headers, last)
+            return Call("PutBlob", "PUT", self.name, {}, headers, last)
         if last:
             self._start_block(last)
         self._wait_until(0)
         items = [f"<Committed>{block.id}</Committed>" for block in self._kept]
         items += [f"<Uncommitted>{each}</Uncommitted>" for each in self._sent]
         xml = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{"".join(items)}</BlockList>'
-        return Call("PutBlockList", "PUT", self._name, {"comp": "blocklist"}, headers, xml.encode())
+        return Call("PutBlockList", "PUT", self.name, {"comp": "blocklist"}, headers, xml.encode())
 
     def _start_block(self, data: bytes) -> None:
         if len(self._kept) + self._blocks_sent == _MAX_BLOCKS:
@@ -180,11 +208,19 @@ class BlockUpload:
         self._wait_until((self._blocks_in_flight or max(_BYTES_IN_FLIGHT // len(data), 1)) - 1)
         self._in_flight.append(self._requests.start(self._block_request(self._blocks_sent, data)))
 
-    def _block_request(self, number: int, data: bytes) -> Send[str]:
+    def _block_request(self, number: int, data: bytes | tuple[Object, range]) -> Send[str]:
         async def put(client: Client, activity: Activity) -> str:
             raw_id = self._id_start[: self._id_bytes - 2] + number.to_bytes(2)
             query = {"comp": "block", "blockid": base64.b64encode(raw_id).decode()}
-            await Call("PutBlock", "PUT", self._name, query, body=data)(client, activity)
+            if isinstance(data, bytes):
+                call = Call("PutBlock", "PUT", self.name, query, body=data)
+            else:
+                source, span = data
+                headers = await client.account_of(source.name).as_source(source.name)
+                headers["x-ms-source-range"] = f"bytes={span[0]}-{span[-1]}"
+                headers["x-ms-source-if-match"] = str(source.version)
+                call = Call("PutBlockFromURL", "PUT", self.name, query, headers)
+            await call(client, activity)
             return query["blockid"]
 
         async def send(client: Client, activity: Activity) -> str:
@@ -212,7 +248,7 @@ class BlockUpload:
         return True
 
     def _block_list(self, kind: str) -> Call:
-        return Call("GetBlockList", "GET", self._name, {"comp": "blocklist", "blocklisttype": kind})
+        return Call("GetBlockList", "GET", self.name, {"comp": "blocklist", "blocklisttype": kind})
 
     def _wait_until(self, in_flight: int) -> None:
         while len(self._in_flight) > in_flight:

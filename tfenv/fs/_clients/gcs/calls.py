@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import re
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -16,12 +17,13 @@ from gcsfs.core import GCSFileSystem
 from google.auth.exceptions import GoogleAuthError
 from google.auth.transport import mtls
 
-from tfenv.errors import DataLossError, DeadlineExceededError, InvalidArgumentError, OpError
+from tfenv import errors
 from tfenv.fs._clients.activity import Activity, Body, Line, new_socket, receive
 from tfenv.fs._clients.client import from_status, require, translating
 from tfenv.fs._clients.gcs.credentials import Tokens, classify_auth
 from tfenv.fs._clients.gcs.options import check_names, settings_from
 from tfenv.fs._clients.requests import Requests, translate_aiohttp
+from tfenv.fs._clients.web import header_limits, proxy_middlewares
 
 INCOMPLETE = 308
 _REMEMBERED_REFUSALS = 256
@@ -38,13 +40,14 @@ class Client:
         self.tokens = Tokens(fs.credentials.credentials)
         self.endpoint: str = fs.base.removesuffix("/storage/v1/").rstrip("/")
         self.unreadable = collections.deque[str](maxlen=_REMEMBERED_REFUSALS)
+        self.has_folders: dict[str, bool] = {}
         # An old google-auth has neither this function nor such certificates.
         self.may_have_certificate = getattr(mtls, "should_use_client_cert", lambda: False)()
         self.payer: str | None = None
         if fs.requester_pays:
             self.payer = fs.requester_pays if isinstance(fs.requester_pays, str) else fs.project
             if not self.payer:
-                raise InvalidArgumentError("requester_pays needs a project to bill")
+                raise errors.InvalidArgumentError("requester_pays needs a project to bill")
 
 
 def connect(options: Mapping[str, Any]) -> Any:
@@ -64,18 +67,20 @@ def client_of(requests: Requests) -> Client:
     return client
 
 
-def classify(error: Exception) -> OpError:
+def classify(error: Exception) -> errors.OpError:
     if isinstance(error, GoogleAuthError):
         return classify_auth(error)
     if isinstance(error, TimeoutError):
-        return DeadlineExceededError(str(error) or "The request ran past the client's timeout")
+        return errors.DeadlineExceededError(
+            str(error) or "The request ran past the client's timeout"
+        )
     return translate_aiohttp(error)
 
 
-def path_of(name: str) -> str:
+def path_of(name: str, kind: str = "o") -> str:
     """Return the API's path for an object, or for all the objects of a bucket."""
     bucket, _, key = name.partition("/")
-    return f"/b/{quote(bucket, safe='')}/o" + (key and "/" + quote(key, safe=""))
+    return f"/b/{quote(bucket, safe='')}/{kind}" + (key and "/" + quote(key, safe=""))
 
 
 class Reply(NamedTuple):
@@ -105,7 +110,7 @@ class Call(NamedTuple):
         """Yield a successful response, whose content is still to be read."""
         client: Client = fs.tfenv_client
         _refuse_generation(fs, self.name)
-        session = await _session(fs)
+        session, given = await _session(fs), fs.session_kwargs
         # This header, with no decompression, fetches a gzip-encoded object as it is stored.
         headers = {"Accept-Encoding": "gzip", **self.headers}
         if "User-Agent" not in session.headers:
@@ -127,7 +132,8 @@ class Call(NamedTuple):
             timeout=client.settings.timeout,
             allow_redirects=False,
             raise_for_status=False,
-            middlewares=(*(fs.session_kwargs.get("middlewares") or ()), _send_once),
+            middlewares=(*(given.get("middlewares") or ()), *proxy_middlewares(given), _send_once),
+            **header_limits(given),
         ) as response:
             if response.status >= 300 and (self.method, response.status) != ("PUT", INCOMPLETE):
                 raise _refusal(response, await receive(response.content.read, activity))
@@ -136,7 +142,7 @@ class Call(NamedTuple):
 
 def _refuse_generation(fs: Any, name: str) -> None:
     if fs.version_aware and fs.split_path(name)[2]:
-        raise InvalidArgumentError(
+        raise errors.InvalidArgumentError(
             "With version_aware this name selects a generation, and tfenv uses only the live one"
         )
 
@@ -162,12 +168,17 @@ async def _send_once(
         raise aiohttp.ClientConnectionError(str(error)) from error
 
 
-def _refusal(response: aiohttp.ClientResponse, content: bytes) -> OpError:
+def _refusal(response: aiohttp.ClientResponse, content: bytes) -> errors.OpError:
     detail = response.reason or ""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         detail = str(json.loads(content)["error"]["message"])
     error = from_status(response.status, detail, retry_after=response.headers.get("Retry-After"))
+    # An organization's policy answers with the status, and even the reason, of a broken condition.
+    if response.status == 412 and re.search("(?i)constraint|polic|prevention", detail):
+        return errors.FailedPreconditionError(error.message)
     # Only its words tell a checksum that does not match from any other bad request.
     if response.status == 400 and "match calculated" in detail:
-        return DataLossError(f"The upload was damaged on its way, and not stored: {error.strerror}")
+        return errors.DataLossError(
+            f"The upload was damaged on its way, and not stored: {error.strerror}"
+        )
     return error

@@ -7,11 +7,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from tfenv.errors import OpError, PermissionDeniedError
+from tfenv.errors import NotFoundError, OpError, PermissionDeniedError
 from tfenv.fs._clients.activity import Activity
 from tfenv.fs._clients.client import PerProcess
-from tfenv.fs._clients.cloud import CloudStore
-from tfenv.fs._clients.gcs import downloads
+from tfenv.fs._clients.cloud import CloudStore, delete_singly
+from tfenv.fs._clients.gcs import downloads, folders
 from tfenv.fs._clients.gcs.calls import Call, classify, client_of, connect, path_of
 from tfenv.fs._clients.gcs.resources import Version, describe, parsed, read_page
 from tfenv.fs._clients.gcs.rewrite import BYTES_PER_CALL, Rewrite
@@ -19,16 +19,8 @@ from tfenv.fs._clients.gcs.target import Target, head_call
 from tfenv.fs._clients.gcs.upload import GcsUpload
 from tfenv.fs._clients.requests import Requests, Send
 from tfenv.fs._interface import Progress
-from tfenv.fs._objects.pending import Later, Pending, overlap, results
-from tfenv.fs._objects.store import (
-    NO_ATTRIBUTES,
-    Attributes,
-    Condition,
-    Expect,
-    Object,
-    Page,
-    failures_of,
-)
+from tfenv.fs._objects.pending import Later, Pending, results
+from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Page
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
@@ -60,13 +52,30 @@ class GcsStore(CloudStore):
         self, prefix: str, *, recursive: bool, limit: int | None, token: str | None
     ) -> Send[Page]:
         bucket, _, start = prefix.partition("/")
-        query = {"prefix": start, "maxResults": limit, "pageToken": token}
+        # A cursor has the last key of the page before, and then the server's token.
+        after, _, token = (token or "").rpartition("\n")
+        query = {"prefix": start, "maxResults": limit, "pageToken": token or None}
         query |= {} if recursive else {"delimiter": "/"}
-        call = Call("objects.list", prefix, "GET", "/storage/v1" + path_of(bucket), query)
 
         async def send(fs: Any, activity: Activity) -> Page:
-            page = parsed((await call.send(fs, activity)).content)
-            return read_page(bucket, page, fs.tfenv_client.settings.consistency)
+            is_hierarchical = await folders.has_folders(bucket, fs, activity)
+            more = {"includeFoldersAsPrefixes": "true"} if is_hierarchical and not recursive else {}
+            call = Call(
+                "objects.list", prefix, "GET", "/storage/v1" + path_of(bucket), query | more
+            )
+            reply = parsed((await call.send(fs, activity)).content)
+            found, following = read_page(bucket, reply, fs.tfenv_client.settings.consistency)
+            # Objects say nothing of an empty folder, whether that is the prefix or far below it.
+            if not is_hierarchical or (not recursive and (found or token or following)):
+                return Page(found, following)
+            last = found[-1].name.partition("/")[2] if found else after
+            if found or not following:
+                end = last if following else ""
+                empty = await folders.folders_between(prefix, after, end, limit, fs, activity)
+                by_name = {each.name: each for each in empty + found}
+                by_name.pop(f"{bucket}/{after}", None)
+                found = [by_name[name] for name in sorted(by_name)]
+            return Page(found, following and f"{last}\n{following}")
 
         return send
 
@@ -117,12 +126,14 @@ class GcsStore(CloudStore):
         return Rewrite(self.requests, source, target, progress)
 
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
-        started = (self._start_deletion(name, versions.get(name)) for name in names)
-        at_once = client_of(self.requests).settings.requests_at_once
-        with contextlib.closing(overlap(started, at_once)) as deletions:
-            return failures_of(names, (deletion.result for deletion in deletions))
+        async def delete_one(name: str, fs: Any, activity: Activity) -> None:
+            query = {"ifGenerationMatch": str(versions[name].version)} if name in versions else {}
+            call = Call("objects.delete", name, "DELETE", "/storage/v1" + path_of(name), query)
+            with contextlib.suppress(NotFoundError):
+                await call.send(fs, activity)
+            await folders.delete_folder(name, fs, activity)
 
-    def _start_deletion(self, name: str, expected: Object | None) -> Pending[object]:
-        query = {"ifGenerationMatch": str(expected.version)} if expected else {}
-        call = Call("objects.delete", name, "DELETE", "/storage/v1" + path_of(name), query)
-        return self.requests.start(call.send)
+        at_once = client_of(self.requests).settings.requests_at_once
+        return delete_singly(
+            self.requests, names, lambda name: functools.partial(delete_one, name), at_once
+        )

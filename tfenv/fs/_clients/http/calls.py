@@ -10,14 +10,17 @@ from fsspec.implementations.http import HTTPFileSystem
 from multidict import CIMultiDict
 from yarl import URL
 
-from tfenv.errors import InvalidArgumentError, OpError, naming
+from tfenv.errors import FailedPreconditionError, InvalidArgumentError, OpError, naming
 from tfenv.fs._clients.activity import Activity, Line
 from tfenv.fs._clients.client import from_status, require, translating, warn_of_idle_options
 from tfenv.fs._clients.http.addresses import as_given, without_secrets
 from tfenv.fs._clients.http.replies import Reply
 from tfenv.fs._clients.requests import Requests
+from tfenv.fs._clients.web import header_limits, proxy_middlewares
 
 T = TypeVar("T")
+
+_WITH_THE_RESOURCE = (200, 203, 206)
 
 
 def connect(options: Mapping[str, Any]) -> Any:
@@ -56,7 +59,7 @@ def get(
         try:
             async with fs.tfenv_session.get(url, **options) as response:
                 activity.note()
-                if response.status >= 300:
+                if response.status not in _WITH_THE_RESOURCE:
                     raise _refusal(response.status, response.reason, response.headers)
                 return await use(Reply(response, activity, decodes=_wants_decoding(fs) or decode))
         except aiohttp.ClientResponseError as error:
@@ -75,15 +78,17 @@ async def _open_session(fs: Any, activity: Activity) -> None:
     if fs.tfenv_session is None:
         session = await fs.set_session()
         # A wait inside the connector would look like silence, so requests wait on the line instead.
-        if connector := getattr(session, "connector", None):
-            limits = filter(None, (connector.limit, connector.limit_per_host))
-            fs.tfenv_line = Line(min(limits, default=0))
-        else:
-            fs.tfenv_line = Line()
+        connector = getattr(session, "connector", None)
+        limits = (connector.limit, connector.limit_per_host) if connector else (100,)
+        fs.tfenv_line = Line(min(filter(None, limits), default=0))
         fs.tfenv_session = session
 
 
 def _refusal(status: int, reason: str | None, headers: Mapping[str, str] | None) -> OpError:
+    if status < 300:
+        return FailedPreconditionError(
+            f"The server answered HTTP {status} in place of the file, as a bot filter may"
+        )
     return from_status(status, reason or "", retry_after=(headers or {}).get("Retry-After"))
 
 
@@ -99,7 +104,7 @@ def _wants_decoding(fs: Any) -> bool:
 def _request_options(
     fs: Any, activity: Activity, span: range | None, decode: bool
 ) -> dict[str, Any]:
-    session, options = fs.tfenv_session, dict(fs.kwargs)
+    session, options = fs.tfenv_session, {**fs.kwargs, **header_limits(fs.kwargs, fs.client_kwargs)}
     headers = options["headers"] = CIMultiDict[str](options.get("headers") or {})
     if "Accept-Encoding" not in _users_headers(fs):
         # Compression is refused, so that sizes and ranges count the stored bytes.
@@ -119,7 +124,8 @@ def _request_options(
             require("aiohttp", session, "_middlewares")
             theirs = session._middlewares or ()
         keeps_escapes = "requote_redirect_url" not in fs.client_kwargs
-        options["middlewares"] = (_Redirects(activity, keeps_escapes), *theirs)
+        proxies = [] if session.trust_env else proxy_middlewares(fs.kwargs, fs.client_kwargs)
+        options["middlewares"] = (_Redirects(activity, keeps_escapes), *theirs, *proxies)
     return options
 
 

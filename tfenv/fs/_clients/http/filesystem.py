@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from tfenv.errors import InvalidArgumentError, from_errno
+from tfenv.errors import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    UnauthenticatedError,
+    from_errno,
+)
 from tfenv.fs import _paths
 from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._clients.client import PerProcess
@@ -17,7 +24,9 @@ from tfenv.fs._clients.http.index import list_index
 from tfenv.fs._clients.requests import Requests, translate_aiohttp
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import (
+    ABSENT,
     Capabilities,
+    Details,
     DirEntry,
     FileStatistics,
     Reader,
@@ -25,6 +34,8 @@ from tfenv.fs._interface import (
 )
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._types import FsInfo
+
+_EXTENSION = re.compile(r"(?i).\.[a-z][a-z0-9]*\Z")
 
 
 class HttpFileSystem(BuiltIn):
@@ -57,7 +68,22 @@ class HttpFileSystem(BuiltIn):
         )
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return list_index(self._requests, path)
+        return list(self._entries(path, lambda name: not _EXTENSION.search(name)))
+
+    def try_list_details(self, path: str) -> Details:
+        return self._entries(path, lambda name: True)
+
+    def _entries(self, path: str, is_asked_about: Callable[[str], bool]) -> Details:
+        """Read an index. Only a request shows whether a link with no slash leads to a directory."""
+        details: Details = {}
+        for name, is_folder, _ in list_index(self._requests, path):
+            info = None
+            if not is_folder and is_asked_about(name):
+                # The entry stays, so that whoever uses it meets the error.
+                with contextlib.suppress(*ABSENT, PermissionDeniedError, UnauthenticatedError):
+                    info = self.file_info(_paths.join(re.split("[?#]", path)[0], name))
+            details[DirEntry(name, info.is_directory if info else is_folder)] = info
+        return details
 
     def try_read(self, path: str) -> bytes | None:
         return read_whole(self._requests, path)

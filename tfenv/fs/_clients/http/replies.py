@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import email.utils
 import re
 import sys
 from typing import IO, NamedTuple
@@ -13,6 +11,7 @@ import aiohttp
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import UnavailableError
 from tfenv.fs._clients.activity import Activity, receive, receive_into
+from tfenv.fs._clients.client import nanos_of_date
 
 _PARTIAL = 206
 _CONTENT_RANGE = re.compile(r"(?ai)(?:bytes)?[ =]*(\d{1,20})-\d+/(?:(\d{1,20})|\*)")
@@ -81,7 +80,7 @@ class Reply:
         self.needs_decoding = decodes and encoding != "identity"
         self.resource = Resource(
             length=None if self.needs_decoding else length,
-            mtime_nsec=_nanos_of_date(headers.get("Last-Modified", "")),
+            mtime_nsec=nanos_of_date(headers.get("Last-Modified", "")),
             etag=headers.get("ETag") or None,
             content_type=headers.get("Content-Type") or None,
             encoding=encoding,
@@ -102,10 +101,3 @@ class Reply:
         """Write the body to an empty file, and return its length."""
         await receive_into(file, self._read, self._activity)
         return file.tell()
-
-
-def _nanos_of_date(text: str) -> int | None:
-    with contextlib.suppress(OverflowError, ValueError):
-        if date := email.utils.parsedate_tz(text):
-            return email.utils.mktime_tz(date) * NANOS_PER_SECOND
-    return None

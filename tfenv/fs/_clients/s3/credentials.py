@@ -7,8 +7,6 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from tfenv.fs._clients.client import require
-
 _FILES = ("shared-credentials-file", "config-file")
 # A refused HEAD has no body, so its code is only the status.
 _REFUSALS = (
@@ -19,7 +17,6 @@ _REFUSALS = (
 
 async def with_current_keys(fs: Any, client: Any, send: Callable[[], Awaitable[Any]]) -> Any:
     """Send a request, and once more if its keys are refused and their file now has others."""
-    require("botocore", client, "_get_credentials")
     keys = client._get_credentials()
     if getattr(keys, "method", None) not in _FILES:
         return await send()

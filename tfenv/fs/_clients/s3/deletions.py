@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +10,13 @@ from botocore.exceptions import ClientError
 
 from tfenv.errors import InvalidArgumentError, OpError, UnavailableError, UnimplementedError
 from tfenv.fs._clients.activity import Activity
+from tfenv.fs._clients.cloud import delete_singly
 from tfenv.fs._clients.requests import Request, Requests, Send
 from tfenv.fs._clients.s3.calls import address, call
 from tfenv.fs._clients.s3.conditions import conditional
 from tfenv.fs._clients.s3.replies import classify, from_code
 from tfenv.fs._objects.pending import overlap
-from tfenv.fs._objects.store import Expect, Object, failures_of
+from tfenv.fs._objects.store import Expect, Object
 from tfenv.fs._retrier import TRANSIENT
 
 _KEYS_PER_BATCH = 1000
@@ -37,10 +38,8 @@ def delete(
         failed = _in_batches(requests, [name for name in some if name not in alone], versions)
         alone |= {name for name, error in failed.items() if isinstance(error, _NOT_UNDERSTOOD)}
         failures |= {name: error for name, error in failed.items() if name not in alone}
-        singles = [name for name in some if name in alone]
-        started = (requests.start(_single(name, versions.get(name))) for name in singles)
-        with contextlib.closing(overlap(started, 1 if are_markers else _SINGLES_AT_ONCE)) as sent:
-            failures |= failures_of(singles, (request.result for request in sent))
+        single = functools.partial(_single, versions)
+        failures |= delete_singly(requests, sorted(alone), single, _SINGLES_AT_ONCE)
     return failures
 
 
@@ -49,7 +48,9 @@ def _must_go_alone(name: str, count: int) -> bool:
     return min(name) < " " or (count == 1 and {".", ".."}.isdisjoint(name.split("/")))
 
 
-def _single(name: str, version: Object | None) -> Send[object]:
+def _single(versions: Mapping[str, Object], name: str) -> Send[object]:
+    version = versions.get(name)
+
     async def send(fs: Any, activity: Activity) -> object:
         try:
             return await conditional("delete_object", name, version or Expect.ANYTHING)(

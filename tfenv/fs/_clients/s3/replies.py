@@ -15,7 +15,7 @@ from botocore import exceptions as boto
 from tfenv import errors
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import OpError
-from tfenv.fs._clients.client import from_status
+from tfenv.fs._clients.client import from_status, nanos_of_date
 from tfenv.fs._clients.cloud import metadata_from_headers, standard_headers
 from tfenv.fs._clients.requests import translate_aiohttp
 from tfenv.fs._objects.store import Attributes, Object, Page, marker
@@ -71,7 +71,6 @@ def raw_metadata(headers: Mapping[str, str]) -> dict[str, str]:
 def describe(name: str, headers: Mapping[str, str]) -> Object:
     """Read the headers of a HEAD or a GET."""
     length = headers.get("content-range") or headers.get("content-length", "0")
-    modified = email.utils.parsedate_tz(headers.get("last-modified"))
     kept = {
         ours: headers[theirs] for theirs, ours in _ARGUMENT_OF_HEADER.items() if theirs in headers
     }
@@ -87,7 +86,7 @@ def describe(name: str, headers: Mapping[str, str]) -> Object:
     return Object(
         name,
         int(length.rpartition("/")[2]),
-        email.utils.mktime_tz(modified) * NANOS_PER_SECOND if modified else 0,
+        nanos_of_date(headers.get("last-modified")) or 0,
         quoted(headers.get("etag", "")),
         Attributes(headers.get("content-type"), metadata, standard_headers(headers), kept),
     )

@@ -218,12 +218,6 @@ class S3Store(CloudStore):
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
         return deletions.delete(self.requests, names, versions)
 
-    def version_text(self, found: Object) -> str | None:
-        return str(found.version).strip('"') or None
-
-    def version_named(self, text: str) -> str:
-        return f'"{text}"'
-
 
 def _is_in_directory_bucket(name: str) -> bool:
     return name.partition("/")[0].endswith("--x-s3")
