@@ -110,16 +110,6 @@ def ended_by(wake: Callable[[], object]) -> Iterator[None]:
     check()
 
 
-def in_steps(seconds: float, step: float) -> Iterator[float]:
-    """Cut up a wait that nothing can wake, if it may be cancelled, and check before each part."""
-    while is_possible() and seconds > step:
-        check()
-        yield step
-        seconds -= step
-    check()
-    yield seconds
-
-
 def sleep(seconds: float) -> None:
     """Sleep until the time has passed, or this thread's work is cancelled."""
     woken = threading.Event()

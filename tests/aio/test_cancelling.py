@@ -228,14 +228,15 @@ def test_a_cancelled_local_copy_stops_and_leaves_nothing(tmp_path):
 def test_an_sftp_server_that_falls_silent_is_left(sftp_server):
     options, folder = sftp_server
     os.mkfifo(pipe := folder / unique_name())  # Opening it stops the whole server.
-    aio = Env(storage_options={"sftp": options}).aio
+    aio = (env := Env(storage_options={"sftp": options})).aio
 
     async def main():
         await aio.write_file(path := f"sftp://127.0.0.1/{unique_name()}", b"data")
         url = f"sftp://127.0.0.1/{pipe.name}"
+        other = env.new_writable_file(path)
         tasks = [asyncio.create_task(aio.read_file(url)) for _ in range(20)]
         try:
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.6)
             await cancel(tasks)
             await until(lambda: not workers())
         finally:
@@ -243,6 +244,8 @@ def test_an_sftp_server_that_falls_silent_is_left(sftp_server):
             pipe.unlink()
             await asyncio.sleep(0.1)
             os.close(holder)
-        assert await aio.read_file(path) == b"data"
+        with other:  # The cancellation has left the connection to this write.
+            other.append(b"later")
+        assert await aio.read_file(path) == b"later"
 
     asyncio.run(main())

@@ -5,6 +5,7 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 
 from tests.support.gcs import Front
+from tests.support.paramiko_server import ParamikoServer
 from tests.support.servers import gcs_options, s3_options, unique_name
 from tests.support.wrappers import HandWritten, Optionless, Unchanged, watching, wrap
 from tfenv import Env
@@ -66,6 +67,19 @@ class TestGcs(FileSystemContract):
 
 
 @pytest.mark.slow
+class TestSftpOnParamiko(FileSystemContract):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def backend(tmp_path_factory):
+        with ParamikoServer(tmp_path_factory.mktemp("paramiko")) as server:
+            yield Env(storage_options={"sftp": server.options}).get_file_system("sftp")
+
+    @pytest.fixture
+    def location(self, backend):
+        (env := Env()).register_file_system("sftp", backend)
+        return new_directory(env, "sftp://127.0.0.1")
+
+
 class TestSftp(FileSystemContract):
     @pytest.fixture
     def location(self, sftp_server):

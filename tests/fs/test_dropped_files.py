@@ -119,18 +119,13 @@ def test_gfile_collected_on_the_clients_own_thread(moto_endpoint, drop_in_a_cycl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("thread", ["caller", "transport"])
-def test_sftp_files_collected_during_a_request(sftp_server, drop_in_a_cycle, thread):
+def test_sftp_files_collected_on_the_clients_own_thread(sftp_server, drop_in_a_cycle):
+    async def collect():
+        gc.collect()
+
     env = Env(storage_options={"sftp": {**sftp_server[0], "deadline": 8}})
     url = f"sftp:///{unique_name()}"
     drop_in_a_cycle(env, lambda: (written(url), env.open(url)))
-    (sessions,) = env.get_file_system("sftp")._inner._sessions.values()
-    with sessions.get().client() as client:
-        if thread == "caller":
-            gc.collect()
-        else:
-            incoming = client.sock.in_buffer
-            incoming.feed = lambda data, feed=incoming.feed: (gc.collect(), feed(data))
-        client.stat("/")
+    fsspec.asyn.sync(fsspec.asyn.get_loop(), collect)
     wait_for_clean_up()
     assert env.read_file(url) == b"kept"

@@ -91,10 +91,10 @@ def test_trees_cost_no_stat_for_each_file(sftp, tmp_path, requests):
     for number in range(50):
         (tmp_path / "d" / str(number)).touch()
     assert len(list(env.list_files(f"{url}/d"))) == 50
-    assert requests() == ["OPENDIR", "READDIR", "READDIR", "CLOSE"]
+    assert requests() == ["READDIR"]
     env.delete_recursively(f"{url}/d")
     assert (os.listdir(tmp_path), requests().count("REMOVE")) == ([], 50)
-    assert len(requests()) <= 4 + 50 + 7
+    assert len(requests()) <= 1 + 50 + 5
 
 
 @pytest.mark.parametrize("mode", ["r", "rb"])

@@ -1,14 +1,19 @@
 """SFTP calls mean the same when the connection drops, before them or in the middle."""
 
+import asyncio
+import contextlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.openssh import openssh
 from tests.support.relay import Relay
 from tests.support.wrappers import watching, wrap
+from tests.threads.helpers import wait_until
 from tfenv import Env, errors
+from tfenv.fs._clients.sftp import connection
 
 TAKEN, MISSING = errors.AlreadyExistsError, errors.NotFoundError
 REFUSED = {
@@ -120,6 +125,33 @@ def test_listing_goes_on_over_a_new_connection(env, url, relay, tmp_path):
     assert next(files).path == f"{url}/f"
     relay.forget()
     assert [info.path for info in files] == [f"{url}/d/g"]
+
+
+def test_a_dead_connection_is_replaced_though_each_call_on_it_is_cancelled(
+    server, relay, url, monkeypatch
+):
+    async def stat_impatiently():
+        for _ in range(100):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(env.aio.stat(f"{url}/f"), 0.5)
+        return None
+
+    monkeypatch.setattr(connection, "_KEEPALIVE_SECONDS", 0.2)
+    env = Env(storage_options={"sftp": {**server.options, "port": relay.port}})
+    env.stat(url)
+    relay.links[0].is_dead = True
+    assert asyncio.run(stat_impatiently()).length == 3
+
+
+def test_threads_do_not_take_turns(env, url, relay):
+    (session,) = env.get_file_system("sftp")._inner._sessions.values()
+    relay.links[0].is_dead = True  # No request gets a reply, so any that is sent did not wait.
+    with ThreadPoolExecutor(8) as pool:
+        lengths = pool.map(lambda _: env.stat(f"{url}/f").length, range(8))
+        wait_until(lambda: len(session.get().link.sftp._handler._requests) == 8)
+        relay.hang_up()
+        assert list(lengths) == [3] * 8
+    assert len(relay.links) == 2
 
 
 def test_server_that_ends_idle_sessions(tmp_path_factory, url):

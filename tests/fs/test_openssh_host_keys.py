@@ -1,16 +1,15 @@
 """`known_hosts` files, each judged both by tfenv and by OpenSSH's own client."""
 
-import base64
 import subprocess
+from contextlib import nullcontext
 
 import paramiko
 import pytest
 
 from tests.support.openssh import KEY_TYPES, certify, make_key, openssh, program, public_key
 from tfenv import Env, errors
-from tfenv.fs._clients.sftp.known_hosts import KnownHosts
 
-TRUSTED, UNKNOWN, CHANGED, REVOKED = None, "is not known", "does not match line", "is revoked by"
+TRUSTED, UNKNOWN, CHANGED, REVOKED = None, "is not known", "does not match", "is revoked"
 FILES = {
     "exact": ("{name} {ed25519}", TRUSTED),
     "only ecdsa": ("{name} {ecdsa}", TRUSTED),
@@ -56,12 +55,12 @@ CERTIFICATES = {
     "rsa by ecdsa": ("rsa", "ecdsa", FOR_HOST, TRUSTED),
     "ecdsa by rsa": ("ecdsa", "rsa", FOR_HOST, TRUSTED),
     "two names": ("ed25519", "ed25519", ("-h", "-n", "a.test,127.0.0.1"), TRUSTED),
-    "sha-1": ("ed25519", "rsa", (*FOR_HOST, "-t", "ssh-rsa"), "SHA-1"),
-    "other host": ("ed25519", "ed25519", ("-h", "-n", "a.test"), "other hosts"),
+    "sha-1": ("ed25519", "rsa", (*FOR_HOST, "-t", "ssh-rsa"), "algorithm not allowed"),
+    "other host": ("ed25519", "ed25519", ("-h", "-n", "a.test"), "principal mismatch"),
     "for a user": ("ed25519", "ed25519", ("-n", "127.0.0.1"), UNKNOWN),
-    "expired": ("ed25519", "ed25519", (*FOR_HOST, "-V", "-2d:-1d"), "has expired"),
+    "expired": ("ed25519", "ed25519", (*FOR_HOST, "-V", "-2d:-1d"), "expired"),
     "early": ("ed25519", "ed25519", (*FOR_HOST, "-V", "+1d:+2d"), "not yet valid"),
-    "critical": ("ed25519", "ed25519", (*FOR_HOST, "-O", "critical:x=y"), "critical options"),
+    "critical": ("ed25519", "ed25519", (*FOR_HOST, "-O", "critical:x=y"), UNKNOWN),
 }
 
 
@@ -136,13 +135,18 @@ def test_certificate(tmp_path, case):
         check(server, tmp_path / "hosts", refusal)
 
 
-def test_altered_certificate(server, tmp_path):
-    # sshd will not load such a certificate, so it is shown to the checker directly.
-    file = write_known_hosts(server, tmp_path, "@cert-authority * {authority}")
-    blob = base64.b64decode(public_key(server.folder / "host_ed25519-cert").split()[1])
-    assert KnownHosts("127.0.0.1", 22, file).why_unknown(paramiko.Ed25519Key(data=blob)) is None
-    altered = paramiko.Ed25519Key(data=blob.replace(b"127.0.0.1", b"127.0.0.2"))
-    assert "signature" in KnownHosts("127.0.0.2", 22, file).why_unknown(altered)
+@pytest.mark.parametrize(
+    ("names", "refusal"), [((), "no principals"), (("-n", "127.0.*"), TRUSTED)]
+)
+def test_certificate_names_as_todays_openssh_judges_them(tmp_path, names, refusal):
+    authority = make_key(tmp_path / "authority")
+    certify(make_key(tmp_path / "host_key"), authority, "-h", *names)
+    (tmp_path / "hosts").write_text(f"@cert-authority * {public_key(authority)}")
+    expected = (
+        pytest.raises(errors.UnauthenticatedError, match=refusal) if refusal else nullcontext()
+    )
+    with openssh(tmp_path) as server, expected:
+        connect(server, tmp_path / "hosts")
 
 
 def test_usual_file_and_case_of_names(server, tmp_path, monkeypatch):
@@ -153,29 +157,28 @@ def test_usual_file_and_case_of_names(server, tmp_path, monkeypatch):
 
 
 def test_policy_decides_only_on_unknown_hosts(server, tmp_path):
-    asked = []
-
     class Asking(paramiko.MissingHostKeyPolicy):
-        def missing_host_key(self, client, hostname, key):
-            asked.append(hostname)
+        pass
 
     empty = write_known_hosts(server, tmp_path, "")
-    for policy in ("auto_add", None, paramiko.AutoAddPolicy(), Asking):
+    for policy in ("auto_add", None, paramiko.AutoAddPolicy()):
         connect(server, empty, host_key_policy=policy)
-    with pytest.warns(UserWarning, match="Unknown .* host key"):
+    with pytest.warns(UserWarning, match=UNKNOWN):
         connect(server, empty, host_key_policy="warning")
     for policy in ("reject", paramiko.RejectPolicy):
         with pytest.raises(errors.UnauthenticatedError, match=UNKNOWN):
             connect(server, empty, host_key_policy=policy)
-    with pytest.raises(errors.InvalidArgumentError, match="host_key_policy"):
-        connect(server, empty, host_key_policy="yes")
+    for policy in ("yes", Asking()):
+        with pytest.raises(errors.InvalidArgumentError, match="host_key_policy"):
+            connect(server, empty, host_key_policy=policy)
+    for case in ("no port, another key", "another authority"):
+        connect(server, write_known_hosts(server, tmp_path, FILES[case][0]), host_key_policy=None)
     for template, refusal in (FILES["changed"], FILES["revoked"]):
         with pytest.raises(errors.UnauthenticatedError, match=refusal):
-            connect(server, write_known_hosts(server, tmp_path, template), host_key_policy=Asking)
-    assert asked == [f"[127.0.0.1]:{server.options['port']}"]
+            connect(server, write_known_hosts(server, tmp_path, template), host_key_policy=None)
 
 
 def test_disabled_algorithms_stay_disabled(server, tmp_path):
     file = write_known_hosts(server, tmp_path, "{name} {ecdsa}\n@revoked * {other}")
-    with pytest.raises(errors.UnauthenticatedError, match=CHANGED):
+    with pytest.raises(errors.UnauthenticatedError, match="No matching"):
         connect(server, file, disabled_algorithms={"keys": ["ecdsa-sha2-nistp256"]})

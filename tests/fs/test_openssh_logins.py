@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import paramiko
 import pytest
@@ -24,10 +25,10 @@ def log_in(server, **more):
 
 
 def refusal(server, error=errors.UnauthenticatedError, **more):
-    """Return the message of a login that fails over one connection."""
+    """Return the message of a login that fails, and is not tried again."""
     with Relay(server.options["port"]) as relay, pytest.raises(error) as raised:
         log_in(server, port=relay.port, **more)
-    assert len(relay.links) == 1
+    assert len(relay.links) <= 1
     return str(raised.value)
 
 
@@ -37,7 +38,7 @@ def refusal(server, error=errors.UnauthenticatedError, **more):
 def test_key_is_offered_once(server, tmp_path, form):
     key = make_key(tmp_path / "key", *form.split())
     before = server.log_count("Failed publickey")
-    assert f"{str(key)!r} was rejected" in refusal(server, key_filename=[key, key])
+    assert f"{str(key)!r} did not suffice" in refusal(server, key_filename=[key, key])
     assert server.log_count("Failed publickey") == before + 1
     server.authorize(key)
     log_in(server, key_filename=key)
@@ -45,13 +46,11 @@ def test_key_is_offered_once(server, tmp_path, form):
 
 @pytest.mark.parametrize("form", [*KEY_TYPES, "rsa -m PEM"])
 def test_passphrase(server, tmp_path, form):
-    if "PEM" in form and paramiko.__version__.startswith("3.4."):
-        pytest.skip("paramiko 3.4 cannot unlock a PEM key")
     key = make_key(tmp_path / "key", *form.split(), passphrase="open sesame")
     server.authorize(key)
-    assert "needs the option passphrase" in refusal(server, key_filename=key)
+    assert "Passphrase must be specified" in refusal(server, key_filename=key)
     message = refusal(server, key_filename=key, passphrase="open barley")
-    assert "cannot be unlocked" in message and "barley" not in message
+    assert "is not usable" in message and "barley" not in message
     log_in(server, key_filename=key, passphrase="open sesame")
     log_in(server, key_filename=key, password="open sesame")
 
@@ -82,20 +81,26 @@ def test_later_credentials_are_still_tried(server, sftp_server, tmp_path):
 
 def test_nothing_that_the_server_takes(server):
     assert "no password or key" in refusal(server, key_filename=None)
-    assert "not among ['publickey']" in refusal(server, key_filename=None, password="word")
+    assert "that the server takes" in refusal(server, key_filename=None, password="word")
 
 
 def test_server_hangs_up_after_too_many_keys(server, tmp_path):
     keys = [make_key(tmp_path / str(number)) for number in range(5)]
-    assert "closed the connection" in refusal(server, key_filename=keys)
+    assert "Too many authentication failures" in refusal(server, key_filename=keys)
 
 
-def test_key_object(server):
-    key = paramiko.Ed25519Key.from_private_key_file(server.options["key_filename"])
-    log_in(server, key_filename=None, pkey=key)
-    assert "rejected" in refusal(server, key_filename=None, pkey=paramiko.ECDSAKey.generate())
-    with pytest.raises(errors.InvalidArgumentError, match="pkey must be"):
-        log_in(server, pkey=server.options["key_filename"])
+def test_key_given_as_text(server):
+    path = server.options["key_filename"]
+    log_in(server, key_filename=None, pkey=Path(path).read_text())
+    with pytest.raises(errors.InvalidArgumentError, match="pkey must be the text"):
+        log_in(server, pkey=paramiko.Ed25519Key.from_private_key_file(path))
+
+
+def test_other_options_of_paramiko(server):
+    disabled = {"pubkeys": ["rsa-sha2-256", "rsa-sha2-512"], "ciphers": ["aes128-ctr"]}
+    log_in(server, timeout=5, compress=True, gss_auth=False, disabled_algorithms=disabled)
+    with pytest.raises(errors.InvalidArgumentError, match="ProxyJump"):
+        log_in(server, sock=object())
 
 
 @pytest.mark.parametrize("kind", KEY_TYPES)
@@ -112,7 +117,7 @@ def test_usual_key_files(server, tmp_path, monkeypatch):
     (tmp_path / ".ssh").mkdir()
     (tmp_path / ".ssh/id_rsa").write_text("not a key")
     key = make_key(tmp_path / ".ssh/id_ecdsa", "ecdsa")
-    assert "id_ecdsa' was rejected" in refusal(server, key_filename=None, look_for_keys=True)
+    assert "id_ecdsa' did not suffice" in refusal(server, key_filename=None, look_for_keys=True)
     server.authorize(key)
     log_in(server, key_filename=None, look_for_keys=True)
     refusal(server, key_filename=None, look_for_keys=False)
@@ -125,10 +130,15 @@ def test_agent(server, tmp_path_factory, monkeypatch):
         subprocess.run([program("ssh-add"), "-q", server.options["key_filename"]], check=True)
         log_in(server, key_filename=None, allow_agent=True)
         refusal(server, key_filename=None, allow_agent=False)
+        # The server takes three tries, so a key that is named must come before the agent's.
+        strangers = [make_key(address.with_name(str(number))) for number in range(4)]
+        subprocess.run([program("ssh-add"), "-qD"], check=True)
+        subprocess.run([program("ssh-add"), "-q", *strangers], check=True)
+        log_in(server, allow_agent=True)
 
 
 def test_server_that_wants_two_keys(tmp_path):
     with openssh(tmp_path, "AuthenticationMethods publickey,publickey") as server:
         server.authorize(make_key(tmp_path / "second"))
-        assert "not enough" in refusal(server)
+        assert "did not suffice" in refusal(server)
         log_in(server, key_filename=[tmp_path / "user", tmp_path / "second"])

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import stat
+import time
 
 import asyncssh
 import fsspec
@@ -11,6 +12,7 @@ import pytest
 
 from tests.support import servers
 from tests.support.proxy import Proxy
+from tests.support.relay import Relay
 from tfenv import Env, errors
 
 
@@ -73,19 +75,23 @@ def test_links_and_permissions(sftp):
     assert (os.listdir(folder), (folder / "keep/f").read_bytes()) == (["keep"], b"new")
 
 
-def test_lost_connection(sftp):
-    env, url, folder = sftp
-    env.write_file(f"{url}/f", b"old")
-    reader = env.new_random_access_file(f"{url}/f")
-    writer = env.new_writable_file(f"{url}/f", atomic=True)
-    writer.append(b"new")
-    writer.flush()
-    (session,) = env.get_file_system("sftp")._inner._sessions.values()
-    session.get()._fs.client.get_transport().sock.shutdown(2)
-    with pytest.raises(errors.UnavailableError):
-        writer.close()
-    assert reader.read(0, 9) == b"old"
-    assert os.listdir(folder) == ["f"]
+@pytest.mark.parametrize("atomic", [False, True])
+def test_lost_connection(sftp, sftp_server, atomic):
+    _, url, folder = sftp
+    (folder / "f").write_bytes(b"old")
+    with Relay(sftp_server[0]["port"]) as relay:
+        options = {**sftp_server[0], "port": relay.port, "host_key_policy": "auto_add"}
+        env = Env(storage_options={"sftp": options})
+        reader = env.new_random_access_file(f"{url}/f")
+        writer = env.new_writable_file(f"{url}/g", atomic=atomic)
+        writer.append(b"new")
+        writer.flush()
+        relay.hang_up()
+        time.sleep(0.1)  # The client has then seen the connection end, with nothing under way.
+        with pytest.raises(errors.UnavailableError):
+            writer.close()
+        assert reader.read(0, 9) == b"old"
+    assert sorted(os.listdir(folder)) == (["f"] if atomic else ["f", "g"])
 
 
 @pytest.mark.slow

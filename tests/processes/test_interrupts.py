@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 
+import psutil
 import pytest
 
 from tests.support import servers
@@ -161,17 +162,17 @@ def test_a_caller_that_is_waiting_is_not_left_behind():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["sftp"], indirect=True)
-def test_an_sftp_connection_is_not_left_taken(place):
+@pytest.mark.filterwarnings("ignore:(?s)Exception ignored.*WeakSet")
+def test_an_sftp_connection_outlasts_an_interrupt_and_keeps_nothing_open(place):
     env, root = place
-    session = env.get_file_system("sftp")._inner._locate(root)[0].get()
-    session._connected = lambda *arguments: None  # The turn is all that is being tried.
-
-    def take_a_turn():
-        with session.client():
-            pass
-
-    for point in each_interruption(take_a_turn):
-        assert not session._lock.locked(), point
+    env.write_file(f"{root}/f", b"data")
+    with env.new_writable_file(f"{root}/other") as other:
+        for point in each_interruption(lambda: env.read_file(f"{root}/f")):
+            assert env.stat(f"{root}/f").length == 4, point
+        other.append(b"kept")
+    assert env.read_file(f"{root}/other") == b"kept"
+    files = [each.path for child in psutil.Process().children() for each in child.open_files()]
+    assert not [path for path in files if path.endswith(f"{root.rpartition('/')[2]}/f")]
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def _launcher():
 
 @contextlib.contextmanager
 def openssh(folder, *settings):
-    """Yield a `Server` with more lines of `sshd_config`. It uses any host keys in `folder`."""
+    """Yield a `Server` with `settings` first in its `sshd_config`, and any keys in `folder`."""
     command = [*_launcher(), program("sshd"), "-D", "-E", folder / "log", "-f", folder / "config"]
     keys = [path.with_suffix("") for path in folder.glob("host_*.pub") if "-cert" not in path.name]
     keys = keys or [make_key(folder / "host_ed25519")]

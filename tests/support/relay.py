@@ -10,7 +10,7 @@ import threading
 class Link(socketserver.BaseRequestHandler):
     def handle(self):
         client, relay = self.request, self.server
-        self.is_forgotten = False
+        self.is_forgotten = self.is_dead = False
         relay.links.append(self)
         with contextlib.suppress(OSError), socket.create_connection(relay.target) as server:
             for end in (client, server):
@@ -20,7 +20,8 @@ class Link(socketserver.BaseRequestHandler):
                 data = source.recv(1 << 16)
                 if not data or self.is_forgotten or (source is server and relay.loses_reply()):
                     return
-                (server if source is client else client).sendall(data)
+                if not self.is_dead:
+                    (server if source is client else client).sendall(data)
 
 
 class Relay(socketserver.ThreadingTCPServer):

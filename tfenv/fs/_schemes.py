@@ -111,7 +111,7 @@ SCHEMES = {
     "http": Scheme(("https",), "http:HttpFileSystem", "aiohttp", "http", has_host=True),
     "memory": Scheme(("ram",)),
     "s3": Scheme(("s3a",), "s3:S3Store", "s3fs", "s3", _S3_KEYS),
-    "sftp": Scheme(("ssh",), "sftp:SftpFileSystem", "paramiko", "sftp", has_host=True),
+    "sftp": Scheme(("ssh",), "sftp:SftpFileSystem", "asyncssh", "sftp", has_host=True),
 }
 _FAMILY_OF_ALIAS = {alias: name for name, row in SCHEMES.items() for alias in row.aliases}
 

@@ -56,7 +56,7 @@ def adapt(scheme: str, fs: Any, options: Mapping[str, Any], clock: Clock) -> Fil
     if row is SCHEMES["sftp"]:
         # Before fsspec had this option, it accepted any key.
         policy = getattr(fs, "host_key_policy", "auto_add")
-        client_options.update(host=fs.host, host_key_policy=policy)
+        client_options.update(host=fs.host, host_key_policy=policy, ssh_config=None)
     elif fs.storage_args:
         raise InvalidArgumentError(f"Give {type(fs).__name__} its options by keyword")
     return build(scheme=scheme, kind=kind, options=client_options, clock=clock, client=None)

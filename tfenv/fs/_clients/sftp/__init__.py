@@ -1,3 +1,3 @@
-"""The SFTP backend, over paramiko."""
+"""The SFTP backend, over asyncssh."""
 
 from tfenv.fs._clients.sftp.filesystem import SftpFileSystem as SftpFileSystem

@@ -1,137 +1,142 @@
-"""Connecting to a server: the options, the check of its key, and a limit on the wait."""
+"""Connecting to a server, as the options and `~/.ssh/config` say."""
 
 from __future__ import annotations
 
-import contextlib
-import socket
-import threading
+import asyncio
+import urllib.parse
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import paramiko
+import asyncssh
 
-from tfenv import _cancellation, errors
-from tfenv.fs._clients.client import translate_local
-from tfenv.fs._clients.sftp import login
-from tfenv.fs._clients.sftp.known_hosts import KnownHosts
-from tfenv.fs._clients.sftp.protocol import Client
-from tfenv.fs._ops.finalizers import holding_up_requests
+from tfenv.errors import InvalidArgumentError, UnauthenticatedError
+from tfenv.fs._clients.sftp.client import Client
 
-# These are fsspec's options for its caches and transactions, and tfenv uses neither.
-_FSSPEC_OPTIONS = (
-    "skip_instance_cache",
-    "use_listings_cache",
-    "listings_expiry_time",
-    "max_paths",
-    "temppath",
+_MOST_JUMPS = 8
+_KEEPALIVE_SECONDS = 15  # This finds a dead connection even if every call on it is cancelled.
+_WINDOW_BYTES = 16 << 20
+_ADDRESS = ("host", "port", "username", "password")
+_OWN = (
+    *("key_filename", "passphrase", "pkey", "allow_agent", "look_for_keys", "known_hosts"),
+    *("host_key_policy", "ssh_config", "compress", "disabled_algorithms"),
 )
-_POLICIES = {
-    None: paramiko.AutoAddPolicy,  # This is what None means to fsspec.
-    "auto_add": paramiko.AutoAddPolicy,
-    "warning": paramiko.WarningPolicy,
-    "reject": paramiko.RejectPolicy,
+_GSS = ("gss_auth", "gss_kex", "gss_deleg_creds", "gss_host")
+# fsspec and paramiko take these. tfenv caches no listings, and `deadline` limits its waits.
+_IDLE = (
+    *("skip_instance_cache", "use_listings_cache", "listings_expiry_time", "max_paths", "temppath"),
+    *("timeout", "banner_timeout", "auth_timeout", "channel_timeout", "gss_trust_dns"),
+)
+_ALGORITHMS = {
+    "ciphers": "encryption_algs",
+    "macs": "mac_algs",
+    "kex": "kex_algs",
+    "keys": "server_host_key_algs",
+    "pubkeys": "pubkey_signature_algs",
+    "compression": "compression_algs",
 }
+# A stored Env or a registered filesystem may hold one of paramiko's own three policies.
+_POLICIES = {"AutoAddPolicy": "auto_add", "WarningPolicy": "warning", "RejectPolicy": "reject"}
 
 
-class Connection(NamedTuple):
-    client: paramiko.SSHClient
-    ftp: Client
-
-
-class _Transport(paramiko.Transport):
-    def run(self) -> None:
-        with holding_up_requests():
-            super().run()
-
-
-class _HostCheck(paramiko.MissingHostKeyPolicy):
-    """Judges every server's key, since paramiko is given no keys of its own to know."""
-
-    def __init__(self, known_hosts: KnownHosts, policy: Any) -> None:
-        if isinstance(policy, str | None):
-            policy = _POLICIES.get(policy, policy)
-        if isinstance(policy, type) and issubclass(policy, paramiko.MissingHostKeyPolicy):
-            policy = policy()
-        if not isinstance(policy, paramiko.MissingHostKeyPolicy):
-            raise errors.InvalidArgumentError(
-                "host_key_policy must be 'reject', 'auto_add', 'warning' or a"
-                f" paramiko.MissingHostKeyPolicy, not {policy!r}"
-            )
-        self._known_hosts, self._policy = known_hosts, policy
-
-    def missing_host_key(self, client: Any, hostname: str, key: paramiko.PKey) -> None:
-        if (reason := self._known_hosts.why_unknown(key)) is None:
-            return
-        try:
-            self._policy.missing_host_key(client, hostname, key)
-        except errors.OpError:
-            raise
-        except Exception as error:  # A policy refuses a key by raising whatever it likes.
-            raise errors.UnauthenticatedError(
-                f"{reason}: add it to ~/.ssh/known_hosts, or set the storage option known_hosts"
-                " or host_key_policy"
-            ) from error
-
-
-def connect(given: Mapping[str, Any], seconds: float) -> Connection:
-    """Open an SFTP session within `seconds`. The options are those of `Session`."""
-    options = {key: value for key, value in given.items() if key not in _FSSPEC_OPTIONS}
-    host, port = options.pop("host"), int(options.pop("port", 22))
-    known_hosts = KnownHosts(host, port, options.pop("known_hosts", None) or None)
-    ssh = paramiko.SSHClient()
-    policy = options.pop("host_key_policy", "reject")
-    ssh.set_missing_host_key_policy(_HostCheck(known_hosts, policy))
-    factory = options.get("transport_factory") or _Transport
-
-    handshake = contextlib.ExitStack()
-
-    def make_transport(*arguments: Any, **keywords: Any) -> Any:
-        transport = factory(*arguments, **keywords)
-        handshake.push(lambda failure, *_: failure and transport.sock.close())
-        handshake.enter_context(_cancellation.ended_by(transport.sock.close))
-        transport.get_security_options().key_types = known_hosts.preferred(transport.preferred_keys)
-        return transport
-
-    options = {"timeout": seconds, **options, "transport_factory": make_transport}
-    if not any(options.get(name) for name in ("auth_strategy", "gss_auth", "gss_kex")):
-        credentials = {name: options[name] for name in login.OPTIONS if name in options}
-        options["auth_strategy"] = login.Login(**credentials)
-    watchdog = threading.Timer(seconds, ssh.close)
-    watchdog.daemon = True
-    watchdog.start()
+def parse_authority(authority: str) -> dict[str, Any]:
     try:
-        with handshake:
-            ssh.connect(host, port, **options)
-            return Connection(ssh, _start_sftp(ssh.get_transport(), seconds))
-    except BaseException as error:
-        timed_out = watchdog.finished.is_set()
-        ssh.close()
-        if timed_out and isinstance(error, Exception):
-            reason = f"No SFTP session with {host} after {seconds:.3g} s"
-            raise errors.DeadlineExceededError(reason) from error
+        url = urllib.parse.urlsplit("//" + authority)
+        given = {"host": url.hostname, "port": url.port}
+    except ValueError:
+        raise InvalidArgumentError(
+            "The URL's host or port is not valid; percent-encode any / ? # in a password"
+        ) from None
+    for key, text in (("username", url.username), ("password", url.password)):
+        given[key] = text and urllib.parse.unquote(text)
+    return {key: value for key, value in given.items() if value}
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {key: value for key, value in given.items() if value is not None}
+    # None means "auto_add" to fsspec.
+    policy = options.get("host_key_policy", "auto_add" if "host_key_policy" in given else "reject")
+    kind = policy if isinstance(policy, type) else type(policy)
+    policy = _POLICIES.get(kind.__name__) if kind.__module__ == "paramiko.client" else policy
+    unknown = sorted(options.keys() - {*_ADDRESS, *_OWN, *_GSS, *_IDLE})
+    if policy not in _POLICIES.values():
+        fault = "host_key_policy must be 'reject', 'auto_add' or 'warning'"
+    elif not isinstance(options.get("pkey", ""), str | bytes):
+        fault = "pkey must be the text of a private key, not an object of paramiko's"
+    elif unknown:
+        fault = f"SFTP has no options {unknown}. For paramiko's sock, set ProxyJump in ssh_config"
+    elif not options.get("host"):
+        fault = "The URL names no host"
+    else:
+        options |= {"port": int(options["port"])} if "port" in options else {}
+        return options | {"host_key_policy": policy, "ssh_config": given.get("ssh_config", ())}
+    raise InvalidArgumentError(fault)
+
+
+async def connect(options: Mapping[str, Any], jumps: str = "", depth: int = 0) -> Any:
+    """Log in to a server. Jump hosts are judged by the same options, but get no password."""
+    server = await asyncio.to_thread(_settings, options)
+    if not (jumps := jumps or server.tunnel):
+        return await _log_in(options, server, None)
+    if depth == _MOST_JUMPS:
+        raise InvalidArgumentError(f"ProxyJump leads through more than {depth} hosts")
+    before, _, last = jumps.rpartition(",")
+    hop = {key: options[key] for key in options.keys() & _OWN}
+    tunnel = await connect(hop | parse_authority(last.removeprefix("ssh://")), before, depth + 1)
+    try:
+        (connection := await _log_in(options, server, tunnel)).set_tunnel(tunnel)
+    except BaseException:
+        tunnel.abort()
         raise
-    finally:
-        watchdog.cancel()
+    return connection
 
 
-def _start_sftp(transport: Any, seconds: float) -> Client:
-    if isinstance(transport.sock, socket.socket):
-        transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    channel = transport.open_session()
-    channel.settimeout(seconds)
-    channel.invoke_subsystem("sftp")
-    return Client(channel)
+def _settings(options: Mapping[str, Any]) -> Any:
+    fixed: dict[str, Any] = {"client_keys": None, "agent_forwarding": False, "command": None}
+    fixed |= {"request_pty": False, "utf8_decode_errors": "replace", "window": _WINDOW_BYTES}
+    given = {name: options[name] for name in ("host", "port", "username") if name in options}
+    server = asyncssh.SSHClientConnectionOptions(config=options["ssh_config"], **fixed, **given)
+    if server.config.has_match_final():
+        server.update(reload=True, final=True)
+    return server
 
 
-def classify(error: Exception) -> errors.OpError:
-    reason = str(error) or type(error).__name__
-    if isinstance(error, paramiko.AuthenticationException):
-        return errors.UnauthenticatedError(reason)
-    if isinstance(error, TimeoutError):
-        return errors.DeadlineExceededError("The server has stopped answering")
-    is_socket_error = isinstance(error, OSError) and error.filename is None
-    if is_socket_error or isinstance(error, paramiko.SSHException):
-        return errors.UnavailableError(reason)
-    if isinstance(error, IsADirectoryError | PermissionError):
-        return errors.InvalidArgumentError(f"The client cannot read a local file ({error})")
-    return translate_local(error)
+async def _log_in(options: Mapping[str, Any], server: Any, tunnel: Any, flaw: str = "") -> Any:
+    """As OpenSSH does, judge a host by its plain key if its certificate has a `flaw`."""
+    client, config = await asyncio.to_thread(Client, options, server), server.config
+    signers = [] if flaw else [*client.signers, *client.revoked]
+    disabled = {key: [*names] for key, names in options.get("disabled_algorithms", {}).items()}
+    if not signers and not config.get("HostKeyAlgorithms"):
+        disabled.setdefault("keys", []).append("*-cert-*")
+    more: dict[str, Any]
+    more = {_ALGORITHMS[key]: "-" + ",".join(names) for key, names in disabled.items() if names}
+    if not config.get("Ciphers"):  # In Python, the usual first choice costs twice as much.
+        more.setdefault("encryption_algs", "^aes128-gcm@openssh.com")
+    if options.get("compress"):
+        more["compression_algs"] = "zlib@openssh.com,zlib,none"
+    more |= {key.replace("deleg_", "delegate_"): options[key] for key in options.keys() & _GSS}
+    if not (more.get("gss_auth") or more.get("gss_kex") or config.get("GSSAPIAuthentication")):
+        more["gss_host"] = None
+    try:
+        return await asyncssh.connect(
+            options["host"],
+            server.port,
+            config=options["ssh_config"],
+            options=server,
+            tunnel=tunnel,
+            client_factory=lambda: client,
+            known_hosts=([] if client.takes_any else client.listed, signers, client.revoked),
+            password=client.password if "password" in options else None,
+            keepalive_interval=config.get("ServerAliveInterval", _KEEPALIVE_SECONDS),
+            **more,
+        )
+    except (asyncssh.HostKeyNotVerifiable, asyncssh.KeyExchangeFailed) as error:
+        if signers and "revoked" not in error.reason:
+            return await _log_in(options, server, tunnel, f" ({error})")
+        advice = "; see the storage options known_hosts and host_key_policy"
+        raise UnauthenticatedError(f"{client.doubt or error}{flaw}{advice}") from error
+    except asyncssh.DisconnectError as error:
+        # A lost connection is the network's doing, unless the server has rejected something.
+        is_lost = isinstance(error, asyncssh.ConnectionLost)
+        if isinstance(error, asyncssh.PermissionDenied) or len(client.offered) > is_lost:
+            raise client.failed_login(error) from error
+        raise

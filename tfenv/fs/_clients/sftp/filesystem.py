@@ -6,10 +6,11 @@ import contextlib
 import errno
 import functools
 import posixpath
-import stat
-import urllib.parse
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import sys
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
+
+from asyncssh import FXF_APPEND, FXF_CREAT, FXF_EXCL, FXF_READ, FXF_TRUNC, FXF_WRITE, SFTPAttrs
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.errors import (
@@ -18,15 +19,17 @@ from tfenv.errors import (
     NotFoundError,
     OpError,
     PermissionDeniedError,
+    UnimplementedError,
     UnknownError,
     from_errno,
     naming,
 )
 from tfenv.fs import _paths
 from tfenv.fs._clients.client import PerProcess, translating, warn_of_idle_options
-from tfenv.fs._clients.sftp.files import SftpReader, SftpWriter
-from tfenv.fs._clients.sftp.protocol import Access, Attributes, Client
-from tfenv.fs._clients.sftp.session import Session
+from tfenv.fs._clients.sftp.connection import parse_authority
+from tfenv.fs._clients.sftp.files import Handle, SftpReader, SftpWriter
+from tfenv.fs._clients.sftp.paths import DIRECTORY, LINK, REGULAR, Remote, unless_refused
+from tfenv.fs._clients.sftp.session import Link, Session
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import (
     ABSENT,
@@ -46,17 +49,8 @@ from tfenv.fs._write_options import WriteOptions
 
 T = TypeVar("T")
 
-_ACCESS = {
-    "r": Access.WRITE,
-    "w": Access.WRITE | Access.CREATE | Access.TRUNCATE,
-    "a": Access.WRITE | Access.CREATE | Access.APPEND,
-    "x": Access.WRITE | Access.CREATE | Access.EXCLUSIVE,
-}
-
-
-def _info(path: str, found: Attributes) -> FileInfo:
-    mtime_nsec = found.mtime * NANOS_PER_SECOND or None
-    return FileInfo(path, found.size, mtime_nsec, stat.S_ISDIR(found.mode))
+_CREATION = {"w": FXF_TRUNC, "a": FXF_APPEND, "x": FXF_EXCL}
+_LAST_SECOND = (1 << 32) - 1
 
 
 class SftpFileSystem(FileSystem):
@@ -73,12 +67,18 @@ class SftpFileSystem(FileSystem):
         self._sessions: dict[str, PerProcess[Session]] = {}
 
     def open_read(self, path: str) -> SftpReader:
-        with self._explaining(path, if_directory=errno.EISDIR):
-            reader = SftpReader(*self._locate(path), path)
-            if stat.S_ISDIR(reader.attributes.mode):
-                reader.close()
+        async def begin(remote: Remote) -> Handle:
+            handle = await Handle.open(remote, FXF_READ)
+            if (await handle.describe()).type == DIRECTORY:
                 raise from_errno(errno.EISDIR)
-        return reader
+            return handle
+
+        with self._explaining(path, if_directory=errno.EISDIR):
+            return SftpReader(self._locate(path)[0], self._run(path, begin))
+
+    def try_read(self, path: str) -> bytes:
+        with contextlib.closing(self.open_read(path)) as reader:
+            return reader.read(0, sys.maxsize)
 
     def open_write(
         self,
@@ -89,59 +89,76 @@ class SftpFileSystem(FileSystem):
         options: WriteOptions | None = None,
     ) -> SftpWriter:
         refuse_condition(options, path)
-        return self._open_writer(path, mode, _ACCESS[mode], permissions)
+        return self._open_writer(path, mode, FXF_WRITE, permissions)
 
     def try_open_update(self, path: str, mode: UpdateMode) -> SftpWriter:
-        return self._open_writer(path, mode, _ACCESS[mode] | Access.READ, None)
+        return self._open_writer(path, mode, FXF_WRITE | FXF_READ, None)
 
     def _open_writer(
-        self, path: str, mode: UpdateMode, access: Access, permissions: int | None
+        self, path: str, mode: UpdateMode, access: int, permissions: int | None
     ) -> SftpWriter:
+        async def begin(remote: Remote) -> SftpWriter:
+            flags = access if mode == "r" else access | FXF_CREAT | _CREATION[mode]
+            handle = await Handle.open(remote, flags, permissions)
+            if permissions is not None:  # The server's umask may have cleared some bits.
+                with unless_refused():
+                    await remote.ask("chmod", permissions)
+            position = await handle.find_end() if mode == "a" else 0
+            return SftpWriter(sessions, handle, position, can_read=access != FXF_WRITE)
+
         taken = errno.EEXIST if mode == "x" else 0
         with self._explaining(path, if_directory=taken or errno.EISDIR, if_file=taken):
             if path.endswith("/"):
                 raise from_errno(errno.EISDIR)
-            sessions, remote = self._locate(path)
+            sessions = self._locate(path)[0]
             with self._creating_file(path) if mode == "x" else contextlib.nullcontext():
-                return SftpWriter(sessions.get(), remote, path, access, permissions)
+                return self._run(path, begin)
 
     def stat(self, path: str) -> FileStatistics:
         with self._explaining(path):
-            found = self._run(path, Client.stat)
-            is_directory = stat.S_ISDIR(found.mode)
+            found = self._run(path, Remote.stat)
+            is_directory = found.type == DIRECTORY
             if path.endswith("/") and not is_directory:
                 raise from_errno(errno.ENOTDIR)
-        return FileStatistics(found.size, found.mtime * NANOS_PER_SECOND, is_directory)
+        return FileStatistics(found.size or 0, (found.mtime or 0) * NANOS_PER_SECOND, is_directory)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return [entry for entry, _ in self._listing(path)]
+        return list(self.try_list_details(path))
 
     def try_list_details(self, path: str) -> Details:
-        return {
-            entry: found and _info(_paths.join(path, entry.name), found)
-            for entry, found in self._listing(path)
-        }
+        with self._explaining(path, if_file=errno.ENOTDIR):
+            listing = self._run(path, Remote.entries)
+        details: Details = {}
+        for name, own in listing.items():
+            is_link, child = own.type == LINK, _paths.join(path, name)
+            found = self._find(child, Remote.stat) if is_link else own
+            entry = DirEntry(name, found is not None and found.type == DIRECTORY, is_link)
+            details[entry] = None
+            if found is not None:
+                mtime_nsec = (found.mtime or 0) * NANOS_PER_SECOND or None
+                details[entry] = FileInfo(child, found.size or 0, mtime_nsec, entry.is_directory)
+        return details
 
     def create_dir(self, path: str) -> None:
         with self._explaining(path, if_directory=errno.EEXIST, if_file=errno.EEXIST):
             self._refuse_if_taken(path)
-            self._run(path, Client.mkdir)
+            self._ask(path, "mkdir", SFTPAttrs(permissions=0o777))
 
     def delete_dir(self, path: str) -> None:
         explaining = self._explaining(path, if_directory=errno.ENOTEMPTY, if_file=errno.ENOTDIR)
         with explaining, self._deleting(path):
-            self._run(path, Client.rmdir)
+            self._ask(path, "rmdir")
 
     def delete_file(self, path: str) -> None:
         with self._explaining(path, if_directory=errno.EISDIR), self._deleting(path):
-            self._run(path, Client.remove)
+            self._ask(path, "remove")
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
         with self._explaining(src):
             (sessions, old), (other, new) = self._locate(src), self._locate(dst)
             if sessions is not other:
                 raise from_errno(errno.EXDEV)
-            is_directory = stat.S_ISDIR(self._run(src, Client.lstat).mode)
+            is_directory = self._run(src, Remote.lstat).type == DIRECTORY
         if is_directory and posixpath.normpath(new).startswith(posixpath.normpath(old) + b"/"):
             raise InvalidArgumentError("Cannot move a directory into itself", filename=dst)
         onto_directory, onto_file = (
@@ -150,13 +167,30 @@ class SftpFileSystem(FileSystem):
         if not overwrite:
             onto_directory = onto_file = errno.EEXIST
             # The protocol's rename should refuse a taken name, but some servers replace it.
-            if self._mode(dst, Client.lstat):
+            if self._type(dst, Remote.lstat):
                 raise from_errno(errno.EEXIST, dst)
-        with (
-            self._explaining(dst, if_directory=onto_directory, if_file=onto_file),
-            sessions.get().client(dst) as client,
-        ):
-            (client.posix_rename if overwrite else client.rename)(old, new)
+
+        async def rename(request: str, remote: Remote) -> None:
+            await remote.ask(request, (await Remote.at(remote.link, dst, new)).path)
+
+        with self._explaining(dst, if_directory=onto_directory, if_file=onto_file):
+            if overwrite:
+                with contextlib.suppress(UnimplementedError):
+                    return self._run(src, functools.partial(rename, "posix_rename"))
+            try:
+                return self._run(src, functools.partial(rename, "rename"))
+            except UnknownError as error:
+                if overwrite and not is_directory and self._type(dst, Remote.stat) == REGULAR:
+                    raise UnimplementedError(
+                        "This server cannot replace a file in one step, as it lacks posix-rename;"
+                        " delete the file first"
+                    ) from error
+                raise
+
+    def set_times(self, path: str, mtime_nsec: int) -> None:
+        seconds = min(max(mtime_nsec // NANOS_PER_SECOND, 0), _LAST_SECOND)
+        with self._explaining(path):
+            self._ask(path, "setstat", SFTPAttrs(atime=seconds, mtime=seconds))
 
     def sync_dir(self, path: str) -> None:
         # SFTP has no request to sync a directory, so only the path is checked.
@@ -168,41 +202,30 @@ class SftpFileSystem(FileSystem):
 
     def read_link(self, path: str) -> str | None:
         with naming(path):
-            if not stat.S_ISLNK(self._mode(path, Client.lstat)):
+            if self._type(path, Remote.lstat) != LINK:
                 return None
-            target = self._run(path, Client.link_target)
+            target: str = self._ask(path, "readlink").decode(errors="surrogateescape")
         return self._split(path)[0] + target if target.startswith("/") else target
 
-    def permissions(self, path: str) -> int:
+    def permissions(self, path: str) -> int | None:
         with naming(path):
-            mode = self._run(path, Client.stat).mode
-            if not stat.S_ISREG(mode):
+            found = self._run(path, Remote.stat)
+            if found.type != REGULAR:
                 raise FailedPreconditionError("Not a regular file")
-        return stat.S_IMODE(mode)
+        return found.permissions and found.permissions & 0o7777
 
     def file_identity(self, path: str) -> Hashable:
         with naming(path):
-            return self._split(path)[0], self._run(path, Client.real_path)
+            return self._split(path)[0], self._ask(path, "realpath")
 
     def is_root(self, path: str) -> bool:
-        return not self._split(path)[1].strip("/")
+        return self._split(path)[1].strip("/") in ("", "~")
 
     def try_delete_tree(self, path: str) -> bool:
         deleter = _TreeDeleter({}, self._scheme, self._retrier)
         vars(deleter).update(vars(self))
         trees.delete_recursively(with_retried_calls(deleter, self._retrier), path)
         return True
-
-    def _listing(self, path: str) -> Iterator[tuple[DirEntry, Attributes | None]]:
-        """Yield each entry with the attributes of what it leads to, if that is anything."""
-        with self._explaining(path, if_file=errno.ENOTDIR):
-            listing = self._run(path, Client.entries)
-        for name, own in listing:
-            if "/" in name or not name:  # Such a name would lead outside the directory.
-                raise UnknownError(f"The server listed the name {name!r}", filename=path)
-            is_link = stat.S_ISLNK(own.mode)
-            found = self._find(_paths.join(path, name), Client.stat) if is_link else own
-            yield DirEntry(name, found is not None and stat.S_ISDIR(found.mode), is_link), found
 
     def _is_taken(self, path: str) -> bool:
         """Look before a change, which also finds out whether the connection still works.
@@ -211,7 +234,7 @@ class SftpFileSystem(FileSystem):
         repeat could not then tell its own work from what was there before.
         """
         with changing_nothing():
-            return self._find(path, Client.lstat) is not None
+            return self._find(path, Remote.lstat) is not None
 
     def _refuse_if_taken(self, path: str) -> None:
         if self._is_taken(path):
@@ -226,7 +249,7 @@ class SftpFileSystem(FileSystem):
             # The next try of an atomic write picks a new name, so this one would be left.
             if _paths.split(path)[1].startswith(atomic.TEMPORARY_PREFIX):
                 with contextlib.suppress(OpError):
-                    self._run(path, Client.remove)
+                    self._ask(path, "remove")
             raise
 
     def _deleting(self, path: str) -> contextlib.AbstractContextManager[None]:
@@ -246,28 +269,31 @@ class SftpFileSystem(FileSystem):
             # A name joined to a bare `sftp://` would be taken for a host.
             raise InvalidArgumentError("The URL names no host; the default host's root is sftp:///")
         if authority not in self._sessions:
-            options = {**self._options, **_parse_authority(authority)}
-            if not options.get("host"):
-                raise InvalidArgumentError("The URL names no host")
+            options = {**self._options, **parse_authority(authority)}
             connect = functools.partial(Session, options, self._retrier)
             self._sessions.setdefault(authority, PerProcess(connect))
         with translating():
             return self._sessions[authority], remote.encode(errors="surrogateescape")
 
-    def _run(self, path: str, request: Callable[[Client, bytes], T]) -> T:
+    def _run(self, path: str, request: Callable[[Remote], Awaitable[T]]) -> T:
         sessions, remote = self._locate(path)
-        with sessions.get().client(path) as client:
-            return request(client, remote)
 
-    def _find(self, path: str, request: Callable[[Client, bytes], T]) -> T | None:
-        try:
+        async def work(link: Link) -> T:
+            return await request(await Remote.at(link, path, remote))
+
+        return sessions.get().run(path, work)
+
+    def _ask(self, path: str, request: str, *arguments: object) -> Any:
+        return self._run(path, lambda remote: remote.ask(request, *arguments))
+
+    def _find(self, path: str, request: Callable[[Remote], Awaitable[T]]) -> T | None:
+        with contextlib.suppress(*ABSENT, PermissionDeniedError, UnknownError):
             return self._run(path, request)
-        except (*ABSENT, PermissionDeniedError, UnknownError):
-            return None
+        return None
 
-    def _mode(self, path: str, request: Callable[[Client, bytes], Attributes]) -> int:
-        """Return the mode of what is at `path`, or 0 if the server finds nothing."""
-        return (self._find(path, request) or Attributes()).mode
+    def _type(self, path: str, request: Callable[[Remote], Awaitable[SFTPAttrs]]) -> int:
+        """Return the file type of what is at `path`, or 0 if the server finds nothing."""
+        return getattr(self._find(path, request), "type", 0)
 
     @contextlib.contextmanager
     def _explaining(self, path: str, *, if_directory: int = 0, if_file: int = 0) -> Iterator[None]:
@@ -276,11 +302,13 @@ class SftpFileSystem(FileSystem):
             try:
                 yield
             except (NotFoundError, UnknownError) as error:
-                mode = self._mode(path, Client.stat) or self._mode(path, Client.lstat)
-                number = (if_directory if stat.S_ISDIR(mode) else if_file) if mode else 0
-                if stat.S_ISLNK(mode) and number != errno.EEXIST:
+                kind = 0
+                if if_directory or if_file:
+                    kind = self._type(path, Remote.stat) or self._type(path, Remote.lstat)
+                number = (if_directory if kind == DIRECTORY else if_file) if kind else 0
+                if kind == LINK and number != errno.EEXIST:
                     number = 0
-                if not mode and stat.S_ISREG(self._mode(_paths.parent(path), Client.stat)):
+                if not kind and self._type(_paths.parent(path), Remote.stat) == REGULAR:
                     number = errno.ENOTDIR
                 if number:
                     raise from_errno(number) from error
@@ -295,16 +323,3 @@ class _TreeDeleter(SftpFileSystem):
 
     def try_delete_tree(self, path: str) -> bool:
         return False
-
-
-def _parse_authority(authority: str) -> dict[str, Any]:
-    try:
-        url = urllib.parse.urlsplit("//" + authority)
-        given = {"host": url.hostname, "port": url.port}
-    except ValueError:
-        raise InvalidArgumentError(
-            "The URL's host or port is not valid; percent-encode any / ? # in a password"
-        ) from None
-    for key, text in (("username", url.username), ("password", url.password)):
-        given[key] = text and urllib.parse.unquote(text)
-    return {key: value for key, value in given.items() if value}

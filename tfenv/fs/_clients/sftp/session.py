@@ -1,94 +1,131 @@
-"""One SFTP connection: made on demand, and lent to one thread at a time."""
+"""One SFTP connection on fsspec's loop: made on demand, and shared by all threads at once."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import errno
 import os
-import threading
-import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+import queue
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+
+import asyncssh
 
 from tfenv import _cancellation, errors
 from tfenv._fork import first_use
-from tfenv._interrupts import unpacked_call
-from tfenv.errors import OpError
-from tfenv.fs._clients.client import refuse_if_finalizing, translating
-from tfenv.fs._clients.sftp.connection import Connection, classify, connect
-from tfenv.fs._clients.sftp.protocol import Client
+from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
+from tfenv.fs._clients.client import refuse_if_finalizing, shared_loop, translate_local, translating
+from tfenv.fs._clients.sftp.connection import checked, connect
 from tfenv.fs._log import logged_request
-from tfenv.fs._ops.finalizers import holding_up_requests
-from tfenv.fs._retrier import TRANSIENT, Retrier
+from tfenv.fs._retrier import Retrier
 
-_SECONDS_BETWEEN_CHECKS = 0.05
+T = TypeVar("T")
+
+_LOST = errno.ECONNRESET
+_ERRNO_OF_STATUS = {2: errno.ENOENT, 3: errno.EACCES, 6: _LOST, 7: _LOST, 8: errno.ENOTSUP}
+# The protocol has one code for most failures, but some servers send the system's words with it.
+_ERRNO_OF_WORDS = {os.strerror(number): number for number in errno.errorcode}
+_ERRNO_OF_WORDS["Bad message"] = errno.EINVAL  # OpenSSH says this of a name that is too long.
 
 
-def _disconnect(ssh: Any, pid: int) -> None:
-    if os.getpid() == pid:
-        ssh.close()
+def _classify(error: Exception) -> errors.OpError:
+    if isinstance(error, asyncssh.SFTPError):
+        number = _ERRNO_OF_WORDS.get(error.reason) or _ERRNO_OF_STATUS.get(error.code)
+        unknown = errors.UnknownError(f"The server says {error.reason!r:.300}")
+        return errors.from_errno(number) if number else unknown
+    if isinstance(error, asyncssh.Error) or (isinstance(error, OSError) and not error.filename):
+        return errors.UnavailableError(str(error) or type(error).__name__)
+    if isinstance(error, IsADirectoryError | PermissionError):
+        return errors.InvalidArgumentError(f"The client cannot read a local file ({error})")
+    return translate_local(error)
+
+
+def started(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start work whose failure nobody need look at."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
+
+
+class Link:
+    """An SFTP session, which ends when it is dropped. Only `soon` may be called off the loop."""
+
+    sftp: asyncssh.SFTPClient
+    has_tilde: bool | None = None  # Whether something in the server's root is called `~`.
+
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._loop = connection, asyncio.get_running_loop()
+        self._pid, self.heard_nanos, self.is_up = os.getpid(), 0, True
+
+    async def hear(self, request: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        """Send one request. Its reply is a sign of life for all."""
+        try:
+            with translating(_classify):
+                result = await request(*arguments)
+        except errors.OpError as error:
+            self.heard_nanos = SYSTEM_CLOCK.monotonic_nanos()
+            if isinstance(error, errors.UnavailableError):
+                self.end()
+            raise
+        self.heard_nanos = SYSTEM_CLOCK.monotonic_nanos()
+        return result
+
+    def soon(self, call: Callable[[], object], getpid: Callable[[], int] = os.getpid) -> None:
+        # A forked child leaves the connection to its parent.
+        if getpid() == self._pid and self._loop.is_running():
+            self._loop.call_soon_threadsafe(call)
+
+    def end(self) -> None:
+        self.is_up = False
+        self.soon(self._connection.abort)
+
+    __del__ = end
 
 
 class Session:
-    """`options` are those of fsspec's `SFTPFileSystem`, and `known_hosts`."""
-
     def __init__(self, options: Mapping[str, Any], retrier: Retrier) -> None:
-        self._retrier = retrier
-        self._options = options
-        self._lock = threading.Lock()
-        self._fs: Connection | None = None
-        self._turns = 0
-        self._pid = os.getpid()
+        with translating():
+            self._options, self._retrier, self._loop = checked(options), retrier, shared_loop()
+        self._connecting = asyncio.Lock()
+        self.link: Link | None = None
 
-    @contextlib.contextmanager
-    def client(self, url: str = "") -> Iterator[Client]:
-        """Lend the connection for one short exchange about `url`. A broken one is replaced."""
+    def run(self, url: str, work: Callable[[Link], Awaitable[T]]) -> T:
+        """Do some work on the connection. To interrupt it leaves the connection to the others."""
         refuse_if_finalizing()
-        turns, stall_seconds, has_turn = self._turns, self._retrier.current().stall_seconds, False
-        try:
-            while not has_turn:
-                for step in _cancellation.in_steps(stall_seconds, _SECONDS_BETWEEN_CHECKS):
-                    [has_turn] = unpacked_call(self._lock.acquire, True, step)
-                    if has_turn:
-                        break
-                if not has_turn and turns == self._turns:
-                    raise errors.DeadlineExceededError("The server has stopped answering")
-                turns = self._turns
-            with holding_up_requests(), translating(classify):
-                yield self._connected(url, stall_seconds)
-            self._turns += 1
-        except BaseException as error:
-            # After any error but a refusal, a reply may be unread, so the connection is dropped.
-            if has_turn and (isinstance(error, TRANSIENT) or not isinstance(error, OpError)):
-                self._drop()
-            raise
-        finally:
-            if has_turn:
-                self._lock.release()
+        ended, tasks = queue.SimpleQueue[object](), list[asyncio.Task[T]]()
 
-    def _connected(self, url: str, stall_seconds: float) -> Client:
-        if self._fs is None or self._fs.ftp.sock.closed:
-            self._drop()
-            with first_use(self), logged_request("CONNECT", url):
-                self._fs = connect(self._options, stall_seconds)
-            self._disconnect = weakref.finalize(self, _disconnect, self._fs.client, os.getpid())
-            self._disconnect.atexit = False  # Other exit handlers may still have files to close.
-        self._fs.ftp.sock.settimeout(stall_seconds)
-        self._fs.ftp.url = url
-        return self._fs.ftp
+        def start() -> None:
+            tasks.append(started(self._on_a_link(url, work)))
+            tasks[0].add_done_callback(ended.put)
 
-    def _drop(self) -> None:
-        if self._fs is not None:
-            self._fs = None
-            self._disconnect()
+        with first_use(self), _cancellation.ended_by(lambda: ended.put(None)):
+            try:
+                self._loop.call_soon_threadsafe(start)
+                self._wait_for(ended)
+            finally:
+                if not (tasks and tasks[0].done()):
+                    self._loop.call_soon_threadsafe(lambda: tasks and tasks[0].cancel())
+        return tasks.pop().result()
 
-    def holds(self, client: Client) -> bool:
-        """Say whether `client` is still connected, as far as is known, and is this process's."""
-        connection = self._fs if self._pid == os.getpid() else None
-        return connection is not None and connection.ftp is client and not client.sock.closed
+    def _wait_for(self, ended: queue.SimpleQueue[object]) -> None:
+        left = stall_seconds = self._retrier.current().stall_seconds
+        while left > 0:
+            with contextlib.suppress(queue.Empty):
+                ended.get(timeout=left)
+                return
+            heard_nanos = self.link.heard_nanos if self.link else 0
+            left = stall_seconds - (SYSTEM_CLOCK.monotonic_nanos() - heard_nanos) / NANOS_PER_SECOND
+        if self.link:
+            self.link.end()
+        raise errors.DeadlineExceededError(f"The server was silent for {stall_seconds:.3g} s")
 
-    def close_handle(self, owner: Client, handle: bytes, url: str) -> None:
-        """Release a handle if its connection is still up. Never raises an `OSError`."""
-        if self.holds(owner):
-            with contextlib.suppress(OpError), _cancellation.shielded(), self.client(url) as client:
-                if client is owner:
-                    client.close(handle)
+    async def _on_a_link(self, url: str, work: Callable[[Link], Awaitable[T]]) -> T:
+        async with self._connecting:
+            if not (self.link and self.link.is_up):
+                with logged_request("CONNECT", url), translating(_classify):
+                    link = Link(connection := await connect(self._options))
+                    link.sftp = await link.hear(connection.start_sftp_client)
+                self.link = link
+        with translating(_classify):
+            return await work(self.link)

@@ -1,0 +1,109 @@
+"""`~/.ssh/config`, jump hosts and the home folder."""
+
+import sys
+
+import pytest
+
+from tests.support.openssh import make_key, openssh, public_key
+from tfenv import Env, errors
+from tfenv.testing import FileSystemContract
+
+ALONE = {"allow_agent": False, "look_for_keys": False}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    (folder / "home").mkdir()
+    with openssh(folder, f"ForceCommand internal-sftp -d {folder}/home") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def jump(tmp_path_factory):
+    settings = "DisableForwarding no", "PermitOpen 127.0.0.1:*"
+    with openssh(tmp_path_factory.mktemp("jump"), *settings) as server:
+        yield server
+
+
+def section(name, server, *more):
+    given = server.options
+    lines = [*more, "HostName 127.0.0.1", f"Port {given['port']}", f"User {given['username']}"]
+    lines += [f"IdentityFile {server.folder}/absent", f"IdentityFile {given['key_filename']}"]
+    lines += [f"UserKnownHostsFile {server.folder}/absent {given['known_hosts']}"]
+    return f"Host {name}\n" + "".join(f"  {line}\n" for line in lines)
+
+
+def configured(folder, text, **more):
+    (folder / "config").write_text(text)
+    return Env(storage_options={"sftp": {**ALONE, "ssh_config": folder / "config", **more}})
+
+
+class TestThroughAJumpHost(FileSystemContract):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def backend(target, jump, tmp_path_factory):
+        text = section("box", target, "ProxyJump gate") + section("gate", jump)
+        before = jump.log_count("Accepted publickey")
+        yield configured(tmp_path_factory.mktemp("config"), text).get_file_system("sftp")
+        assert jump.log_count("Accepted publickey") > before
+
+    @pytest.fixture
+    def location(self, backend, tmp_path):
+        (env := Env()).register_file_system("sftp", backend)
+        return env, f"sftp://box{tmp_path}"
+
+
+def test_the_usual_file_and_the_home_folder(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ssh").mkdir()
+    text = section("box", target, "RemoteCommand tmux", "RequestTTY force")
+    (tmp_path / ".ssh/config").write_text(text)
+    env = Env(storage_options={"sftp": {"allow_agent": False}})
+    env.recursively_create_dir("sftp://box/~/d/e")
+    env.write_file("sftp://box/~/d/f", b"data", atomic=True)
+    env.rename_file("sftp://box/~/d/f", "sftp://box/~/g")
+    assert (target.folder / "home/g").read_bytes() == b"data"
+    assert env.get_matching_paths("sftp://box/~/*") == ["sftp://box/~/d", "sftp://box/~/g"]
+    with pytest.raises(errors.InvalidArgumentError, match="itself"):
+        env.copy_file("sftp://box/~/g", f"sftp://box{target.folder}/home/g")
+    assert env.get_file_system("sftp").is_root("sftp://box/~/")
+    with pytest.raises(errors.UnauthenticatedError, match="for user nobody"):
+        env.stat("sftp://nobody@box/")
+
+
+def test_two_jumps(target, jump, tmp_path):
+    before = jump.log_count("Accepted publickey")
+    text = section("box", target) + "Match final originalhost box\n  ProxyJump gate,gate\n"
+    assert configured(tmp_path, text + section("gate", jump)).is_directory("sftp://box/")
+    assert jump.log_count("Accepted publickey") == before + 2
+
+
+def test_a_jump_hosts_key_is_checked_too(target, jump, tmp_path):
+    (tmp_path / "hosts").write_text(f"* {public_key(make_key(tmp_path / 'other'))}")
+    for file, words in [("none", "is not known"), (tmp_path / "hosts", "does not match")]:
+        gate = section("gate", jump, f"UserKnownHostsFile {file}", "GlobalKnownHostsFile none")
+        env = configured(tmp_path, section("box", target, "ProxyJump gate") + gate)
+        with pytest.raises(errors.UnauthenticatedError, match=f"{jump.options['port']} .* {words}"):
+            env.stat("sftp://box/")
+
+
+def test_a_proxy_command(target, tmp_path):
+    (tmp_path / "relay.py").write_text("""import os, select, socket, sys
+with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as server:
+    ends = {0: server.fileno(), server.fileno(): 1}
+    while data := os.read(ready := select.select(ends, [], [])[0][0], 4096):
+        os.write(ends[ready], data)
+""")
+    command = f"ProxyCommand {sys.executable} {tmp_path}/relay.py %h {target.options['port']}"
+    env = configured(tmp_path, section("box", target, command, "Port 1"))
+    assert env.is_directory("sftp://box/")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("Host *\n  ProxyJump 127.0.0.1\n", "more than 8 hosts"), ("Port many\n", "config line 1")],
+)
+def test_a_bad_file_is_named(tmp_path, text, words):
+    with pytest.raises(errors.InvalidArgumentError, match=words):
+        configured(tmp_path, text).stat("sftp://127.0.0.1:1/")
