@@ -89,9 +89,13 @@ def test_a_server_that_sends_no_file_type(env, server, tmp_path, mask):
     assert os.listdir(server.folder) == ["f"]
 
 
-def test_times_can_be_set(env, server):
-    env.get_file_system("sftp")._inner.set_times("sftp:///f", 1_000_000_123_456_789)
-    assert (server.folder / "f").stat().st_mtime == 1_000_000
+def test_a_mirror_keeps_times(env, server, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/g").write_bytes(b"data")
+    os.utime(tmp_path / "src/g", (1_000_000, 1_000_000))
+    assert env.mirror_tree(tmp_path / "src", "sftp:///d").copied
+    assert (server.folder / "d/g").stat().st_mtime == 1_000_000
+    assert not env.mirror_tree(tmp_path / "src", "sftp:///d").copied
 
 
 def test_a_real_folder_called_tilde_is_not_the_home_folder(env, server):

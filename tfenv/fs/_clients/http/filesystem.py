@@ -35,6 +35,7 @@ from tfenv.fs._interface import (
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._types import FsInfo
 
+_DOUBTS_IN_A_ROW = 32
 _EXTENSION = re.compile(r"(?i).\.[a-z][a-z0-9]*\Z")
 
 
@@ -68,20 +69,19 @@ class HttpFileSystem(BuiltIn):
         )
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return list(self._entries(path, lambda name: not _EXTENSION.search(name)))
+        return list(self.try_list_details(path, is_brief=True))
 
-    def try_list_details(self, path: str) -> Details:
-        return self._entries(path, lambda name: True)
-
-    def _entries(self, path: str, is_asked_about: Callable[[str], bool]) -> Details:
+    def try_list_details(self, path: str, *, is_brief: bool = False) -> Details:
         """Read an index. Only a request shows whether a link with no slash leads to a directory."""
         details: Details = {}
+        doubts = _DOUBTS_IN_A_ROW
         for name, is_folder, _ in list_index(self._requests, path):
             info = None
-            if not is_folder and is_asked_about(name):
+            if not is_folder and not (is_brief and (doubts <= 0 or _EXTENSION.search(name))):
                 # The entry stays, so that whoever uses it meets the error.
                 with contextlib.suppress(*ABSENT, PermissionDeniedError, UnauthenticatedError):
                     info = self.file_info(_paths.join(re.split("[?#]", path)[0], name))
+                doubts = _DOUBTS_IN_A_ROW if info and info.is_directory else doubts - 1
             details[DirEntry(name, info.is_directory if info else is_folder)] = info
         return details
 

@@ -189,7 +189,8 @@ class SftpFileSystem(FileSystem):
 
     def set_times(self, path: str, mtime_nsec: int) -> None:
         seconds = min(max(mtime_nsec // NANOS_PER_SECOND, 0), _LAST_SECOND)
-        with self._explaining(path):
+        # A server that keeps no times may refuse with the protocol's one vague failure.
+        with self._explaining(path), contextlib.suppress(UnknownError):
             self._ask(path, "setstat", SFTPAttrs(atime=seconds, mtime=seconds))
 
     def sync_dir(self, path: str) -> None:
