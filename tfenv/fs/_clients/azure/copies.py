@@ -11,7 +11,6 @@ from tfenv.errors import (
     AbortedError,
     NotFoundError,
     OpError,
-    PermissionDeniedError,
     UnimplementedError,
 )
 from tfenv.fs._clients.activity import Activity

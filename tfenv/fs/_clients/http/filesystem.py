@@ -6,7 +6,7 @@ import contextlib
 import errno
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from tfenv.errors import (
