@@ -140,10 +140,14 @@ class SingleFiles(Listing):
         with_parents(fs, url, lambda: copies.write_file(fs, url, value, action, asked))
 
     def touch(self, path: Any, truncate: bool = True, **options: Any) -> None:
+        def create() -> None:
+            if not self.exists(path):
+                self._env.write_file(self._url(path), b"")
+
         if truncate or not self._intrans:
             super().touch(path, truncate, **options)
-        else:  # Only then does it show whether the file is there.
-            self._in_turn(lambda: self.exists(path) or self._env.write_file(self._url(path), b""))
+        else:  # Only in its turn does it show whether the file is there.
+            self._in_turn(create)
 
     def rm_file(self, path: Any) -> None:
         url = self._url(path)
