@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from tfenv.errors import InvalidArgumentError
+from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.pytest_link import RunningTest
 
 if TYPE_CHECKING:
@@ -21,11 +22,19 @@ __tracebackhide__ = True
 
 pytest.register_assert_rewrite("tfenv.testing._contract")
 
+# These two keys are the config's, since a fixture of a wider scope is not told of its test.
 _RUN: pytest.StashKey[Run] = pytest.StashKey()
+_STAND_INS = pytest.StashKey[contextlib.ExitStack]()
+# This key is set until a test that is simulated without `sim_env` has begun its simulation.
+_TO_BEGIN = pytest.StashKey[bool]()
 # This key is set if fixtures are part of the simulation, which must then outlast their teardown.
 _ENDS_AT_TEARDOWN = pytest.StashKey[bool]()
 # This is the function as it was written, before a plugin for `async def` tests has wrapped it.
 _TEST_FUNCTION = pytest.StashKey[Any]()
+_RUNS_MANY_TIMES = (
+    "the explore marker runs the test many times and a fixture only once; build what it provides"
+    " inside the test"
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,6 +43,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="TOKEN",
         help="run the one schedule that a failed exploration printed",
     )
+    simulate_help = "run every test in the simulator"
+    parser.getgroup("tfenv").addoption("--tfenv-simulate", action="store_true", help=simulate_help)
+    parser.addini("tfenv_simulate", simulate_help, type="bool", default=False)
     parser.addini(
         "tfenv_fsspec",
         "let other libraries reach fake_env and sim_env through fsspec's URLs",
@@ -45,9 +57,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "explore(runs=200, seed=0, preempt='sync'): run a test that takes sim_env under many"
-        " thread schedules; the arguments are those of tfenv.testing.explore",
+        "explore(runs=200, seed=0, ...): run a test under many thread schedules; the arguments"
+        " are those of tfenv.testing.explore",
     )
+    config.addinivalue_line(
+        "markers",
+        "tfenv(seed=0, ..., simulate=True): run a test in the simulator, or exempt it; the other"
+        " arguments are those of tfenv.testing.simulate",
+    )
+    config.stash[_STAND_INS] = contextlib.ExitStack()
+    config.add_cleanup(lambda: config.stash[_STAND_INS].close())
+    if _simulates_all(config):
+        _keep_stand_ins(config)  # Test modules then import stand-ins, wherever they keep them.
     if (token := config.getoption("tfenv_replay")) is not None:
         from tfenv.testing._sim.search.tokens import decode
 
@@ -76,37 +97,50 @@ def fake_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv]:
 
 
 @pytest.fixture
-def sim_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv | None]:
+def sim_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv | _NoEnv]:
     """The Env of a `simulate` block that holds the test, and the fixtures that take this one."""
     if request.node.get_closest_marker("explore"):
-        yield None  # Each schedule passes the test an Env of its own.
-        return
-    from tfenv.testing._sim.core.active import active
-    from tfenv.testing._sim.simulation import simulate
-
-    reaching = _reaching_through_fsspec(request.config)
-    try:
-        with simulate() as env, reaching(env):
-            request.node.stash[_RUN] = active.run
-            yield env
-    finally:
-        if _RUN in request.node.stash:
-            del request.node.stash[_RUN]
-    env.faults._warn_unfired()
+        yield _NoEnv(_RUNS_MANY_TIMES)  # Each schedule passes the test an Env of its own.
+    elif _is_exempt(request.node):
+        yield _NoEnv("the test is marked with simulate=False")
+    elif run := request.config.stash.get(_RUN, None):
+        yield run.env
+    else:
+        with _simulation(request.node) as run:
+            yield run.env
 
 
+class _NoEnv:
+    """What an autouse fixture gets as `sim_env` in a test that has no single simulation."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a fixture cannot use sim_env.{name} here: {self._reason}")
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_fixture_setup(
     fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
-) -> None:
+) -> Generator[None, object, object]:
+    item, name = request.node, fixturedef.argname
+    if fixturedef.scope != "function":
+        # It outlasts the test's simulation, so its threads must be real ones.
+        run = request.config.stash.get(_RUN, None)
+        with run.paused() if run else contextlib.nullcontext():
+            return (yield)
+    _begin_if_due(item)
     if "sim_env" in fixturedef.argnames:
-        if request.node.get_closest_marker("explore"):
-            _refuse(
-                f"fixture {fixturedef.argname!r} takes sim_env, but the explore marker runs the"
-                " test many times and a fixture only once; build what it provides inside the test"
-            )
-        request.node.stash[_ENDS_AT_TEARDOWN] = True
-    elif "fake_env" in fixturedef.argnames and _has_one_simulation(request):
-        request.node.stash[_ENDS_AT_TEARDOWN] = True
+        is_autouse = name in request._fixturemanager._getautousenames(item)
+        if item.get_closest_marker("explore") and not is_autouse:
+            _refuse(f"fixture {name!r} takes sim_env, but {_RUNS_MANY_TIMES}")
+        item.stash[_ENDS_AT_TEARDOWN] = True
+    elif ("fake_env" in fixturedef.argnames and _has_one_simulation(request)) or (
+        (run := request.config.stash.get(_RUN, None)) and run.gives_way
+    ):
+        item.stash[_ENDS_AT_TEARDOWN] = True
+    return (yield)
 
 
 # The simulation is paused between a test's three phases, so that pytest's own work is real.
@@ -114,13 +148,21 @@ def pytest_fixture_setup(
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if item.get_closest_marker("explore"):
-        if not (isinstance(item, pytest.Function) and "sim_env" in item._fixtureinfo.argnames):
-            _refuse("the explore marker needs a plain test function that takes the sim_env fixture")
+    has_fixture = "sim_env" in getattr(item, "fixturenames", ())
+    if is_explored := bool(item.get_closest_marker("explore")):
+        if not isinstance(item, pytest.Function) or hasattr(item, "_testcase"):
+            _refuse("the explore marker needs a plain test function")
         item.stash[_TEST_FUNCTION] = item.obj
+    item.stash[_TO_BEGIN] = _is_asked_to_simulate(item) and not (has_fixture or is_explored)
+    # Putting the stand-ins in place scans the heap, so they stay from one such test to the next.
+    if item.stash[_TO_BEGIN] or is_explored or (has_fixture and not _is_exempt(item)):
+        _keep_stand_ins(item.config)
+    elif not _simulates_all(item.config):
+        item.config.stash[_STAND_INS].close()
     with _simulating(item):
         yield
-    if (run := item.stash.get(_RUN, None)) and len(run.scheduler.tasks) > 1:
+        _begin_if_due(item)
+    if (run := item.config.stash.get(_RUN, None)) and len(run.scheduler.tasks) > 1:
         item.stash[_ENDS_AT_TEARDOWN] = True
 
 
@@ -138,14 +180,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    try:
-        with _simulating(item):
-            yield
-    finally:
-        if "sim_env" in getattr(item, "fixturenames", ()):
-            from tfenv.testing._sim.stand_ins.rebinding import undo_what_mocks_restored
-
-            undo_what_mocks_restored()
+    with _simulating(item):
+        yield
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -162,28 +198,99 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
 
 def _explore(item: pytest.Function, marker: pytest.Mark, /, **arguments: object) -> None:
+    import asyncio
+
     from tfenv.testing._sim.exploration import explore
-    from tfenv.testing._sim.stand_ins.event_loop import run_strictly
 
     function, reaching = item.stash[_TEST_FUNCTION], _reaching_through_fsspec(item.config)
 
     def body(env: FakeEnv) -> object:
         with reaching(env):
-            returned = function(**arguments | {"sim_env": env})
-            return run_strictly(returned) if inspect.iscoroutine(returned) else returned
+            returned = function(**arguments | ({"sim_env": env} if "sim_env" in arguments else {}))
+            return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
 
     if RunningTest.current:
         RunningTest.current.marked_body = body
-    exploration = explore(body, *marker.args, **marker.kwargs)
+    exploration = explore(body, *marker.args, **{**_arguments_of_simulate(item), **marker.kwargs})
     if marker.kwargs.get("max_preemptions") is not None and not exploration.exhaustive:
         message = f"the search stopped after {exploration.runs} runs, and was not exhaustive"
         item.warn(pytest.PytestWarning(message))
 
 
+def _marked(item: pytest.Item) -> dict[str, Any]:
+    """Return the arguments of the `tfenv` markers. A test's own go over its class's or module's."""
+    arguments: dict[str, Any] = {}
+    for marker in reversed(list(item.iter_markers("tfenv"))):
+        if len(marker.args) > 1:
+            _refuse("the tfenv marker takes only the seed by position")
+        arguments |= dict(zip(["seed"], marker.args, strict=False)) | dict(marker.kwargs)
+        # That argument alone is about the fake, which a test may have without the simulator.
+        if marker.args or marker.kwargs.keys() != {"real_cloud"}:
+            arguments["simulate"] = marker.kwargs.get("simulate", True)
+    if not isinstance(arguments.get("simulate", True), bool):
+        _refuse(f"the tfenv marker's simulate must be True or False, not {arguments['simulate']!r}")
+    return arguments
+
+
+def _arguments_of_simulate(item: pytest.Item) -> dict[str, Any]:
+    from tfenv.testing._sim.simulation import simulate
+
+    arguments = {name: value for name, value in _marked(item).items() if name != "simulate"}
+    if arguments and (unknown := arguments.keys() - inspect.signature(simulate).parameters.keys()):
+        known = ", ".join(inspect.signature(simulate).parameters)
+        _refuse(f"the tfenv marker has no argument {min(unknown)!r}; it takes {known} and simulate")
+    return arguments
+
+
+def _simulates_all(config: pytest.Config) -> bool:
+    return bool(config.getoption("tfenv_simulate") or config.getini("tfenv_simulate"))
+
+
+def _is_asked_to_simulate(item: pytest.Item) -> bool:
+    return bool(_marked(item).get("simulate", _simulates_all(item.config)))
+
+
+def _is_exempt(item: Any) -> bool:
+    """A test that takes `sim_env` itself is simulated, whatever its module says."""
+    return not _marked(item).get("simulate", True) and "sim_env" not in item._fixtureinfo.argnames
+
+
+def _keep_stand_ins(config: pytest.Config) -> None:
+    from tfenv.testing._sim.stand_ins.substitutions import installed
+
+    with config.stash[_STAND_INS].pop_all():
+        config.stash[_STAND_INS].enter_context(installed())
+
+
+@contextlib.contextmanager
+def _simulation(item: pytest.Item) -> Iterator[Run]:
+    from tfenv.testing._sim.core.active import active
+    from tfenv.testing._sim.simulation import simulate
+
+    reaching, stash = _reaching_through_fsspec(item.config), item.config.stash
+    _keep_stand_ins(item.config)
+    with simulate(**_arguments_of_simulate(item)) as env, reaching(env):
+        stash[_RUN] = active.run
+        try:
+            yield stash[_RUN]
+        finally:
+            del stash[_RUN]
+    env.faults._warn_unfired()
+
+
+def _begin_if_due(item: Any) -> None:
+    """Begin after the fixtures of wider scopes and before the test's own, and end the other way."""
+    if item.stash.get(_TO_BEGIN, False):
+        item.stash[_TO_BEGIN] = False
+        stack = contextlib.ExitStack()
+        item.addfinalizer(stack.close)
+        stack.enter_context(_simulation(item)).gives_way = True
+
+
 @contextlib.contextmanager
 def _simulating(item: pytest.Item, *, finish: bool = False) -> Iterator[None]:
     """Run one phase of a test inside its simulation, if it has one."""
-    if run := item.stash.get(_RUN, None):
+    if run := item.config.stash.get(_RUN, None):
         run.resume()
     error = None
     try:
@@ -192,11 +299,24 @@ def _simulating(item: pytest.Item, *, finish: bool = False) -> Iterator[None]:
         error = raised
         raise
     finally:
-        if run := item.stash.get(_RUN, None):
+        if run := item.config.stash.get(_RUN, None):
             # A failed run is finished now, so that pytest blames the phase in which it failed.
             if finish or run.scheduler.ending:
-                run.finish(error)
+                _finish(item, run, error)
+            else:
+                run.explain(error)
             run.pause()
+
+
+def _finish(item: pytest.Item, run: Run, error: BaseException | None) -> None:
+    # `unittest` catches what a test raises, and pytest reports that in place of anything else.
+    caught = getattr(item, "_excinfo", None) or []
+    try:
+        run.finish(error or (caught[0].value if caught else None))
+    except BaseException:
+        caught.clear()
+        raise
+    caught[:] = [each for each in caught if not isinstance(each.value, Unwind)]
 
 
 def _reaching_through_fsspec(
@@ -219,7 +339,8 @@ def _address(item: pytest.Item) -> str:
 
 
 def _has_one_simulation(request: pytest.FixtureRequest) -> bool:
-    return "sim_env" in request.fixturenames and not request.node.get_closest_marker("explore")
+    is_special = request.node.get_closest_marker("explore") or _is_exempt(request.node)
+    return "sim_env" in request.fixturenames and not is_special
 
 
 def _refuse(reason: str) -> NoReturn:

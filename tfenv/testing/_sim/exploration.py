@@ -11,7 +11,7 @@ from tfenv._checks import whole_number
 from tfenv.clock import Duration
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing._sim import schedules, simulation
-from tfenv.testing._sim.core.polling import SHORT_PATIENCE_STEPS
+from tfenv.testing._sim.core.polling import SHORT_BUSY_STEPS, SHORT_PATIENCE_STEPS
 from tfenv.testing._sim.pytest_link import RunningTest
 from tfenv.testing._sim.schedules import Body
 from tfenv.testing._sim.search import tokens
@@ -23,6 +23,8 @@ __tracebackhide__ = True
 
 # Code that sets itself up on first use takes other steps in a new process than it did here.
 _REPLAY_ATTEMPTS = 3
+# The default search switches at so many lines of a run, so that a long computation stays quick.
+_SPARE_LINES = 10_000
 
 
 @final
@@ -44,7 +46,7 @@ def explore(
     *,
     runs: int = 200,
     seed: int = 0,
-    preempt: Literal["sync", "lines", "opcodes"] = "sync",
+    preempt: Literal["sync", "lines", "opcodes"] | None = None,
     stuck_after: Duration = 5,
     max_steps: int = 100_000,
     packages: Iterable[str] = (),
@@ -56,6 +58,8 @@ def explore(
 
     With `preempt="sync"` threads switch at locks, waits, sleeps, sockets and file calls. "lines"
     adds every line of the user's code, and "opcodes" each use of shared data inside a line.
+    By default half the runs take "sync", and half take "lines" for the first 10,000 lines that run
+    beside another thread. With `max_preemptions` the default is "lines".
     Installed `packages`, given by import name, count as the user's code.
 
     The schedules are a sample that `seed` fixes. With `max_preemptions` they are all those with at
@@ -65,16 +69,18 @@ def explore(
     its own state, since it is called many times, and more to shrink a failure.
 
     Raises:
-        ScheduleFailure: A run failed.
+        ScheduleFailure: A run failed, or asyncio would have logged the exception of a callback or
+            of a task that nobody awaited.
     """
     _check_body(body)
     runs = whole_number(runs, "runs", at_least=1)
-    if preempt not in ("sync", "lines", "opcodes"):
+    if preempt not in (None, "sync", "lines", "opcodes"):
         raise InvalidArgumentError(f"preempt must be 'sync', 'lines' or 'opcodes', not {preempt!r}")
     is_one_name = isinstance(packages, str) or not isinstance(packages, Iterable)
     names: list[Any] = [packages] if is_one_name else list(packages)
     settings = simulation.checked_settings(seed, stuck_after, max_steps, jitter, now)
-    settings = settings._replace(preempt=preempt, packages=names, is_exploration=True)
+    is_mixed = preempt is None and max_preemptions is None
+    settings = settings._replace(preempt=preempt or "lines", packages=names, is_exploration=True)
     search = None
     if max_preemptions is not None:
         search = BoundedSearch(whole_number(max_preemptions, "max_preemptions", at_least=0))
@@ -85,29 +91,38 @@ def explore(
         replay(body, test.replay_token)
 
     seeds = random.Random(f"{seed}/explore")
-    done, most_choices = 0, 1
+    done = 0
+    most_choices: dict[str, int] = {}  # The key is a value of `preempt`.
     with simulation.set_up(settings) as watchdog:
         for trial in search or itertools.repeat(None):
             if done == runs:
                 return Exploration(done, exhaustive=False)
+            if is_mixed:
+                # Pairs of runs take turns, so that each kind meets every policy.
+                kind, spare_lines = ("lines", _SPARE_LINES) if done // 2 % 2 else ("sync", None)
+                settings = settings._replace(preempt=kind, spare_lines=spare_lines)
+            length = most_choices.get(settings.preempt, 1)
             if trial:
                 plan = Plan(seed, ("script", trial.script), settings)
             else:
                 run_seed = int(seeds.random() * 2**32)
-                plan = Plan(run_seed, _policy_for(done, run_seed, most_choices), settings)
+                plan = Plan(run_seed, _policy_for(done, run_seed, length), settings)
             result = schedules.run(watchdog, body, plan, trial)
             done += 1
             if result.error is not None:
                 token = Token(plan, 0, own_id)
                 schedules.report(watchdog, body, token, result, f"run {done} of {runs}")
-            most_choices = max(most_choices, result.script.choices)
+            most_choices[settings.preempt] = max(length, result.script.choices)
+            if result.scheduler.polling.was_busy and settings.busy_steps is None:
+                settings = settings._replace(busy_steps=min(SHORT_BUSY_STEPS, max_steps // 2))
+                most_choices.clear()
             if (
                 result.scheduler.polling.lost_patience
                 and settings.patience_steps > SHORT_PATIENCE_STEPS
             ):
                 # The body has shown that it polls, so the later runs need not wait to learn that.
                 settings = settings._replace(patience_steps=SHORT_PATIENCE_STEPS)
-                most_choices = 1
+                most_choices.clear()
     return Exploration(done, exhaustive=search is not None and search.kept_its_way)
 
 

@@ -32,6 +32,10 @@ class ScheduleFailure(AssertionError):
         self.token = token
 
 
+class Released(Exception):
+    """Raised from the wait of a thread that outlives the simulation, to wait for real instead."""
+
+
 class Unwind(SystemExit):
     """Raised in a thread to end it, because the simulation is over.
 

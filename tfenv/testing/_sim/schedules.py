@@ -11,6 +11,7 @@ from tfenv.testing._fake_env import FakeEnv
 from tfenv.testing._sim import packages, simulation
 from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import ScheduleFailure
 from tfenv.testing._sim.pytest_link import RunningTest
@@ -18,7 +19,7 @@ from tfenv.testing._sim.report.interleaving import Interleaving
 from tfenv.testing._sim.search.policies import ForcedSwitch, ScriptWriter, make_policy
 from tfenv.testing._sim.search.shrinking import shrink
 from tfenv.testing._sim.search.tokens import Plan, Token
-from tfenv.testing._sim.stand_ins import interrupts, lines
+from tfenv.testing._sim.stand_ins import interrupts, lines, loop_errors
 
 __tracebackhide__ = True
 
@@ -49,7 +50,8 @@ def run(
     """`policy`, if it is given, must choose as the plan's does. `shown` writes the steps down."""
     interrupts.raise_kept()
     script = ScriptWriter(policy or make_policy(plan.spec))
-    block = simulation.Run(watchdog, plan.seed, script, plan.settings)
+    time = VirtualTime(plan.settings.now_nanos)
+    block = simulation.Run(watchdog, plan.seed, script, plan.settings, time)
     scheduler = block.scheduler
     error = returned = interleaving = None
     if shown:
@@ -58,6 +60,7 @@ def run(
     try:
         with block:
             returned = lines.call(scheduler, body, block.env)
+            loop_errors.raise_first(scheduler)
     except BaseException as raised:
         if scheduler.interrupted or not _is_failure(raised):
             raise
@@ -102,9 +105,9 @@ def _plans_to_show(watchdog: Watchdog, body: Body, plan: Plan, first: Result) ->
     def still_fails(switches: list[ForcedSwitch]) -> list[ForcedSwitch] | None:
         # A candidate that runs far longer than the original has gone some other way.
         max_steps = min(plan.settings.max_steps, 2 * first.scheduler.steps + 1000)
-        candidate = Plan(
-            plan.seed, ("script", switches), plan.settings._replace(max_steps=max_steps)
-        )
+        busy_steps = plan.settings.busy_steps or plan.settings.max_steps // 2
+        settings = plan.settings._replace(max_steps=max_steps, busy_steps=busy_steps)
+        candidate = Plan(plan.seed, ("script", switches), settings)
         result = run(watchdog, body, candidate)
         return result.script.switches if _is_same(result.error, first.error) else None
 

@@ -14,18 +14,27 @@ from tfenv.clock import NANOS_PER_SECOND, Duration, signed_nanos, to_nanos
 from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
+from tfenv.testing._fake_clock import MONOTONIC_ORIGIN_NANOS
 from tfenv.testing._fake_env import FakeEnv
 from tfenv.testing._sim import packages
-from tfenv.testing._sim.core import internals
-from tfenv.testing._sim.core.active import active
+from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.outside import no_running_loop
 from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.settings import Settings
+from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.report import messages
 from tfenv.testing._sim.search.policies import RandomPolicy
-from tfenv.testing._sim.stand_ins import interrupts, substitutions, threads, trio_state
+from tfenv.testing._sim.stand_ins import (
+    callers,
+    interrupts,
+    substitutions,
+    threads,
+    times,
+    trio_state,
+)
 from tfenv.testing._sim.stand_ins.clock import SimulatedClock
 
 __tracebackhide__ = True
@@ -33,9 +42,17 @@ __tracebackhide__ = True
 # Preemption is frequent enough for seeds to differ, and rare enough to keep long simulations quick.
 _PREEMPT_PROBABILITY = 0.05
 START = 946_684_800  # This is 2000-01-01 UTC.
+# Past this reading, a float is too coarse for the timers of an event loop.
+_LATEST_ORIGIN_NANOS = 2**28 * NANOS_PER_SECOND
 
 # While the simulator is set up, the one entry here is the line that did it. `setdefault` is atomic.
 _claim: dict[str, list[_source.Site | None]] = {}
+
+
+class _Monotonic:
+    """Where `simulate` takes up monotonic time, so that a module's cache never sees it go back."""
+
+    origin_nanos = MONOTONIC_ORIGIN_NANOS
 
 
 @contextlib.contextmanager
@@ -57,12 +74,17 @@ def simulate(
     UTC by default. With `jitter`, work takes time: between two waits, a thread or an event loop may
     be held up for that many virtual seconds in all. Nothing happens early.
 
+    While something outside the block may end a wait, such as an older thread or server or a
+    process, the clock keeps pace with real time. Monotonic time goes on from one block to the next,
+    and begins afresh only once the blocks of a process have passed eight years in all.
+
     However the block ends, its threads are unwound and the standard library is put back.
 
     Raises:
         DeadlockError: Every thread waits, and no deadline is left.
         DeadlineExceededError: A thread ran or blocked for `stuck_after` real seconds without a
-            switch point, or the threads passed more than `max_steps` of them.
+            switch point, the outside owed an answer for that long, or the threads passed more than
+            `max_steps` switch points.
         FailedPreconditionError: A non-daemon thread was left over, a thread would not unwind,
             or another simulation is running in this process.
         UnimplementedError: This interpreter lacks an internal that the simulator patches.
@@ -70,23 +92,55 @@ def simulate(
     """
     settings = checked_settings(seed, stuck_after, max_steps, jitter, now)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
-    with set_up(settings) as watchdog, Run(watchdog, seed, policy, settings) as run:
-        yield run.env
+    with set_up(settings) as watchdog:
+        time = VirtualTime(settings.now_nanos, _Monotonic.origin_nanos)
+        try:
+            with Run(watchdog, seed, policy, settings, time) as run:
+                yield run.env
+        finally:
+            nanos = time.monotonic_nanos + -time.monotonic_nanos % NANOS_PER_SECOND
+            is_usable = nanos < _LATEST_ORIGIN_NANOS
+            _Monotonic.origin_nanos = nanos if is_usable else MONOTONIC_ORIGIN_NANOS
 
 
 @contextlib.contextmanager
 def set_up(settings: Settings) -> Iterator[Watchdog]:
     """Set up what any number of runs can share: the stand-ins, and a watchdog."""
-    internals.check()
+    with _suites_run_set_aside(), _set_up(settings) as watchdog:
+        yield watchdog
+
+
+@contextlib.contextmanager
+def _suites_run_set_aside() -> Iterator[None]:
+    """Let a test have blocks of its own, though a switch has put the whole suite in the simulator."""
+    run, scheduler = active.run, current_scheduler()
+    if not (scheduler and run.gives_way and scheduler.running is scheduler.root):
+        yield
+        return
+    claim = _claim.pop("holder")
+    run.pause()
+    active.scheduler = active.run = None
+    try:
+        yield
+    finally:
+        _claim["holder"] = claim
+        active.scheduler, active.run = scheduler, run
+        run.resume()
+
+
+@contextlib.contextmanager
+def _set_up(settings: Settings) -> Iterator[Watchdog]:
     paths = packages.paths_of(settings.packages)
     claim = [_source.site_of(sys._getframe())]
     if (holder := _claim.setdefault("holder", claim)) is not claim:
         raise messages.nested(outer=holder[0], inner=claim[0])
     random_state = random.getstate()
+    callers.exempt_coverage_lock()
     try:
         with (
             interrupts.kept_from_finalizers(),
             substitutions.installed(),
+            times.uuid_times_apart(),
             packages.following(paths),
             Watchdog(settings.stuck_after_seconds) as watchdog,
         ):
@@ -99,20 +153,27 @@ def set_up(settings: Settings) -> Iterator[Watchdog]:
 class Run:
     """A `with` block on one schedule, with a fresh Env. Leaving it raises the run's failure."""
 
-    def __init__(self, watchdog: Watchdog, seed: int, policy: Policy, settings: Settings) -> None:
+    def __init__(
+        self, watchdog: Watchdog, seed: int, policy: Policy, settings: Settings, time: VirtualTime
+    ) -> None:
         self._watchdog = watchdog
         self._seed = seed
-        self.scheduler = Scheduler(policy, messages, settings)
+        self.scheduler = Scheduler(policy, messages, settings, time)
         self.env = FakeEnv._on_clock(SimulatedClock(self.scheduler), seed=seed)
         self._default_env = use_env(self.env)
         self.is_finished = False
+        self.gives_way = (
+            False  # A block that begins inside this one is run instead, and not refused.
+        )
 
     def __enter__(self) -> Run:
         self._default_env.__enter__()
         random.seed(self._seed)
-        self._trio_state = trio_state.set_aside(self._seed)
+        self._trio_state = trio_state.set_aside(self._seed, self.scheduler)
         self.scheduler.collects_garbage = gc.isenabled()
         gc.disable()
+        with no_running_loop():
+            self.scheduler.outside.threads.note_places()
         active.scheduler, active.run = self.scheduler, self
         self.resume()
         return self
@@ -133,6 +194,21 @@ class Run:
             self.scheduler.root.simulated = True
             self._watchdog.scheduler = self.scheduler
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = current_scheduler() is self.scheduler
+        self.pause()
+        try:
+            yield
+        finally:
+            if was_running:
+                self.resume()
+
+    def explain(self, error: BaseException | None) -> None:
+        """Say on a failure that the clock did not wait for the outside, which may be the cause."""
+        if error is not None and self.scheduler.outside.given_up:
+            error.add_note(messages.gave_up(self.scheduler))
+
     def finish(self, error: BaseException | None) -> None:
         """End the threads. Raise the run's failure, unless `error`, the root's, should go on."""
         if self.is_finished:
@@ -149,10 +225,11 @@ class Run:
         finally:
             self.pause()
             active.scheduler = active.run = None
-            trio_state.put_back(self._trio_state)
+            trio_state.put_back(self._trio_state, scheduler)
             if scheduler.collects_garbage:
                 gc.enable()
         outcome = _outcome(scheduler, error)
+        self.explain(outcome)
         if outcome is not None and outcome is not error:
             context = outcome.__context__
             try:

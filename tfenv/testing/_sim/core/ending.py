@@ -1,7 +1,8 @@
-"""The order in which threads are unwound once a simulation is over, and when."""
+"""Which threads are unwound once a simulation is over, in what order, and when."""
 
 import sys
 
+from tfenv.testing import _source
 from tfenv.testing._sim.core.steps import Action
 from tfenv.testing._sim.core.task import Hold, Task
 
@@ -21,6 +22,33 @@ def has_run_too_long(task: Task, action: Action) -> bool:
     return task.steps_while_ending > _STEPS_BEFORE_UNWIND.get(action, sys.maxsize)
 
 
+def outlives(task: Task) -> bool:
+    """Tell whether a thread is a library's and is idle, so that it should go on in real time.
+
+    The library would not start it again. A pool of threads does, so its workers are unwound.
+    """
+    wait = task.wait
+    if not task.is_librarys or wait is None or task.unwinds or task.pools_queue is not None:
+        return False
+    if wait.action is not Action.EVENT_LOOP and (
+        wait.deadline_nanos is not None
+        or wait.action not in (Action.ITEM, Action.NOTIFICATION, Action.SOCKET)
+    ):
+        return False
+    stack = list(_source.stack(_source.frame_of(task.ident)))
+    if any(map(_source.runs_users_code, stack)):
+        return False
+    # Any other wait of a non-daemon is likely to keep the interpreter from exiting.
+    takes_work = wait.action in (Action.ITEM, Action.SOCKET) or any(
+        frame.f_code.co_qualname == "Queue.get" for frame in stack
+    )
+    return task.thread.daemon or takes_work
+
+
+def is_left_over(task: Task) -> bool:
+    return not (task.thread.daemon or task.is_idle_in_a_pool or outlives(task))
+
+
 def next_to_unwind(tasks: dict[int, Task], holds: dict[object, Hold]) -> Task:
     """Choose holders before the threads that wait for their locks. Others take turns."""
 
@@ -30,8 +58,8 @@ def next_to_unwind(tasks: dict[int, Task], holds: dict[object, Hold]) -> Task:
         hold = holds.get(task.wait.target)
         return hold is not None and hold[0] is not task and id(hold[0].thread) in tasks
 
-    first = next(iter(tasks.values()))
-    chosen = next((task for task in tasks.values() if not waits_for_a_holder(task)), first)
+    free = (task for task in tasks.values() if not (waits_for_a_holder(task) or outlives(task)))
+    chosen = next(free, next(iter(tasks.values())))
     tasks[id(chosen.thread)] = tasks.pop(id(chosen.thread))
     chosen.must_unwind = True
     return chosen

@@ -11,19 +11,20 @@ _NAMES = {
     "sys": ["_getframe", "_current_frames"],
     "ctypes": ["pythonapi.PyType_Modified", "pythonapi.PyThreadState_SetAsyncExc"],
     "importlib._bootstrap": ["_ModuleLockManager"],
-    "_thread": ["RLock._is_owned", "RLock._release_save", "RLock._acquire_restore"],
+    "_thread": ["_count", "RLock._is_owned", "RLock._release_save", "RLock._acquire_restore"],
     "threading": ["_counter", "_active_limbo_lock"],
     "concurrent.futures._base": ["_AcquireFutures"],
     "concurrent.futures.thread": ["_threads_queues", "ThreadPoolExecutor._counter"],
     "asyncio": ["BaseEventLoop._run_once", "BaseEventLoop._write_to_self", "Handle._run"],
+    "multiprocessing.connection": ["Connection._send", "Connection._recv"],
     "asyncio.tasks": ["Task._log_traceback"],
 }
 # Making instances has side effects, so their attributes are sought in the code of their methods.
 _INSTANCE_ATTRIBUTES = {
-    "Thread": {"_daemonic", "_ident", "_started"},
+    "Thread": {"_args", "_daemonic", "_ident", "_started"},
     "Event": {"_cond", "_flag"},
     "Condition": {"_lock", "_waiters"},
-    "ThreadPoolExecutor": {"_threads"},
+    "ThreadPoolExecutor": {"_threads", "_idle_semaphore"},
     "AcquireFutures": {"futures"},
     "EventLoop": {"_selector", "_ready", "_scheduled"},
 }

@@ -1,7 +1,6 @@
 """Which sockets have both ends inside the block. They are real sockets, known by their inodes."""
 
 import _socket
-import collections
 import contextlib
 import ipaddress
 import os
@@ -16,7 +15,8 @@ class Network:
         self._inodes: set[tuple[int, int]] = set()
         self._pipes: set[tuple[int, int] | None] = set()
         self._hosts: dict[object, set[str]] = {}  # These are bound at each port or path.
-        self._unaccepted: collections.Counter[object] = collections.Counter()
+        self._unaccepted: dict[object, int] = {}
+        self.unanswered: set[int] = set()  # These lead outside, and were last used to send.
         # Each `poll` and `epoll` object is kept, under its id, with the descriptors in it.
         self.watched: dict[int, tuple[object, set[int]]] = {}
 
@@ -61,11 +61,12 @@ class Network:
         if client.type == socket.SOCK_DGRAM:
             self.serves(client)
         else:
-            self._unaccepted[_key(client, address), _port(client, client.getsockname())] += 1
+            connection = _key(client, address), _port(client, client.getsockname())
+            self._unaccepted[connection] = self._unaccepted.get(connection, 0) + 1
 
     def accepted(self, listener: _socket.socket, sock: _socket.socket, peer: Any) -> None:
         connection = _key(listener, listener.getsockname()), _port(sock, peer)
-        if self._unaccepted[connection]:
+        if self._unaccepted.get(connection):
             self._unaccepted[connection] -= 1
             self.add(sock)
 

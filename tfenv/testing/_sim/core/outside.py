@@ -1,83 +1,171 @@
-"""Gives real time to whatever outside the simulation may wake one of its threads."""
+"""The one rule about what lies outside a block: while it may end a wait, time passes for real.
 
+Whatever the block did not make is outside, and so is every process. A *cause* is one such thing
+that may yet act. Each gets `stuck_after` real seconds of silence. The clock then jumps, unless that
+would time out a wait for an answer that the cause owes, which fails the run instead.
+"""
+
+import asyncio
 import contextlib
-import sys
-from collections.abc import Callable, Collection
-
-import psutil
+import os
+from collections.abc import Callable, Collection, Iterator
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.network import Network
+from tfenv.testing._sim.core.outside_threads import OutsideThreads, condition_of
 from tfenv.testing._sim.core.settings import Settings
 from tfenv.testing._sim.core.steps import Action
 from tfenv.testing._sim.core.task import Task
+from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.waits import Waits
 
-_POLL_SECONDS = 0.002
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.002
 _MOST_SECONDS_BEFORE_A_DEADLOCK = 1.0
+
+# The key is the words for a cause and a number that tells it from its like. True means it owes.
+Causes = dict[tuple[str, int], bool]
 
 
 class Outside:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, time: VirtualTime, network: Network, tasks: Collection[Task]
+    ) -> None:
+        self._settings, self._time, self._network, self._tasks = settings, time, network, tasks
         self.woken: dict[int, object] = {}  # Any thread may add a target here, under its id.
-        self._seconds_before_a_deadlock = 0.0
-        if not settings.is_exploration:
-            half = settings.stuck_after_seconds / 2
-            self._seconds_before_a_deadlock = min(_MOST_SECONDS_BEFORE_A_DEADLOCK, half)
-        # The watchdog must not take a wait for a peer for a stuck thread.
-        self._seconds_left_for_peers = self._seconds_for_peers = 0.8 * settings.stuck_after_seconds
-        self._older_children: set[psutil.Process] | None = None
+        self.own: set[int] = set()  # These are the ids of the block's conditions and queues.
+        self.children: set[int] = set()
+        self.unanswered_messages = 0  # `multiprocessing` has sent this many more than it got.
+        self.threads = OutsideThreads(tasks)
+        self.pauses = 0  # The watchdog sees by this count that the scheduler is not stuck.
+        self.given_up: dict[str, None] = {}  # The clock has jumped past these causes.
+        self._silent_seconds: dict[tuple[tuple[str, int], bool], float] = {}
 
     def admit(self, waits: Waits) -> None:
         for key in tuple(self.woken):
             waits.end_all_for(self.woken.pop(key))
 
-    def before_a_process_starts(self) -> None:
-        if self._older_children is None:
-            self._older_children = _living_children()
-
-    def wait_for_peers(self, waits: Waits, now_nanos: int, is_ending: Callable[[], bool]) -> None:
-        """Before time jumps, let it pass for real if a socket's other end may be outside."""
-        watching = [task.wait for task in waits.polled if task.wait]
-        watching = [wait for wait in watching if wait.action is Action.SOCKET]
-        if not watching or self._seconds_left_for_peers <= 0:
-            return
-        if any(wait.is_partly_outside for wait in watching) or self._has_a_living_child():
-            seconds = self._seconds_left_for_peers
-            if (deadline_nanos := waits.earliest_nanos()) is not None:
-                seconds = min(seconds, (deadline_nanos - now_nanos) / NANOS_PER_SECOND)
-            self._wait(waits, seconds, is_ending)
-            self._seconds_left_for_peers -= seconds
+    def wait(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:
+        """Wait until a thread is ready or the clock may jump. Return the cause that forbids it."""
+        deadline_nanos = waits.earliest_nanos()
+        start, pause = real.time.monotonic(), _SHORTEST_PAUSE_SECONDS
+        waited_nanos = 0
+        while True:
+            causes = self._causes(waits)
+            if causes or self.threads.exist:
+                # The outside may have acted just before it came to rest.
+                self.admit(waits)
+                waits.poll()
             if waits.ready:
-                self._seconds_left_for_peers = self._seconds_for_peers
+                self._silent_seconds.clear()
+                if deadline_nanos is not None:
+                    self._time.jump_to(self._time.monotonic_nanos + waited_nanos)
+                return None
+            if not causes or is_ending():
+                return None
+            if not self._listen(causes, pause):
+                return self._give_up(causes, deadline_nanos)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            waited_nanos = int((real.time.monotonic() - start) * NANOS_PER_SECOND)
+            if deadline_nanos and self._time.monotonic_nanos + waited_nanos >= deadline_nanos:
+                return None
 
-    def wait_before_a_deadlock(
-        self, waits: Waits, tasks: Collection[Task], is_ending: Callable[[], bool]
-    ) -> None:
-        # The watchdog's thread is outside too, but wakes nobody.
-        has_threads = len(sys._current_frames()) > len(tasks) + 1
-        actions = {task.wait.action for task in tasks if task.wait}
-        could_help = waits.polled or (has_threads and actions & {Action.NOTIFICATION, Action.ITEM})
-        if could_help and self._seconds_left_for_peers > 0:
-            self._wait(waits, self._seconds_before_a_deadlock, is_ending)
+    def slows_a_tick(self, waits: Waits, nanos: int) -> int:
+        """Return how much of a tick may pass for threads that poll, having spent it for real."""
+        if causes := self._causes(waits):
+            seconds = min(nanos / NANOS_PER_SECOND, 10 * _LONGEST_PAUSE_SECONDS)
+            if self._listen(causes, seconds):
+                return round(seconds * NANOS_PER_SECOND)
+            self.given_up |= {words: None for words, _ in causes}
+        return nanos
 
-    def _wait(self, waits: Waits, seconds: float, is_ending: Callable[[], bool]) -> None:
+    def wait_before_a_deadlock(self, waits: Waits, is_ending: Callable[[], bool]) -> None:
+        """Give a last moment to what shows no cause, such as a thread that C code started."""
+        actions = {task.wait.action for task in self._tasks if task.wait}
+        may_be_told = self.threads.exist and actions & {Action.NOTIFICATION, Action.ITEM}
+        if self._settings.is_exploration or self.given_up or not (waits.polled or may_be_told):
+            return
+        seconds = min(_MOST_SECONDS_BEFORE_A_DEADLOCK, self._settings.stuck_after_seconds / 2)
         give_up = real.time.monotonic() + seconds
         while not waits.ready and not is_ending() and real.time.monotonic() < give_up:
-            real.time.sleep(_POLL_SECONDS)
+            self._pause(_LONGEST_PAUSE_SECONDS)
             self.admit(waits)
             waits.poll()
 
-    def _has_a_living_child(self) -> bool:
-        if self._older_children is not None and _living_children() <= self._older_children:
-            self._older_children = None
-        return self._older_children is not None
+    def _causes(self, waits: Waits) -> Causes:
+        causes: Causes = {}
+        if self.children:
+            self.children = set(filter(is_running, self.children))
+            causes |= {("a process", pid): self.unanswered_messages > 0 for pid in self.children}
+        for task in waits.polled:
+            assert task.wait is not None
+            if task.wait.is_outside:
+                causes["a process, lock or thread that is not simulated", task.number] = False
+            for descriptor in task.wait.descriptors():
+                if self._network.is_inside(descriptor) is False:
+                    owes = descriptor in self._network.unanswered
+                    causes["a socket or pipe that leaves the simulation", descriptor] = owes
+        if self.threads.exist:
+            with no_running_loop():
+                causes |= self.threads.at_work()
+            if self.threads.may_act_unasked:
+                for target in self._older_targets():
+                    causes["a thread that shares an event, queue or future", id(target)] = False
+        return causes
+
+    def _older_targets(self) -> Iterator[object]:
+        for task in self._tasks:
+            if task.wait and task.wait.action is Action.NOTIFICATION:
+                target = condition_of(task)
+            elif task.wait and task.wait.action is Action.ITEM and not task.is_idle_in_a_pool:
+                target = task.wait.target
+            else:
+                continue
+            if id(target) not in self.own:
+                yield target
+
+    def _listen(self, causes: Causes, seconds: float) -> bool:
+        """Pause, unless every cause has been silent for too long."""
+        silent, limit = self._silent_seconds, self._settings.stuck_after_seconds
+        if all(silent.get(cause, 0) >= limit for cause in causes.items()):
+            return False
+        start = real.time.monotonic()
+        self._pause(seconds)
+        seconds = real.time.monotonic() - start
+        for cause in causes.items():
+            silent[cause] = silent.get(cause, 0) + seconds
+        return True
+
+    def _pause(self, seconds: float) -> None:
+        self.pauses += 1
+        real.time.sleep(seconds)
+
+    def _give_up(self, causes: Causes, deadline_nanos: int | None) -> str | None:
+        waits = [task.wait for task in self._tasks if task.wait]
+        due = [wait for wait in waits if wait.deadline_nanos == deadline_nanos]
+        is_timeout = not all(wait.is_sleep or wait.action is Action.SLEEP for wait in due)
+        is_blocked = deadline_nanos is None and any(wait.is_outside for wait in waits)
+        for (words, _), owes in causes.items():
+            if (owes and is_timeout) or is_blocked:
+                return words
+        self.given_up |= {words: None for words, _ in causes}
+        return None
 
 
-def _living_children() -> set[psutil.Process]:
-    living = set()
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if child.status() != psutil.STATUS_ZOMBIE:
-                living.add(child)
-    return living
+def is_running(pid: int) -> bool:
+    """Tell whether a child process has yet to end, and leave its status to be collected."""
+    try:
+        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
+
+
+@contextlib.contextmanager
+def no_running_loop() -> Iterator[None]:
+    """Keep the simulator's own reads from tools that forbid blocking calls in an event loop."""
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)

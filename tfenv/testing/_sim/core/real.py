@@ -1,5 +1,6 @@
 """The standard library's own primitives, in a form that substitution cannot reach."""
 
+import _multiprocessing
 import _socket
 import _thread
 import asyncio.selector_events
@@ -7,12 +8,14 @@ import concurrent.futures
 import datetime as datetime_module
 import functools
 import gc
+import multiprocessing.connection
 import multiprocessing.process
 import os
 import pkgutil
 import queue
 import select as select_module
 import selectors
+import signal
 import socket
 import ssl
 import subprocess
@@ -52,6 +55,7 @@ Condition = _snapshot(threading.Condition)
 AcquireFutures = _snapshot(find("concurrent.futures._base", "_AcquireFutures") or object)
 Future = _snapshot(concurrent.futures.Future)
 ThreadPoolExecutor = _snapshot(concurrent.futures.ThreadPoolExecutor)
+BaseLoop = _snapshot(asyncio.BaseEventLoop)
 EventLoop = _snapshot(asyncio.selector_events.BaseSelectorEventLoop)
 Handle = _snapshot(asyncio.Handle)
 Selector = _snapshot(selectors.DefaultSelector)
@@ -59,18 +63,25 @@ Socket = _snapshot(socket.socket)
 TlsSocket = _snapshot(ssl.SSLSocket)
 Popen = _snapshot(subprocess.Popen)
 Process = _snapshot(multiprocessing.process.BaseProcess)
-# Linux has both kinds of object that watch descriptors, and other systems one or none.
-POLLERS = [_snapshot(type(select_module.poll()))] if hasattr(select_module, "poll") else []
+Connection = _snapshot(multiprocessing.connection.Connection)
+SemLock = _snapshot(_multiprocessing.SemLock)
+Poll = _snapshot(type(select_module.poll()))
+POLLERS = [Poll]
 POLLERS += [_snapshot(select_module.epoll)] if hasattr(select_module, "epoll") else []
 ImportLock = _snapshot(find("importlib._bootstrap", "_ModuleLockManager") or object)
 date = _snapshot(_built_in(datetime_module.date))
 datetime = _snapshot(_built_in(datetime_module.datetime))
 
-# The search for aliases does not look inside a partial.
-select = functools.partial(select_module.select)
-socketpair = functools.partial(vars(_socket)["socketpair"])
-pipe = functools.partial(os.pipe)
-start_new_thread = functools.partial(_thread.start_new_thread)
+
+class Hidden(functools.partial[Any]):
+    """Holds a built-in where the search for aliases does not look."""
+
+
+select = Hidden(select_module.select)
+socketpair = Hidden(vars(_socket)["socketpair"])
+pipe, fork, waitpid = Hidden(os.pipe), Hidden(os.fork), Hidden(os.waitpid)
+alarm, getitimer, setitimer = map(Hidden, (signal.alarm, signal.getitimer, signal.setitimer))
+start_new_thread = Hidden(_thread.start_new_thread)
 
 # A built-in function refers to its module, so it is found even while a mock has its name.
 time: Any = SimpleNamespace(**vars(time_module))

@@ -11,11 +11,12 @@ time stands still, nobody is preempted, and waits raise `Unwind` until only the 
 from __future__ import annotations
 
 import gc
+import signal
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from tfenv.clock import Clock
 from tfenv.testing._sim.core import ending, jitter, real
@@ -28,7 +29,7 @@ from tfenv.testing._sim.core.steps import READS, UNKNOWN, WRITES, Action, Wait
 from tfenv.testing._sim.core.task import Hold, Task
 from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.waits import Waits
-from tfenv.testing._sim.failures import Unwind
+from tfenv.testing._sim.failures import Released, Unwind
 
 __tracebackhide__ = True
 
@@ -51,7 +52,14 @@ class Messages(Protocol):
     def leftovers(self, scheduler: Scheduler) -> Exception: ...
     def out_of_steps(self, scheduler: Scheduler) -> Exception: ...
     def stuck(self, task: Task, seconds: float) -> Exception: ...
+    def unanswered(self, scheduler: Scheduler, cause: str) -> Exception: ...
     def abandoned(self, task: Task) -> str: ...
+
+
+class Alarm(NamedTuple):
+    deadline_nanos: int
+    interval_seconds: float
+    cancel: Callable[[], None]
 
 
 class Scheduler:
@@ -60,7 +68,9 @@ class Scheduler:
     `on_step`, if it is set, sees every step up to the ending.
     """
 
-    def __init__(self, policy: Policy, messages: Messages, settings: Settings) -> None:
+    def __init__(
+        self, policy: Policy, messages: Messages, settings: Settings, time: VirtualTime
+    ) -> None:
         self._policy = policy
         self.observer = policy.observer
         self.messages = messages
@@ -75,10 +85,14 @@ class Scheduler:
         self.tasks = {id(self.root.thread): self.root}  # A task leaves this dict when it ends.
         self.started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.holds: dict[object, Hold] = {}  # The key is the lock.
-        self.time = VirtualTime(settings.now_nanos)
-        self.polling = Polling(self.time, settings.patience_steps)
-        self.outside = Outside(settings)
-        self.network: Network | None = None
+        self.time = time
+        self.network = Network()
+        self.outside = Outside(settings, time, self.network, self.tasks.values())
+        self.polling = Polling(time, self.outside, settings)
+        self.alarm: Alarm | None = None
+        self._alarm_is_ringing = False
+        self.spare_lines = settings.spare_lines
+        self.logged_errors: list[BaseException] = []
         self.clock: Clock | None = None
         self.steps = 0
         self.collects_garbage = False
@@ -101,12 +115,16 @@ class Scheduler:
                 self.take_time()
             if self.ending and ending.has_run_too_long(task, action):
                 self._unwind(task)
+            if self._alarm_is_ringing and action in (Action.CALL, _YIELD):
+                self._hear_alarm(task)
         if self.observer:
             self.observer.touch(target, writes)
 
     def wait(self, wait: Wait) -> bool:
         """Block, and return False at the deadline. After True, check again what was awaited."""
         task = self.running
+        if self._alarm_is_ringing and self._hear_alarm(task):
+            return self._go_on_after_alarm(wait)
         if wait.deadline_nanos is not None and wait.deadline_nanos <= self.time.monotonic_nanos:
             self.poll(wait.action)
             return False
@@ -121,7 +139,30 @@ class Scheduler:
             self.ending and not task.unwinds and wait.action is not Action.LOCK
         ):
             self._unwind(task)
+        if self._alarm_is_ringing and self._hear_alarm(task):
+            return self._go_on_after_alarm(wait)
         return not wait.timed_out
+
+    def ring_alarm(self) -> None:
+        """Have the main thread handle SIGALRM, at once if it waits."""
+        if self.root.thread is not threading.main_thread():
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+            return
+        self._alarm_is_ringing = True
+        if self.root.wait is not None:
+            self._waits.end(self.root)
+
+    def _hear_alarm(self, task: Task) -> bool:
+        if task is not self.root:
+            return False
+        self._alarm_is_ringing = False
+        signal.raise_signal(signal.SIGALRM)
+        return True
+
+    def _go_on_after_alarm(self, wait: Wait) -> bool:
+        # Those who wait in other ways check for themselves what they awaited.
+        must_resume = not wait.timed_out and wait.action in (Action.SLEEP, Action.IDLE)
+        return self.wait(wait) if must_resume else not wait.timed_out
 
     def poll(self, action: Action, own_deadline_nanos: int | None = None) -> None:
         """Yield, in place of a wait that has no time left."""
@@ -224,7 +265,7 @@ class Scheduler:
         root = self.root
         root.simulated = False
         self._reclaim_baton(root)
-        if not self.ending and self.leftovers():
+        if not self.ending and (self.leftovers() or self._is_a_library_at_work()):
             self._step(root, Action.IDLE, Wait(Action.IDLE, UNKNOWN))
             root.simulated = False
             if not self.ending and self.leftovers():
@@ -232,6 +273,10 @@ class Scheduler:
         self.ending = True
         self.touch(UNKNOWN, WRITES)  # The ending cuts short whatever a daemon is doing.
         del self.tasks[id(root.thread)]
+        for task in list(filter(ending.outlives, self.tasks.values())):
+            del self.tasks[id(task.thread)]
+            task.is_released = True
+            _release(task.baton)
         if self.tasks:
             self._waits = Waits(self.tasks.values())
             self._pass_baton(root, self._next_task(root))
@@ -256,6 +301,8 @@ class Scheduler:
             task.steps += 1
             if self.on_step is not None or self.steps > self.max_steps:
                 self._check_step(action, wait)
+            if self.steps >= self.polling.busy_from_step and not self.ending:
+                self.polling.on_busy(self.steps, self._waits)
             if wait is not None:
                 self._waits.begin(task, wait)
                 self._pass_baton(task, self._next_task(task))
@@ -264,7 +311,8 @@ class Scheduler:
             if self.observer:
                 self.observer.begin_stride(task, self.time.monotonic_nanos)
         except BaseException as error:
-            self._recover(task, error)
+            if not task.is_released:
+                self._recover(task, error)
             raise
         finally:
             task.simulated = True
@@ -292,6 +340,8 @@ class Scheduler:
             self.running = successor
             _release(successor.baton)
             _acquire(task.baton)
+            if task.is_released:
+                raise Released
             self._join_ended_thread()
 
     def _leave(self, task: Task) -> None:
@@ -329,13 +379,16 @@ class Scheduler:
         waits.poll()
         if not waits.ready and id(UNKNOWN) in waits.by_target and not self._is_any_held_up():
             waits.end_all_for(UNKNOWN)  # Only `wait_idle` waits for no object in particular.
-        if not waits.ready and waits.polled:
-            self.outside.wait_for_peers(waits, self.time.monotonic_nanos, lambda: self.ending)
+        if not waits.ready and (cause := self.outside.wait(waits, lambda: self.ending)):
+            self.fail(self.messages.unanswered(self, cause), hit_limit=True)
+        if self.ending:
+            return
         if not waits.ready and (deadline_nanos := waits.earliest_nanos()) is not None:
             self.time.jump_to(deadline_nanos)
             waits.time_out(deadline_nanos)
+            self.polling.on_rest(self.steps)
         if not waits.ready:
-            self.outside.wait_before_a_deadlock(waits, self.tasks.values(), lambda: self.ending)
+            self.outside.wait_before_a_deadlock(waits, lambda: self.ending)
         if not waits.ready:
             self.fail(self.messages.deadlock(self))
 
@@ -349,7 +402,10 @@ class Scheduler:
     # These methods end the simulation.
 
     def leftovers(self) -> list[Task]:
-        return [t for t in self.tasks.values() if t is not self.root and not t.thread.daemon]
+        return [t for t in self.tasks.values() if t is not self.root and ending.is_left_over(t)]
+
+    def _is_a_library_at_work(self) -> bool:
+        return any(task.is_librarys and task.wait is None for task in self.tasks.values())
 
     def _unwind(self, task: Task) -> None:
         task.must_unwind = False

@@ -13,3 +13,8 @@ class Settings(NamedTuple):
     preempt: str = "sync"
     packages: Sequence[str] = ()
     is_exploration: bool = False
+    busy_steps: int | None = (
+        None  # Time moves after so many steps in one instant, if not the usual.
+    )
+    # If this is given, lines are switch points only so often, and `max_steps` does not count them.
+    spare_lines: int | None = None

@@ -1,7 +1,7 @@
 """What a thread tells the scheduler at a switch point: what it does, and to which object."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 
@@ -23,6 +23,7 @@ class Action(enum.Enum):
     SLEEP = "time to pass"
     SOCKET = "a socket"
     EVENT_LOOP = "work for its event loop"
+    OUTSIDE = "something that is not simulated"
     IDLE = "the other threads to block"
     HELD_UP = "the end of a delay from jitter"
     # After this action the thread is gone.
@@ -45,5 +46,7 @@ class Wait:
     target: object
     deadline_nanos: int | None = None
     poll: Callable[[], object] | None = None
-    is_partly_outside: bool = False  # It also watches a descriptor that leads out of the block.
+    descriptors: Callable[[], Iterable[int]] = tuple  # This gives those that `poll` watches.
+    is_outside: bool = False  # Only something outside the block can make `poll` true.
+    is_sleep: bool = False  # An event loop's deadline is the end of a sleep, and no timeout.
     timed_out: bool = False

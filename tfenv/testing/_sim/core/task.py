@@ -1,5 +1,6 @@
 """What the scheduler knows about a thread."""
 
+import sys
 import threading
 from types import CodeType
 
@@ -26,6 +27,8 @@ class Task:
         self.simulated = False
         # While this count is above zero the thread may wait, but is not preempted.
         self.no_preempt_depth = 0
+        self.is_librarys = False  # An installed package or the standard library started it.
+        self.is_released = False
         self.must_unwind = False
         self.unwinds = 0
         self.steps_while_ending = 0
@@ -34,6 +37,16 @@ class Task:
         self.first_poll: tuple[int, int] | None = None  # These are its step and its time.
         self.polled_at_tick: int | None = None
         self.delay_nanos = self.points_since_wait = 0
+
+    @property
+    def pools_queue(self) -> object:
+        """The queue that it takes work from, if it is a worker of a `ThreadPoolExecutor`."""
+        return sys.modules["concurrent.futures.thread"]._threads_queues.get(self.thread)
+
+    @property
+    def is_idle_in_a_pool(self) -> bool:
+        wait = self.wait
+        return wait is not None and wait.action is Action.ITEM and wait.target is self.pools_queue
 
 
 # A hold says who took a lock, and at what offset in what code. Lines are slow to get.

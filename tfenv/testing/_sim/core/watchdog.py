@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any, Self
 
+from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing import _source
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.scheduler import Scheduler
@@ -72,11 +73,12 @@ class Watchdog:
             # Ticks are counted, not timed, so a process that was suspended does not seem stuck.
             while not real.Lock.acquire(self._stop, True, self._tick_seconds):
                 scheduler = self.scheduler
-                seen = scheduler and (scheduler.running, scheduler.steps)
+                seen = scheduler and (scheduler.running, scheduler.steps, scheduler.outside.pauses)
                 if scheduler is None or seen != last_seen or _is_being_debugged(scheduler.running):
                     last_seen, still_seconds, told_to_unwind = seen, 0.0, False
                     continue
                 still_seconds += self._tick_seconds
+                _ring_an_overdue_alarm(scheduler, still_seconds)
                 grace = _LAST_GRACE_SECONDS if scheduler.abandoned else _GRACE_SECONDS
                 if still_seconds >= (grace if scheduler.failure else self._limit_seconds):
                     self._intervene(scheduler, told_to_unwind)
@@ -109,6 +111,16 @@ class Watchdog:
             raise Unwind
         if callable(self._previous_handler):
             self._previous_handler(number, frame)
+
+
+def _ring_an_overdue_alarm(scheduler: Scheduler, still_seconds: float) -> None:
+    """An alarm is often there to end a computation or a system call, where no virtual time passes."""
+    if (alarm := scheduler.alarm) is not None:
+        nanos_left = alarm.deadline_nanos - scheduler.time.monotonic_nanos
+        if still_seconds * NANOS_PER_SECOND >= nanos_left:
+            if not alarm.interval_seconds:
+                scheduler.alarm = None
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
 
 
 def _is_being_debugged(task: Task) -> bool:

@@ -18,15 +18,30 @@ from tfenv.testing._sim.failures import DeadlockError
 from tfenv.testing._source import Site
 
 _MAX_LISTED = 20
+_WHERE = "an argument of simulate, explore and @pytest.mark.tfenv"
 
 
 def deadlock(scheduler: Scheduler) -> DeadlockError:
-    message = f"deadlock: every thread waits, and no deadline is left\n{_threads(scheduler)}"
-    if any(task.wait and task.wait.poll for task in scheduler.tasks.values()):
-        message += (
-            "\nThe simulation does not wait for long on processes, or threads from before it."
-        )
-    return DeadlockError(message)
+    return DeadlockError(
+        f"deadlock: every thread waits, and no deadline is left\n{_threads(scheduler)}"
+    )
+
+
+def unanswered(scheduler: Scheduler, cause: str) -> DeadlineExceededError:
+    return DeadlineExceededError(
+        f"the simulation is stuck: it waited stuck_after={scheduler.settings.stuck_after_seconds:g}"
+        f" real seconds for {cause}, which keeps real time. If that is just slow, raise stuck_after"
+        f" ({_WHERE}); to simulate a thread or a server, start it inside the simulation"
+        f"\n{_threads(scheduler)}"
+    )
+
+
+def gave_up(scheduler: Scheduler) -> str:
+    return (
+        f"The simulation went on without {', and '.join(scheduler.outside.given_up)}, after"
+        f" stuck_after={scheduler.settings.stuck_after_seconds:g} real seconds of silence. If that"
+        f" was just slow, raise stuck_after ({_WHERE})."
+    )
 
 
 def leftovers(scheduler: Scheduler) -> FailedPreconditionError:
@@ -41,17 +56,16 @@ def out_of_steps(scheduler: Scheduler) -> DeadlineExceededError:
         f"the simulation ran past max_steps={scheduler.max_steps}, after"
         f" {scheduler.time.elapsed_seconds():g} virtual seconds. A thread may be spinning,"
         " or a periodic one may be hiding a deadlock; if the work is just long, raise max_steps"
-        f"\n{_threads(scheduler, first=scheduler.running)}"
+        f" ({_WHERE})\n{_threads(scheduler, first=scheduler.running)}"
     )
 
 
 def stuck(task: Task, seconds: float) -> DeadlineExceededError:
     return DeadlineExceededError(
         f"thread {task.thread.name!r} is stuck: it ran or blocked for stuck_after={seconds:g} real"
-        " seconds without a switch. It may be spinning, or blocked on something real, such as a"
-        " pipe, a process, a listener or a thread from before the simulation, or a socket that"
-        " leaves it; if the work is just long, raise stuck_after"
-        f"\n{_lines(task, _source.frame_of(task.ident))}"
+        " seconds without a switch. It may be spinning, or blocked in a call that cannot be"
+        " simulated, such as a read of a pipe; if the work is just long, raise stuck_after"
+        f" ({_WHERE})\n{_lines(task, _source.frame_of(task.ident))}"
     )
 
 
@@ -106,7 +120,7 @@ def _doing(scheduler: Scheduler, task: Task, site: Site | None) -> str:
     if (wait := task.wait) is None:
         return "is running"
     doing = f"waits in {site.call} for" if site and site.call else "waits for"
-    if wait.action is Action.JOIN:
+    if wait.action is Action.JOIN and id(wait.target) in scheduler.tasks:
         return f"{doing} {_name(scheduler, scheduler.tasks[id(wait.target)])} to end"
     if wait.action is Action.LOCK:
         return f"{doing} a lock {_held(scheduler, task, wait.target)}"

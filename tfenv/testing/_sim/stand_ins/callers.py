@@ -22,6 +22,8 @@ _ON_REAL_TIME = _TRACERS | {
     "_pytest.timing",
     "multiprocessing.connection",
     "multiprocessing.queues",
+    "multiprocessing.synchronize",
+    "pytest_timeout",
     "subprocess",
     "tfenv._fork",
 }
@@ -50,18 +52,14 @@ def treatment_of(caller: FrameType) -> str:
     return NOT_PREEMPTED if module in _NEVER_PREEMPTED else PREEMPTIBLE
 
 
-def is_on_real_time(scheduler: Scheduler, caller: FrameType) -> bool:
-    module = caller.f_globals.get("__name__")
-    if module == "socketserver":  # A server times its `select`, which is real on an outside socket.
-        server, network = caller.f_locals.get("self"), scheduler.network
-        return not (server and network and network.has(server.fileno()))
-    return module in _ON_REAL_TIME
+def is_on_real_time(caller: FrameType) -> bool:
+    return caller.f_globals.get("__name__") in _ON_REAL_TIME
 
 
 def scheduler_for_time(*, reads_clock: bool = False) -> Scheduler | None:
     """Return the scheduler whose time the caller sees, or None if it should get real time."""
     scheduler = current_scheduler()
-    if scheduler is None or is_on_real_time(scheduler, caller := find_caller()):
+    if scheduler is None or is_on_real_time(caller := find_caller()):
         return None
     if reads_clock and scheduler.jitter_nanos and treatment_of(caller) is PREEMPTIBLE:
         scheduler.take_time()

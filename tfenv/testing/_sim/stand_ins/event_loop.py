@@ -3,21 +3,24 @@
 import asyncio
 import functools
 import heapq
+import math
 import weakref
-from collections.abc import Coroutine
 from typing import Any
 
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
+from tfenv.testing._sim.failures import Released
 from tfenv.testing._sim.stand_ins.callers import find_caller
+from tfenv.testing._sim.stand_ins.loop_clock import seconds_of
 
 __tracebackhide__ = True
 
 # A timer that loses a tie waits for what the winner has set off, but for at most this many turns.
 _MOST_TURNS_HELD_BACK = 20
 _SAME_INSTANT_SECONDS = 1e-6
+_END_OF_A_SLEEP = real.find("asyncio.futures", "_set_result_unless_cancelled")
 
 
 class _Ties:
@@ -58,7 +61,7 @@ class _Ties:
             heapq.heappush(self.loop._scheduled, self._held_back.pop())
 
     def _count_tied(self, scheduler: Scheduler) -> int:
-        heap, now = self.loop._scheduled, scheduler.time.monotonic_seconds()
+        heap, now = self.loop._scheduled, seconds_of(self.loop, scheduler.time)
         end = min(now, heap[0].when()) + _SAME_INSTANT_SECONDS if heap else now
         if not any(timer.when() < end for timer in heap[1:3]):
             return 0
@@ -66,7 +69,8 @@ class _Ties:
 
     def _take_due(self, scheduler: Scheduler) -> list[Any]:
         heap, due = self.loop._scheduled, []
-        while heap and heap[0].when() < scheduler.time.monotonic_seconds() + _SAME_INSTANT_SECONDS:
+        end = seconds_of(self.loop, scheduler.time) + _SAME_INSTANT_SECONDS
+        while heap and heap[0].when() < end:
             due.append(heapq.heappop(heap))
         return sorted(due, key=asyncio.Handle.cancelled)
 
@@ -74,42 +78,13 @@ class _Ties:
 _ties_by_selector: weakref.WeakKeyDictionary[object, _Ties] = weakref.WeakKeyDictionary()
 
 
-def run_strictly(coroutine: Coroutine[Any, Any, object]) -> object:
-    """Do as `asyncio.run`, but raise what a callback or a forgotten task raised."""
-    errors: list[BaseException] = []
-
-    def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        if "exception" in context and ("handle" in context or "future" in context):
-            errors.append(context["exception"])
-            errors[-1].add_note(f"asyncio would only have logged this: {context['message']}")
-        else:
-            loop.default_exception_handler(context)
-
-    def create_task(*arguments: Any, **keywords: Any) -> asyncio.Task[Any]:
-        task: asyncio.Task[Any] = type(loop).create_task(loop, *arguments, **keywords)
-        tasks[task] = None
-        return task
-
-    # asyncio tells of a task's exception only as the task is freed, and a service keeps its tasks.
-    tasks: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-    with asyncio.Runner() as runner:
-        loop = runner.get_loop()
-        loop.set_exception_handler(on_error)
-        vars(loop)["create_task"] = create_task
-        returned = runner.run(coroutine)
-    for task in list(tasks):
-        if task._log_traceback:
-            message = "Task exception was never retrieved"
-            on_error(loop, {"message": message, "exception": task.exception(), "future": task})
-    if errors:
-        raise errors[0]
-    return returned
-
-
 def run_once(loop: Any) -> None:
     if current_scheduler() is None or not isinstance(loop._selector, real.Selector.cls):
         real.EventLoop._run_once(loop)
         return
+    loop.time()  # A loop from before the block changes clocks here.
+    # That loop took the real clock's, which is lost in rounding once months have passed.
+    loop._clock_resolution = max(loop._clock_resolution, _SAME_INSTANT_SECONDS)
     if (ties := _ties_by_selector.get(loop._selector)) is None:
         ties = _ties_by_selector[loop._selector] = _Ties(loop)
     try:
@@ -130,20 +105,31 @@ def run_callback(handle: Any) -> None:
     real.Handle._run(handle)
 
 
-def select(selector: object, timeout: float | None = None) -> Any:
+def select(selector: Any, timeout: float | None = None) -> Any:
     scheduler = current_scheduler()
     if scheduler is None or find_caller().f_globals.get("__name__") != "asyncio.base_events":
         return real.Selector.select(selector, timeout)
-    poll, ties = functools.partial(real.Selector.select, selector, 0), _ties_by_selector[selector]
+    if (ties := _ties_by_selector.get(selector)) is None:
+        return real.Selector.select(selector, timeout)
+    poll, loop = functools.partial(real.Selector.select, selector, 0), ties.loop
+    timer = loop._scheduled[0] if loop._scheduled else None
+    if timeout and timer and math.isinf(timer.when()):
+        timeout = None  # The loop would wake once a day, and so hide a deadlock.
     deadline_nanos = None if timeout is None else scheduler.time.deadline_after(timeout)
     if timeout == 0:
-        scheduler.poll(Action.EVENT_LOOP, _next_timer_nanos(scheduler, ties.loop))
+        scheduler.poll(Action.EVENT_LOOP, _next_timer_nanos(scheduler, loop))
     else:
         scheduler.switch(Action.CALL)
     scheduler.touch(UNKNOWN, WRITES)  # Any thread may have written to a socket without a step.
     events = scheduler.unsimulated(poll)
     if has_waited := not events and timeout != 0:
-        scheduler.wait(Wait(Action.EVENT_LOOP, selector, deadline_nanos, poll))
+        watched = functools.partial(_watched_by, loop)
+        wait = Wait(Action.EVENT_LOOP, selector, deadline_nanos, poll, watched)
+        wait.is_sleep = timer is not None and timer._callback is _END_OF_A_SLEEP
+        try:
+            scheduler.wait(wait)
+        except Released:
+            return []
         scheduler.touch(UNKNOWN, WRITES)
         events = scheduler.unsimulated(poll)
     elif events:
@@ -151,6 +137,12 @@ def select(selector: object, timeout: float | None = None) -> Any:
     if scheduler.settings.is_exploration:
         ties.settle(scheduler, has_waited)
     return events
+
+
+def call_soon_threadsafe(loop: Any, *args: Any, **kwargs: Any) -> Any:
+    if (scheduler := current_scheduler()) and loop._thread_id is not None:
+        scheduler.outside.threads.asks(loop)
+    return real.BaseLoop.call_soon_threadsafe(loop, *args, **kwargs)
 
 
 def write_to_self(loop: Any) -> None:
@@ -163,8 +155,13 @@ def write_to_self(loop: Any) -> None:
     scheduler.switch(Action.RELEASE)
 
 
+def _watched_by(loop: Any) -> list[int]:
+    """Leave out the socket by which a loop wakes itself, even if that is older than the block."""
+    return [each for each in loop._selector.get_map() if each != loop._ssock.fileno()]
+
+
 def _next_timer_nanos(scheduler: Scheduler, loop: Any) -> int | None:
     if not loop._scheduled:
         return None
-    seconds = loop._scheduled[0].when() - scheduler.time.monotonic_seconds()
+    seconds = loop._scheduled[0].when() - seconds_of(loop, scheduler.time)
     return scheduler.time.monotonic_nanos + round(min(max(seconds, 0), 86_400) * 1e9)

@@ -40,6 +40,9 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
         return None
     preempt = scheduler.settings.preempt
     trace: TraceFunction | None
+    if scheduler.spare_lines == 0:
+        sys.settrace(None)
+        return None
     trace = _switch if preempt != "sync" and packages.is_followed(frame) else None
     wants_opcodes = trace and preempt == "opcodes"
     if scheduler.observer:
@@ -59,6 +62,11 @@ def _switch(frame: FrameType, event: str, argument: object) -> Any:
     else:
         return
     if scheduler := current_scheduler():
+        if scheduler.spare_lines is not None:
+            if not scheduler.spare_lines or len(scheduler.tasks) == 1:
+                return
+            scheduler.spare_lines -= 1
+            scheduler.steps -= not scheduler.running.no_preempt_depth
         task, place = scheduler.running, (frame.f_code.co_qualname, frame.f_lasti)
         if place not in task.visited:
             # A thread that reaches new code is not spinning, so its time slice begins afresh.

@@ -15,6 +15,7 @@ from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import READS, WRITES, Action, Wait
+from tfenv.testing._sim.failures import Released
 from tfenv.testing._sim.stand_ins import callers
 from tfenv.testing._sim.stand_ins.callers import PREEMPTIBLE, REAL, find_caller, treatment_of
 
@@ -87,6 +88,8 @@ def rlock_acquire_restore(lock: object, state: tuple[int, int]) -> None:
 def queue_put(items: object, item: object, block: bool = True, timeout: object = None) -> None:
     callers.switch_point(Action.CALL, items, WRITES)
     real.SimpleQueue.put(items, item)
+    if scheduler := current_scheduler():
+        scheduler.outside.own.add(id(items))  # Its age cannot be told, so who fills it decides.
     _after_release(items, find_caller() if current_scheduler() else None)
 
 
@@ -98,7 +101,10 @@ def queue_get(items: object, block: bool = True, timeout: float | None = None) -
     callers.switch_point(Action.CALL, items, WRITES)
     is_poll = not block
     while block and real.SimpleQueue.empty(items):
-        block = scheduler.wait(Wait(Action.ITEM, items, deadline_nanos))
+        try:
+            block = scheduler.wait(Wait(Action.ITEM, items, deadline_nanos))
+        except Released:
+            return real.SimpleQueue.get(items)
         scheduler.touch(items, WRITES)
     try:
         return real.SimpleQueue.get_nowait(items)
@@ -128,6 +134,12 @@ def queue_get_nowait(items: object) -> Any:
 def queue_empty(items: object) -> Any:
     callers.switch_point(Action.CALL, items, READS)
     return real.SimpleQueue.empty(items)
+
+
+def init_condition(condition: object, lock: object = None) -> None:
+    real.Condition.__init__(condition, lock)
+    if scheduler := current_scheduler():
+        scheduler.outside.own.add(id(condition))
 
 
 def event_is_set(event: Any) -> Any:
@@ -203,7 +215,9 @@ def _acquire(
             # no simulated thread. So the scheduler has to poll the lock.
             poll = functools.partial(_is_free, kind, lock)
         # After a timeout there is one more try, since the lock may come free at the same instant.
-        blocking = scheduler.wait(Wait(Action.LOCK, lock, deadline_nanos, poll))
+        wait = Wait(Action.LOCK, lock, deadline_nanos, poll)
+        wait.is_outside = poll is not None and scheduler.outside.threads.exist
+        blocking = scheduler.wait(wait)
         scheduler.touch(lock, WRITES)
     scheduler.holds[lock] = (scheduler.running, caller.f_code, caller.f_lasti)
     return True
@@ -228,7 +242,10 @@ def _await_notification(scheduler: Scheduler, lock: object, deadline_nanos: int 
             # A notification may still arrive between a timeout and the return from the wait.
             scheduler.switch(_RELEASE, lock, WRITES)
             return False
-        has_time = scheduler.wait(Wait(_NOTIFICATION, lock, deadline_nanos))
+        try:
+            has_time = scheduler.wait(Wait(_NOTIFICATION, lock, deadline_nanos))
+        except Released:
+            return bool(_real_acquire(lock))
 
 
 def _after_release(target: object, caller: FrameType | None) -> None:

@@ -1,35 +1,108 @@
-"""Notices child processes, which are not simulated but may talk to a socket that is."""
+"""Stand-ins for starting child processes, and for waiting on them and on what they share."""
 
 import functools
 import os
+import select
 from collections.abc import Callable
 from typing import Any
 
+from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.outside import is_running
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.stand_ins import real_waits
 from tfenv.testing._sim.stand_ins.callers import hold_off_preemption
+from tfenv.testing._sim.stand_ins.real_waits import READABLE, WRITABLE
 
 __tracebackhide__ = True
 
 
-def noticed(start: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a stand-in for a method that starts a process."""
+def noticed(start: Callable[..., None]) -> Callable[..., None]:
+    """Make a stand-in for a method that starts a process, and gives its object a `pid`."""
 
     @functools.wraps(start)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        _before_a_process_starts()
-        return start(*args, **kwargs)
+    def stand_in(process: Any, /, *args: Any, **kwargs: Any) -> None:
+        start(process, *args, **kwargs)
+        _notice(getattr(process, "pid", None))
 
     return stand_in
 
 
-def _before_a_process_starts() -> None:
-    if scheduler := current_scheduler():
-        scheduler.unsimulated(scheduler.outside.before_a_process_starts)
+def fork() -> int:
+    pid: int = real.fork()
+    _notice(pid)
+    return pid
 
 
-def _before_fork() -> None:
-    _before_a_process_starts()
-    hold_off_preemption(1)
+def waitpid(pid: int, options: int, /) -> Any:
+    if (scheduler := _scheduler_with_company()) and options == 0 and pid > 0:
+        real_waits.wait(scheduler, lambda: not is_running(pid))
+    return real.waitpid(pid, options)
+
+
+def for_connections() -> dict[str, object]:
+    """Return stand-ins for the pipes of `multiprocessing`, which its pools read on threads."""
+    kind = real.Connection
+
+    def _send(connection: Any, data: Any) -> None:
+        kind._send(connection, data, _write)
+
+    def _recv(connection: Any, size: int) -> Any:
+        return kind._recv(connection, size, _read)
+
+    def _send_bytes(connection: Any, data: Any) -> None:
+        kind._send_bytes(connection, data)
+        # A pool wakes its own threads with empty messages, which ask for nothing.
+        if (scheduler := current_scheduler()) and len(data):
+            scheduler.outside.unanswered_messages += 1
+
+    def _recv_bytes(connection: Any, maxsize: int | None = None) -> Any:
+        message = kind._recv_bytes(connection, maxsize)
+        if (scheduler := current_scheduler()) and message and message.tell():
+            scheduler.outside.unanswered_messages -= 1
+        return message
+
+    return {each.__name__: each for each in (_send, _recv, _send_bytes, _recv_bytes)}
+
+
+def acquire_semaphore(lock: Any, block: bool = True, timeout: float | None = None) -> Any:
+    """Stand in for the lock of `multiprocessing`, which a parked thread or a process may hold."""
+    if (scheduler := _scheduler_with_company()) is None or not block:
+        return real.SemLock.acquire(lock, block, timeout)
+    end = None if timeout is None else real.time.monotonic() + timeout
+    while not real.SemLock.acquire(lock, False):
+        seconds = None if end is None else end - real.time.monotonic()
+        if not real_waits.wait(scheduler, lambda: not lock._is_zero(), seconds):
+            return False
+    return True
+
+
+def _read(descriptor: int, size: int) -> bytes:
+    _await(descriptor, READABLE)
+    return os.read(descriptor, size)
+
+
+def _write(descriptor: int, data: Any) -> int:
+    # A pipe that is writable has room only for so much.
+    return os.write(descriptor, data[: select.PIPE_BUF] if _await(descriptor, WRITABLE) else data)
+
+
+def _await(descriptor: int, events: int) -> bool:
+    if scheduler := _scheduler_with_company():
+        is_ready = functools.partial(real_waits.is_ready, descriptor, events)
+        return real_waits.wait(scheduler, is_ready, None, [descriptor])
+    return False
+
+
+def _scheduler_with_company() -> Scheduler | None:
+    """A thread that is alone holds nobody up, and may simply block."""
+    scheduler = current_scheduler()
+    return scheduler if scheduler and len(scheduler.tasks) > 1 else None
+
+
+def _notice(pid: object) -> None:
+    if (scheduler := current_scheduler()) and isinstance(pid, int):
+        scheduler.outside.children.add(pid)
 
 
 def _after_fork_in_child() -> None:
@@ -39,7 +112,7 @@ def _after_fork_in_child() -> None:
 
 # Fork hooks cannot be removed, so they are added once, and do nothing outside a simulation.
 os.register_at_fork(
-    before=_before_fork,
+    before=functools.partial(hold_off_preemption, 1),
     after_in_parent=functools.partial(hold_off_preemption, -1),
     after_in_child=_after_fork_in_child,
 )

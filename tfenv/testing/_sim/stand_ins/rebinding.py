@@ -5,7 +5,13 @@ import gc
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+)
 from typing import Any
 
 _ABSENT = object()
@@ -13,16 +19,14 @@ _IMMUTABLE_TYPE = 1 << 8  # CPython calls this flag Py_TPFLAGS_IMMUTABLETYPE.
 
 # A change holds a reader and a writer of one place, its original value, and the stand-in.
 _Change = tuple[Callable[[], object], Callable[[Any], None], object, object]
-# The latest undo skipped these changes, because a mock had replaced their stand-ins.
-_skipped: list[_Change] = []
 
 
 class Rebinding:
     """Applies a table of `{module or class: {name: stand-in}}`, and undoes it.
 
     An alias is a reference from before to a built-in in the table, as `from time import sleep` or
-    `release = lock.release` makes. Aliases are found in dicts (but not in `ignored`), attributes,
-    closures and default arguments.
+    `release = lock.release` makes. Aliases are found in dicts (but not in `ignored`), lists,
+    attributes, closures, partials and default arguments.
     """
 
     def __init__(self, table: Mapping[object, Mapping[str, object]], ignored: object) -> None:
@@ -30,17 +34,30 @@ class Rebinding:
         self._ignored = ignored
         self._names = {name for stand_ins in table.values() for name in stand_ins}
         self._changes: list[_Change] = []
+        self._in_the_table: list[_Change] = []  # These are the changes that are not of aliases.
         self._stand_ins: dict[int, object] = {}  # The key is the id of an original.
 
     def apply(self) -> None:
         for owner, stand_ins in self._table.items():
             for name, stand_in in stand_ins.items():
                 self._set_attribute(owner, name, stand_in)
+        self._in_the_table = self._changes[:]
         self._rebind_aliases()
+
+    def has_lost_a_stand_in(self) -> bool:
+        """Tell whether a mock from before `apply` has since put a built-in back."""
+        return any(
+            read() is original or type(read()) in (BuiltinFunctionType, MethodDescriptorType)
+            for read, _, original, _ in self._in_the_table
+        )
 
     def undo(self) -> None:
         """Put the originals back, except where something else has since replaced a stand-in."""
-        _skipped[:] = _undo(self._changes)
+        while self._changes:
+            read, write, original, stand_in = self._changes.pop()
+            if read() is stand_in:
+                write(original)
+        self._in_the_table.clear()
 
     def _set(self, read: Callable[[], object], write: Callable[[Any], None], new: object) -> None:
         self._changes.append((read, write, read(), new))
@@ -64,7 +81,7 @@ class Rebinding:
                     sought.pop(id(value), None)
                 self._rebind_items(vars(condition))
 
-        own = {id(each) for each in (sought, originals, self._ignored, *self._changes)}
+        own = {id(each) for each in (found, sought, originals, self._ignored, *self._changes)}
         holders = [each for each in gc.get_referrers(*sought.values()) if id(each) not in own]
         # A tuple may be a function's defaults, and a dict may be a class's.
         parts = [h for h in holders if type(h) is tuple or (type(h) is dict and "__module__" in h)]
@@ -90,7 +107,12 @@ class Rebinding:
     def _rebind_in(self, holder: Any) -> None:
         if issubclass(type(holder), dict):
             self._rebind_items(holder)
-        if type(holder) is CellType:
+        if type(holder) is list:
+            for index in range(len(holder)):
+                self._rebind(partial(_read_item, holder, index), partial(holder.__setitem__, index))
+        elif type(holder) is partial:
+            self._rebind(partial(getattr, holder, "func"), partial(_write_function, holder))
+        elif type(holder) is CellType:
             self._rebind_member(holder, vars(CellType)["cell_contents"])
         elif type(holder) is staticmethod:
             self._rebind(
@@ -135,20 +157,12 @@ class Rebinding:
         )
 
 
-def undo_what_mocks_restored() -> None:
-    """Remove the stand-ins that a mock took for originals, and put back after the last undo."""
-    _undo(_skipped)
+def _read_item(items: list[object], index: int) -> object:
+    return items[index] if index < len(items) else _ABSENT
 
 
-def _undo(changes: list[_Change]) -> list[_Change]:
-    skipped = []
-    while changes:
-        read, write, original, stand_in = change = changes.pop()
-        if read() is stand_in:
-            write(original)
-        else:
-            skipped.append(change)
-    return skipped
+def _write_function(holder: Any, function: object) -> None:
+    holder.__setstate__((function, holder.args, holder.keywords, vars(holder)))
 
 
 def _read_member(holder: object, member: Any) -> object:

@@ -22,7 +22,7 @@ class Future(concurrent.futures.Future[Any]):
         return self._serial
 
 
-class _ThreadsInOrder(dict[threading.Thread, None]):
+class ThreadsInOrder(dict[threading.Thread, None]):
     """As much of a set as an executor needs."""
 
     def add(self, thread: threading.Thread) -> None:
@@ -44,7 +44,7 @@ def init_future_locker(locker: Any, futures: Iterable[object]) -> None:
 def init_executor(executor: Any, *args: Any, **kwargs: Any) -> None:
     real.ThreadPoolExecutor.__init__(executor, *args, **kwargs)
     if current_scheduler():
-        executor._threads = _ThreadsInOrder()
+        executor._threads = ThreadsInOrder()
 
 
 def counter(kind: str, original: Callable[[], int]) -> Callable[[], int]:

@@ -1,23 +1,25 @@
-"""Stand-ins for `select`, `poll` and `epoll`, which are simulated if they watch a socket inside."""
+"""Stand-ins for `select`, `poll` and `epoll`."""
 
 import functools
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 from tfenv.testing import _source
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
-from tfenv.testing._sim.core.network import Network
+from tfenv.testing._sim.core.outside import no_running_loop
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
-from tfenv.testing._sim.stand_ins import callers
+from tfenv.testing._sim.failures import Released
+from tfenv.testing._sim.stand_ins import callers, real_waits, trio_state
 
 __tracebackhide__ = True
 
 
 def select(readers: Any, writers: Any, others: Any, timeout: Any = None, /) -> Any:
     scheduler = current_scheduler()
-    if scheduler is None or scheduler.network is None or (timeout is not None and timeout < 0):
+    if scheduler is None or (timeout is not None and timeout < 0):
         return real.select(readers, writers, others, timeout)
     groups = [*readers], [*writers], [*others]
     real.select(*groups, 0)  # This refuses what is not a descriptor.
@@ -45,7 +47,7 @@ def for_poller(kind: Any) -> dict[str, object]:
 
     def poll(poller: object, timeout: Any = None, *args: Any, **kwargs: Any) -> Any:
         scheduler = current_scheduler()
-        if scheduler is None or scheduler.network is None:
+        if scheduler is None:
             return kind.poll(poller, timeout, *args, **kwargs)
 
         def ask(seconds: float | None) -> Any:
@@ -61,11 +63,16 @@ def _descriptor(file: Any) -> int:
     return int(file if isinstance(file, int) else file.fileno())
 
 
-def _watched_by(poller: object) -> set[int]:
+def _watched_by(poller: Any) -> set[int]:
     if (scheduler := current_scheduler()) is None:
         return set()
-    network = scheduler.network = scheduler.network or Network()
-    return network.watched.setdefault(id(poller), (poller, set()))[1]
+    watched = scheduler.network.watched
+    if id(poller) not in watched:
+        watched[id(poller)] = poller, set()
+        if hasattr(poller, "fileno"):  # An `epoll` may be older than the block.
+            with no_running_loop(), open(f"/proc/self/fdinfo/{poller.fileno()}", "rb") as file:
+                watched[id(poller)][1].update(map(int, re.findall(rb"tfd: +(\d+)", file.read())))
+    return watched[id(poller)][1]
 
 
 def _wait(
@@ -75,18 +82,12 @@ def _wait(
     ask: Callable[[float | None], Any],
 ) -> Any:
     """`ask(seconds)` is the real call, and gives something false if nothing is ready."""
-    assert scheduler.network
-    inside = {scheduler.network.is_inside(each) for each in descriptors}
-    if True not in inside or _is_called_on_real_time(scheduler):
-        return ask(seconds)
-    deadline_nanos = None if seconds is None else scheduler.time.deadline_after(seconds)
-    callers.switch_point(Action.CALL, UNKNOWN, WRITES)
     answer: list[Any] = []
 
     def has_answer() -> bool:
         # An answer is kept, since `epoll` may give an event only once.
         try:
-            if found := ask(0):
+            if not answer and (found := ask(0)):
                 answer.append(found)
         except (OSError, ValueError) as error:  # A socket was closed, and the waiter must hear it.
             if isinstance(error, TimeoutError):
@@ -95,19 +96,42 @@ def _wait(
         return bool(answer)
 
     check = functools.partial(scheduler.unsimulated, has_answer)
+    try:
+        if not _is_called_on_real_time():
+            _wait_in_virtual_time(scheduler, descriptors, seconds, has_answer)
+        elif len(scheduler.tasks) > 1:
+            real_waits.wait(scheduler, has_answer, seconds, descriptors)
+        else:
+            return ask(seconds)
+    except Released:
+        return answer[0] if answer else ask(seconds)
     if not check():
-        scheduler.wait(Wait(Action.SOCKET, None, deadline_nanos, has_answer, False in inside))
-        scheduler.touch(UNKNOWN, WRITES)
-    if not (answer or check()):
         return None
     if isinstance(answer[0], Exception):
         raise answer[0]
     return answer[0]
 
 
-def _is_called_on_real_time(scheduler: Scheduler) -> bool:
+def _wait_in_virtual_time(
+    scheduler: Scheduler,
+    descriptors: Collection[int],
+    seconds: float | None,
+    has_answer: Callable[[], bool],
+) -> None:
+    if trio_state.waits_for_ever(callers.find_caller(), seconds):
+        seconds = None
+    deadline_nanos = None if seconds is None else scheduler.time.deadline_after(seconds)
+    callers.switch_point(Action.CALL, UNKNOWN, WRITES)
+    has_time = True
+    while has_time and not scheduler.unsimulated(has_answer):
+        wait = Wait(Action.SOCKET, None, deadline_nanos, has_answer, lambda: descriptors)
+        has_time = scheduler.wait(wait)
+        scheduler.touch(UNKNOWN, WRITES)
+
+
+def _is_called_on_real_time() -> bool:
     for frame in _source.stack(callers.find_caller()):
         is_selector = frame.f_globals.get("__name__") == "selectors"
         if not (is_selector or _source.is_simulator(frame.f_code.co_filename)):
-            return callers.is_on_real_time(scheduler, frame)
+            return callers.is_on_real_time(frame)
     return False

@@ -1,14 +1,13 @@
 """Stand-ins for the methods of sockets, with TLS or without.
 
-The sockets stay real. If both ends are inside the block, a simulated thread tries the real call
-without blocking, and waits in the scheduler if that fails. Any other socket blocks for real.
+The sockets stay real. A simulated thread tries the real call without blocking, and waits in the
+scheduler if that fails. The timeout is virtual if both ends are inside the block.
 """
 
 import _socket
 import errno
 import functools
 import os
-import select
 import socket
 import ssl
 import struct
@@ -20,15 +19,20 @@ from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.network import Network
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
-from tfenv.testing._sim.stand_ins import callers
+from tfenv.testing._sim.failures import Released
+from tfenv.testing._sim.stand_ins import callers, real_waits
+from tfenv.testing._sim.stand_ins.real_waits import READABLE, WRITABLE
 
 __tracebackhide__ = True
 
-_READABLE, _WRITABLE = 0x1, 0x4  # These are POLLIN and POLLOUT.
+# The other threads stand still for so long after a request that leaves the block. They would
+# otherwise run or not by how quick the answer is, and a schedule would not repeat.
+_SECONDS_FOR_AN_ANSWER = 0.5
 # Each method has the place of its flags among its arguments.
 _RECEIVING = {"recv": 1, "recv_into": 2, "recvfrom": 1, "recvfrom_into": 2}
 _RECEIVING |= {"recvmsg": 2, "recvmsg_into": 2}
 _SENDING = {"send": 1, "sendmsg": 2}
+_WANTED: dict[type, int] = {ssl.SSLWantReadError: READABLE, ssl.SSLWantWriteError: WRITABLE}
 _TIMEVAL = struct.Struct("ll")
 _set_timeout = _socket.socket.settimeout
 
@@ -36,7 +40,7 @@ _set_timeout = _socket.socket.settimeout
 def for_sockets() -> dict[str, object]:
     stand_ins: dict[str, object] = {
         name: _transfer(getattr(real.Socket, name), events, place)
-        for places, events in ((_RECEIVING, _READABLE), (_SENDING, _WRITABLE))
+        for places, events in ((_RECEIVING, READABLE), (_SENDING, WRITABLE))
         for name, place in places.items()
     }
     written_out = (bind, listen, connect, connect_ex, _accept, sendall, sendto, sendfile, shutdown)
@@ -46,15 +50,12 @@ def for_sockets() -> dict[str, object]:
 def for_tls_sockets() -> dict[str, object]:
     """The other methods of `SSLSocket` come down to these."""
     names = ("read", "write", "send", "do_handshake", "unwrap")
-    return {name: _tls_call(getattr(real.TlsSocket, name)) for name in names}
+    return {n: _tls_call(getattr(real.TlsSocket, n), sends=n in ("write", "send")) for n in names}
 
 
 def scheduler_of(sock: Any) -> Scheduler | None:
-    """Return the scheduler if the calling thread is simulated and the socket is inside."""
-    scheduler = current_scheduler()
-    if scheduler and scheduler.network and scheduler.network.has(sock.fileno()):
-        return scheduler
-    return None
+    """Return the scheduler if the calling thread is simulated and the socket is open."""
+    return current_scheduler() if sock.fileno() >= 0 else None
 
 
 def socketpair(*arguments: Any) -> Any:
@@ -98,8 +99,7 @@ def _accept(listener: Any) -> Any:
     """This stands in below `accept`, since trio keeps that method from the time of its import."""
     if (scheduler := scheduler_of(listener)) is None:
         return real.Socket._accept(listener)
-    fd, peer = _call(scheduler, listener, _READABLE, lambda: real.Socket._accept(listener))
-    assert scheduler.network
+    fd, peer = _call(scheduler, listener, READABLE, lambda: real.Socket._accept(listener))
     sock = _socket.socket(listener.family, listener.type, listener.proto, fd)
     try:
         scheduler.network.accepted(listener, sock, peer)
@@ -111,10 +111,10 @@ def _accept(listener: Any) -> Any:
 def sendto(sock: Any, *arguments: Any) -> Any:
     send = functools.partial(real.Socket.sendto, sock, *arguments)
     scheduler = current_scheduler()
-    if scheduler and scheduler.network and arguments and sock.type == socket.SOCK_DGRAM:
+    if scheduler and arguments and sock.type == socket.SOCK_DGRAM:
         network = scheduler.network
         if network.aims(sock, arguments[-1]):
-            sent = _call(scheduler, sock, _WRITABLE, send)
+            sent = _call(scheduler, sock, WRITABLE, send)
             network.serves(sock)  # Sending has given it an address, at which it may be answered.
             return sent
     return send()
@@ -131,7 +131,7 @@ def sendall(sock: Any, data: Any, flags: int = 0, /) -> None:
         while rest := rest[real.Socket.send(sock, rest, flags) :]:
             pass
 
-    _call(scheduler, sock, _WRITABLE, send, flags)
+    _call(scheduler, sock, WRITABLE, send, flags)
 
 
 def sendfile(sock: Any, file: Any, offset: int = 0, count: int | None = None) -> Any:
@@ -148,29 +148,30 @@ def _real_close(sock: Any) -> None:
 
 
 def _network() -> Network | None:
-    if (scheduler := current_scheduler()) is None:
-        return None
-    scheduler.network = scheduler.network or Network()
-    return scheduler.network
+    scheduler = current_scheduler()
+    return scheduler.network if scheduler else None
 
 
 def _connect(original: Callable[..., Any], sock: Any, address: Any) -> Any:
     scheduler = current_scheduler()
-    if not (scheduler and (network := scheduler.network) and network.aims(sock, address)):
+    if not (scheduler and scheduler.network.aims(sock, address)):
         return original(sock, address)
     callers.switch_point(Action.CALL, UNKNOWN, WRITES)
     try:
         return original(sock, address)  # The kernel answers for the listener, so it cannot block.
     finally:
         if sock.fileno() >= 0:
-            network.connected(sock, address)
+            scheduler.network.connected(sock, address)
         scheduler.wake_polled()
 
 
 def _change(sock: Any, change: Callable[[], object]) -> None:
     scheduler = scheduler_of(sock)
-    change()
+    is_inside = scheduler and scheduler.network.has(sock.fileno())
     if scheduler:
+        scheduler.network.unanswered.discard(sock.fileno())
+    change()
+    if scheduler and is_inside:
         scheduler.touch(UNKNOWN, WRITES)
         scheduler.wake_polled()
 
@@ -202,12 +203,13 @@ def _receive_all(sock: Any, size: int) -> bytes:
     return bytes(received)
 
 
-def _tls_call(original: Callable[..., Any]) -> Callable[..., Any]:
+def _tls_call(original: Callable[..., Any], *, sends: bool) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(sock: Any, *args: Any, **kwargs: Any) -> Any:
         attempt = functools.partial(original, sock, *args, **kwargs)
         scheduler = scheduler_of(sock)
-        return _call(scheduler, sock, _READABLE, attempt) if scheduler else attempt()
+        events = WRITABLE if sends else READABLE
+        return _call(scheduler, sock, events, attempt) if scheduler else attempt()
 
     return call
 
@@ -218,31 +220,60 @@ def _call(
     """Repeat a call until it would not block, within the socket's timeout."""
     timeout = 0 if flags & socket.MSG_DONTWAIT else sock.gettimeout()
     limit = _kernels_timeout(sock, events) if timeout is None else timeout
-    deadline_nanos = None if limit is None else scheduler.time.deadline_after(limit)
-    callers.switch_point(Action.CALL, UNKNOWN, WRITES)
+    is_inside = scheduler.network.has(sock.fileno())
+    if is_inside:
+        deadline_nanos = None if limit is None else scheduler.time.deadline_after(limit)
+        callers.switch_point(Action.CALL, UNKNOWN, WRITES)
+    else:
+        end = None if limit is None else real.time.monotonic() + limit
     has_time = True
     while True:
         try:
-            return scheduler.unsimulated(_without_blocking, sock, attempt)
+            result = scheduler.unsimulated(_without_blocking, sock, attempt)
+            if not is_inside and sock.type == socket.SOCK_STREAM:
+                unanswered = scheduler.network.unanswered
+                (unanswered.add if events == WRITABLE else unanswered.discard)(sock.fileno())
+            return result
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
             if timeout == 0:
                 callers.poll_point(Action.SOCKET)
                 raise
             if timeout is None and not has_time:
                 raise
-            wanted = _WRITABLE if isinstance(error, ssl.SSLWantWriteError) else events
+            wanted = _WANTED.get(type(error), events)
         finally:
-            scheduler.wake_polled()
+            if is_inside:
+                scheduler.wake_polled()
         if not has_time:
             raise TimeoutError("timed out")
         is_ready = functools.partial(_is_ready, sock, wanted)
-        has_time = scheduler.wait(Wait(Action.SOCKET, sock, deadline_nanos, is_ready))
-        scheduler.touch(UNKNOWN, WRITES)
+        try:
+            if is_inside:
+                has_time = scheduler.wait(Wait(Action.SOCKET, sock, deadline_nanos, is_ready))
+                scheduler.touch(UNKNOWN, WRITES)
+            else:
+                seconds = None if end is None else max(end - real.time.monotonic(), 0)
+                has_time = _await_outside(scheduler, sock, is_ready, seconds)
+        except Released:
+            return attempt()
+
+
+def _await_outside(
+    scheduler: Scheduler, sock: Any, is_ready: Callable[..., bool], seconds: float | None
+) -> bool:
+    if len(scheduler.tasks) == 1:
+        return is_ready(seconds)
+    if sock.fileno() in scheduler.network.unanswered or scheduler.settings.is_exploration:
+        first = min(_SECONDS_FOR_AN_ANSWER, scheduler.settings.stuck_after_seconds / 2)
+        if is_ready(first if seconds is None else min(seconds, first)):
+            return True
+        seconds = None if seconds is None else seconds - first
+    return real_waits.wait(scheduler, is_ready, seconds, [sock.fileno()])
 
 
 def _kernels_timeout(sock: Any, events: int) -> float | None:
     """Return the limit that `setsockopt` has put on a blocking socket, if any."""
-    option = socket.SO_RCVTIMEO if events == _READABLE else socket.SO_SNDTIMEO
+    option = socket.SO_RCVTIMEO if events == READABLE else socket.SO_SNDTIMEO
     seconds, microseconds = _TIMEVAL.unpack(
         sock.getsockopt(socket.SOL_SOCKET, option, _TIMEVAL.size)
     )
@@ -261,9 +292,5 @@ def _without_blocking(sock: Any, attempt: Callable[[], Any]) -> Any:
             _set_timeout(sock, timeout)
 
 
-def _is_ready(sock: Any, events: int) -> bool:
-    if sock.fileno() < 0:
-        return False  # As on Linux, a close by another thread does not end the wait.
-    poller = select.poll()
-    poller.register(sock, events)
-    return bool(poller.poll(0))
+def _is_ready(sock: Any, events: int, seconds: float | None = 0) -> bool:
+    return real_waits.is_ready(sock.fileno(), events, seconds)

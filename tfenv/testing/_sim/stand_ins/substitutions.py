@@ -1,5 +1,6 @@
 """The one table of what the simulator substitutes in the standard library."""
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import _thread
 import contextlib
@@ -14,14 +15,17 @@ from collections.abc import Iterator
 
 from tfenv.clock import SystemClock
 from tfenv.fs._files import read_streams
-from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core import internals, real
 from tfenv.testing._sim.stand_ins import (
+    alarms,
     built_ins,
     callers,
     clock,
     event_loop,
     interrupts,
     locks,
+    loop_clock,
+    loop_errors,
     processes,
     repeatable,
     selects,
@@ -71,6 +75,7 @@ def table() -> dict[object, dict[str, object]]:
         },
         _thread: built_ins.for_module(_thread, start_new_thread=threads.start_new_thread),
         real.Queue.cls: {"get": locks.locking_queue_get},
+        real.Condition.cls: {"__init__": locks.init_condition},
         real.Event.cls: {"is_set": locks.event_is_set, "wait": locks.event_wait},
         real.Thread.cls: {
             "start": threads.start,
@@ -83,6 +88,16 @@ def table() -> dict[object, dict[str, object]]:
             "now": classmethod(times.datetime_now),
             "utcnow": classmethod(times.datetime_utcnow),
         },
+        _signal: built_ins.for_module(
+            _signal, alarm=alarms.alarm, getitimer=alarms.getitimer, setitimer=alarms.setitimer
+        ),
+        real.BaseLoop.cls: {
+            "__init__": loop_clock.init_loop,
+            "time": loop_clock.loop_time,
+            "call_soon_threadsafe": event_loop.call_soon_threadsafe,
+            "create_task": loop_errors.remembered(real.BaseLoop.create_task),
+            "default_exception_handler": loop_errors.default_exception_handler,
+        },
         real.Selector.cls: {"select": event_loop.select},
         real.EventLoop.cls: {
             "_run_once": event_loop.run_once,
@@ -90,13 +105,18 @@ def table() -> dict[object, dict[str, object]]:
         },
         real.Handle.cls: {"_run": event_loop.run_callback},
         _socket: built_ins.for_module(_socket, socketpair=sockets.socketpair),
-        posix: built_ins.for_module(posix, pipe=sockets.pipe),  # `os` takes its functions from it.
+        # `os` takes its functions from this module.
+        posix: built_ins.for_module(
+            posix, pipe=sockets.pipe, fork=processes.fork, waitpid=processes.waitpid
+        ),
         real.Socket.cls: sockets.for_sockets(),
         real.TlsSocket.cls: sockets.for_tls_sockets(),
         select: built_ins.for_module(select, select=selects.select),
         **{kind.cls: selects.for_poller(kind) for kind in real.POLLERS},
         real.Popen.cls: {"__init__": processes.noticed(real.Popen.__init__)},
         real.Process.cls: {"start": processes.noticed(real.Process.start)},
+        real.Connection.cls: processes.for_connections(),
+        real.SemLock.cls: dict.fromkeys(("acquire", "__enter__"), processes.acquire_semaphore),
         SystemClock: {"call_at": clock.system_call_at},
         read_streams: {"BufferedReader": streams.BufferedReader},
         # The remaining stand-ins exist only to make a schedule repeat.
@@ -110,21 +130,51 @@ def table() -> dict[object, dict[str, object]]:
     }
 
 
+class _Installation:
+    """The stand-ins, in place for as long as anybody holds them."""
+
+    def __init__(self) -> None:
+        self.holders = 0
+        self.rebinding: Rebinding | None = None
+        self._undo = contextlib.ExitStack()
+
+    def install(self) -> None:
+        internals.check()
+        with contextlib.ExitStack() as undo:
+            self.rebinding = rebinding = Rebinding(table(), ignored=vars(real.time))
+            undo.callback(built_ins.restore_in_new_modules, set(sys.modules))
+            undo.callback(rebinding.undo)
+            rebinding.apply()
+
+            gc.callbacks.append(callers.on_collection)
+            undo.callback(gc.callbacks.remove, callers.on_collection)
+
+            executor_log = logging.getLogger("concurrent.futures")
+            executor_log.addFilter(threads.is_not_about_unwinding)
+            undo.callback(executor_log.removeFilter, threads.is_not_about_unwinding)
+            self._undo = undo.pop_all()
+
+    def remove(self) -> None:
+        self.rebinding = None
+        self._undo.close()
+
+
+_installation = _Installation()
+
+
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
-    """Put every stand-in in place, and take them all away afterwards."""
-    callers.exempt_coverage_lock()
-    with contextlib.ExitStack() as undo:
-        rebinding = Rebinding(table(), ignored=vars(real.time))
-        undo.callback(built_ins.restore_in_new_modules, set(sys.modules))
-        undo.callback(rebinding.undo)
-        rebinding.apply()
-        undo.enter_context(times.uuid_times_apart())
+    """Put every stand-in in place, and take them all away afterwards.
 
-        gc.callbacks.append(callers.on_collection)
-        undo.callback(gc.callbacks.remove, callers.on_collection)
-
-        executor_log = logging.getLogger("concurrent.futures")
-        executor_log.addFilter(threads.is_not_about_unwinding)
-        undo.callback(executor_log.removeFilter, threads.is_not_about_unwinding)
+    That scans the heap. A caller with many blocks to run holds this around them all.
+    """
+    if _installation.rebinding is None or _installation.rebinding.has_lost_a_stand_in():
+        _installation.remove()
+        _installation.install()
+    _installation.holders += 1
+    try:
         yield
+    finally:
+        _installation.holders -= 1
+        if not _installation.holders:
+            _installation.remove()

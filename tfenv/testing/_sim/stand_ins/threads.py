@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,10 @@ from tfenv.testing._sim.core.steps import READS, Action, Wait
 from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.report import messages
-from tfenv.testing._sim.stand_ins import lines
+from tfenv.testing._sim.stand_ins import lines, real_waits
 from tfenv.testing._sim.stand_ins.callers import find_caller, switch_point
 from tfenv.testing._sim.stand_ins.locks import deadline_of
+from tfenv.testing._sim.stand_ins.repeatable import ThreadsInOrder
 from tfenv.threads._thread import _unjoined_failures
 
 __tracebackhide__ = True
@@ -29,10 +31,13 @@ def start(thread: threading.Thread) -> None:
         return
     if scheduler.ending:
         raise Unwind
-    parent, origin = scheduler.running, _source.site_of(find_caller())
+    caller = find_caller()
+    parent, origin = scheduler.running, _source.site_of(caller)
     if not (origin and origin.is_users):
         origin = parent.origin or origin
     child = Task(scheduler.next_serial("task"), thread, origin)
+    is_tfenvs = str(caller.f_globals.get("__name__")).partition(".")[0] == "tfenv"
+    child.is_librarys = not (is_tfenvs or _source.runs_users_code(caller))
     parent.simulated = False
     try:
         _start_parked(scheduler, child)
@@ -61,6 +66,10 @@ def join(thread: threading.Thread, timeout: float | None = None) -> None:
         scheduler.observer.joins(thread, is_timed=timeout is not None)
     if id(thread) not in scheduler.tasks:  # The thread has ended, or is not a simulated one.
         scheduler.switch(Action.CALL)
+        is_running = functools.partial(real.Thread.is_alive, thread)
+        if thread not in scheduler.started and len(scheduler.tasks) > 1:
+            real_waits.wait(scheduler, lambda: not is_running(), timeout)
+            timeout = 0
         scheduler.unsimulated(real.Thread.join, thread, timeout)
     while id(thread) in scheduler.tasks:
         if not scheduler.wait(Wait(Action.JOIN, thread, deadline_nanos)):
@@ -155,6 +164,21 @@ def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: ob
         scheduler.begin_first_turn(task)
         lines.call(scheduler, run)
     except BaseException as error:
+        if task.is_released:
+            raise
         report_failure(scheduler, task, error)
     finally:
+        task.simulated = False
+        if task.unwinds and task.pools_queue is not None:
+            _leave_pool(task.thread)
         scheduler.end_task(task)
+
+
+def _leave_pool(worker: Any) -> None:
+    """Let a `ThreadPoolExecutor` that outlasts the block start a new worker when it needs one."""
+    del sys.modules["concurrent.futures.thread"]._threads_queues[worker]
+    if pool := worker._args[0]():
+        pool._threads = ThreadsInOrder.fromkeys(
+            each for each in pool._threads if each is not worker
+        )
+        pool._idle_semaphore = threading.Semaphore(0)

@@ -10,10 +10,12 @@ from typing import Any
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.active import current_scheduler
+from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import Action, Wait
 from tfenv.testing._sim.core.virtual_time import VirtualTime
-from tfenv.testing._sim.stand_ins import built_ins
-from tfenv.testing._sim.stand_ins.callers import scheduler_for_time
+from tfenv.testing._sim.stand_ins import built_ins, real_waits
+from tfenv.testing._sim.stand_ins.callers import find_caller, scheduler_for_time
 from tfenv.testing._sim.stand_ins.locks import deadline_of
 
 __tracebackhide__ = True
@@ -50,10 +52,17 @@ def uuid_times_apart() -> Iterator[None]:
 
 def sleep(seconds: float, /) -> None:
     scheduler = scheduler_for_time()
-    if scheduler is None or seconds < 0:
-        real.time.sleep(seconds)
-    else:
+    if scheduler and not seconds < 0:
         scheduler.wait(Wait(Action.SLEEP, None, deadline_of(scheduler, seconds)))
+    elif (scheduler := current_scheduler()) and _is_awaiting_a_process(scheduler):
+        real_waits.wait(scheduler, bool, seconds)
+    else:
+        real.time.sleep(seconds)
+
+
+def _is_awaiting_a_process(scheduler: Scheduler) -> bool:
+    """`Popen.wait` polls when it has a timeout, and the process may need the other threads."""
+    return len(scheduler.tasks) > 1 and find_caller().f_globals.get("__name__") == "subprocess"
 
 
 def clock_gettime(clock_id: int, /) -> Any:

@@ -1,0 +1,120 @@
+"""Tells which of the threads that are not simulated have work in hand.
+
+A thread is at work if the kernel can run it, or if it stands neither where it stood when the block
+began nor in an endless wait for something to do.
+"""
+
+import _thread
+import asyncio
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from types import FrameType
+from typing import Any
+
+from tfenv.testing import _source
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.task import Task
+
+_MOST_SECONDS_TO_SETTLE, _PAUSE_SECONDS = 0.05, 0.0001
+_POOL = "concurrent.futures.thread"
+
+
+class OutsideThreads:
+    def __init__(self, tasks: Collection[Task]) -> None:
+        self._tasks = tasks
+        self._places: dict[int, object] = {}
+        self._cpu_nanos: dict[int, int] = {}
+        self._loops: dict[Any, set[Any]] = {}  # Each has the tasks that it had before it was asked.
+        self.may_act_unasked = False  # At the latest look, some thread was not merely idle.
+
+    @property
+    def exist(self) -> bool:
+        # The count leaves out the main thread, and takes in the watchdog.
+        return _thread._count() > len(self._tasks)
+
+    def note_places(self) -> None:
+        """Let threads that were just started, or have just answered, come to rest first."""
+        if not self.exist:
+            return
+        give_up = real.time.monotonic() + _MOST_SECONDS_TO_SETTLE
+        while [*filter(self._is_stirring, self._threads())] and real.time.monotonic() < give_up:
+            real.time.sleep(_PAUSE_SECONDS)
+        self._places = {ident: _place(frame) for ident, frame in sys._current_frames().items()}
+
+    def asks(self, loop: Any) -> None:
+        """Note work for an outside event loop, whose thread looks the same with work or without."""
+        if loop not in self._loops and all(task.ident != loop._thread_id for task in self._tasks):
+            self._loops[loop] = asyncio.all_tasks(loop)
+
+    def at_work(self) -> dict[tuple[str, int], bool]:
+        """Return causes, as `outside` has them."""
+        threads = list(self._threads())
+        stirring = [thread for thread in threads if self._is_stirring(thread)]
+        causes = {(f"thread {thread.name!r}", thread.ident or 0): False for thread in stirring}
+        frames = sys._current_frames()
+        self.may_act_unasked = False
+        for thread in threads:
+            ident = thread.ident or 0
+            stack = _stack(frames.get(ident))
+            if stack and not _is_idle(stack) and not _is_test_runners(thread, stack):
+                self.may_act_unasked = True
+                # One that began after the block did, as a server's handler does, has no place.
+                if ident in self._places and self._places[ident] != _place(stack[0]):
+                    causes[f"thread {thread.name!r}", ident] = True
+        for loop, older_tasks in self._loops.items():
+            if loop.is_running() and asyncio.all_tasks(loop) - older_tasks:
+                causes["an event loop on a thread that is not simulated", id(loop)] = True
+        return causes
+
+    def _threads(self) -> Iterator[threading.Thread]:
+        # A thread that is ending still runs the scheduler, and is no longer among the tasks.
+        simulated = {_thread.get_ident(), *(task.ident for task in self._tasks)}
+        return (thread for thread in threading.enumerate() if thread.ident not in simulated)
+
+    def _is_stirring(self, thread: threading.Thread) -> bool:
+        """Tell whether a thread can run, or has run since the last look and may want the GIL."""
+        if (tid := thread.native_id) is None:
+            return True  # It is being started.
+        try:
+            with open(f"/proc/self/task/{tid}/stat", "rb", buffering=0) as file:
+                state = file.read(256).rpartition(b") ")[2][:1]
+            # This is how Linux numbers the CPU clock of a thread.
+            nanos = real.time.clock_gettime_ns(~tid << 3 | 6)
+        except OSError as error:
+            if error.errno is None:  # A signal handler's TimeoutError must get out.
+                raise
+            return False
+        has_run, self._cpu_nanos[tid] = self._cpu_nanos.get(tid) != nanos, nanos
+        return has_run or state in (b"R", b"D")
+
+
+def condition_of(task: Task) -> object:
+    """Return the Condition on which a parked thread awaits a notification."""
+    for frame in _source.stack(_source.frame_of(task.ident)):
+        if frame.f_code.co_qualname == "Condition.wait":
+            return frame.f_locals["self"]
+        if frame.f_code.co_qualname == "event_wait":
+            return frame.f_locals["condition"]
+    return None
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    return [f for f in _source.stack(frame) if not _source.is_simulator(f.f_code.co_filename)]
+
+
+def _place(frame: FrameType) -> object:
+    return [(each.f_code, each.f_lineno) for each in _stack(frame)]
+
+
+def _is_idle(stack: list[FrameType]) -> bool:
+    top = stack[0]
+    if top.f_globals.get("__name__") == _POOL and top.f_code.co_name == "_worker":
+        return True
+    is_waiting = top.f_code.co_qualname == "Condition.wait" and top.f_locals["timeout"] is None
+    return is_waiting and not any(f.f_code.co_qualname == "_WorkItem.run" for f in stack)
+
+
+def _is_test_runners(thread: threading.Thread, stack: list[FrameType]) -> bool:
+    is_xdists = any(str(f.f_globals.get("__name__")).startswith("execnet") for f in stack)
+    return is_xdists or thread.name.startswith("pytest_timeout")
