@@ -112,7 +112,7 @@ def set_up(settings: Settings) -> Iterator[Watchdog]:
 
 @contextlib.contextmanager
 def _suites_run_set_aside() -> Iterator[None]:
-    """Let a test have blocks of its own, though a switch has put the whole suite in the simulator."""
+    """Let a test have blocks of its own, though the whole suite runs in the simulator."""
     run, scheduler = active.run, current_scheduler()
     if not (scheduler and run.gives_way and scheduler.running is scheduler.root):
         yield
@@ -163,7 +163,7 @@ class Run:
         self._default_env = use_env(self.env)
         self.is_finished = False
         self.gives_way = (
-            False  # A block that begins inside this one is run instead, and not refused.
+            False  # A block that begins inside this one pauses it, and is not refused.
         )
 
     def __enter__(self) -> Run:
@@ -202,6 +202,7 @@ class Run:
             yield
         finally:
             if was_running:
+                self.scheduler.outside.threads.note_places()
                 self.resume()
 
     def explain(self, error: BaseException | None) -> None:

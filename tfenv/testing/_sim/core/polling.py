@@ -19,6 +19,7 @@ from tfenv.testing._sim.core.waits import Waits
 SHORT_PATIENCE_STEPS = 100
 SHORT_BUSY_STEPS = 5000
 _STEPS_PER_BUSY_TICK, _STEPS_AFTER_A_BUSY_DEADLINE = 10, 500
+_FREE_READINGS, _READINGS_PER_TICK, _NANOS_PER_READING = 100_000, 1000, 1000
 # A tick is a hundredth of the time spent polling so far, within these limits.
 _SHORTEST_TICK_NANOS, _LONGEST_TICK_NANOS = 1000, 60 * NANOS_PER_SECOND
 
@@ -31,9 +32,20 @@ class Polling:
         self.busy_from_step = self._busy_steps
         self._busy_from_nanos = time.monotonic_nanos
         self.was_busy = False
+        self._readings = self._step_of_readings = 0
         self._ticks = 0
         self._calm_from_step = 0
         self.lost_patience = False
+
+    def nanos_of_a_reading(self, step: int) -> int:
+        """Let a loop that only watches the clock see it move, at about the real pace."""
+        self._readings = self._readings + 1 if step == self._step_of_readings else 1
+        self._step_of_readings = step
+        if self._readings < _FREE_READINGS:
+            return 0
+        self._readings -= _READINGS_PER_TICK
+        self._step_of_readings += 1  # The tick itself is a step.
+        return _READINGS_PER_TICK * _NANOS_PER_READING
 
     def on_rest(self, step: int) -> None:
         """Note that time has moved without the help of `on_busy`."""

@@ -19,6 +19,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 import time as time_module
 from types import BuiltinFunctionType, SimpleNamespace
@@ -81,6 +82,7 @@ select = Hidden(select_module.select)
 socketpair = Hidden(vars(_socket)["socketpair"])
 pipe, fork, waitpid = Hidden(os.pipe), Hidden(os.fork), Hidden(os.waitpid)
 alarm, getitimer, setitimer = map(Hidden, (signal.alarm, signal.getitimer, signal.setitimer))
+set_asyncgen_hooks = Hidden(sys.set_asyncgen_hooks)
 start_new_thread = Hidden(_thread.start_new_thread)
 
 # A built-in function refers to its module, so it is found even while a mock has its name.

@@ -170,6 +170,13 @@ class Scheduler:
             self.unsimulated(self._note_poll, action, own_deadline_nanos)
         self.switch(_YIELD)
 
+    def on_reading(self) -> None:
+        """The running thread is about to read the clock."""
+        if self.jitter_nanos:
+            self.take_time()
+        elif nanos := self.polling.nanos_of_a_reading(self.steps):
+            self.wait(Wait(Action.SLEEP, None, self.time.monotonic_nanos + nanos))
+
     def take_time(self) -> None:
         """Let jitter hold the running thread up here."""
         task = self.running

@@ -13,8 +13,6 @@ class Settings(NamedTuple):
     preempt: str = "sync"
     packages: Sequence[str] = ()
     is_exploration: bool = False
-    busy_steps: int | None = (
-        None  # Time moves after so many steps in one instant, if not the usual.
-    )
+    busy_steps: int | None = None  # After so many steps in one instant, time moves regardless.
     # If this is given, lines are switch points only so often, and `max_steps` does not count them.
     spare_lines: int | None = None

@@ -114,7 +114,7 @@ class Watchdog:
 
 
 def _ring_an_overdue_alarm(scheduler: Scheduler, still_seconds: float) -> None:
-    """An alarm is often there to end a computation or a system call, where no virtual time passes."""
+    """An alarm is often meant to end a computation or a system call, which take no virtual time."""
     if (alarm := scheduler.alarm) is not None:
         nanos_left = alarm.deadline_nanos - scheduler.time.monotonic_nanos
         if still_seconds * NANOS_PER_SECOND >= nanos_left:

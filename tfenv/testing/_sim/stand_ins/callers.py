@@ -23,6 +23,8 @@ _ON_REAL_TIME = _TRACERS | {
     "multiprocessing.connection",
     "multiprocessing.queues",
     "multiprocessing.synchronize",
+    "pytest_benchmark.fixture",
+    "pytest_benchmark.timers",
     "pytest_timeout",
     "subprocess",
     "tfenv._fork",
@@ -61,8 +63,8 @@ def scheduler_for_time(*, reads_clock: bool = False) -> Scheduler | None:
     scheduler = current_scheduler()
     if scheduler is None or is_on_real_time(caller := find_caller()):
         return None
-    if reads_clock and scheduler.jitter_nanos and treatment_of(caller) is PREEMPTIBLE:
-        scheduler.take_time()
+    if reads_clock and treatment_of(caller) is PREEMPTIBLE:
+        scheduler.on_reading()
     return scheduler
 
 

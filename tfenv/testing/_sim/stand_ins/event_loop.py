@@ -7,6 +7,7 @@ import math
 import weakref
 from typing import Any
 
+from tfenv.errors import UnimplementedError
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.scheduler import Scheduler
@@ -76,6 +77,19 @@ class _Ties:
 
 
 _ties_by_selector: weakref.WeakKeyDictionary[object, _Ties] = weakref.WeakKeyDictionary()
+
+
+def set_asyncgen_hooks(*args: Any, **kwargs: Any) -> None:
+    """Refuse a loop that waits in C, as uvloop's does. Every loop calls this as it starts."""
+    loop = getattr(kwargs.get("firstiter"), "__self__", None)
+    is_foreign = isinstance(loop, asyncio.AbstractEventLoop) and not hasattr(loop, "_run_once")
+    if is_foreign and current_scheduler():
+        raise UnimplementedError(
+            f"{type(loop).__module__}.{type(loop).__qualname__} keeps real time, and cannot be"
+            " simulated; use asyncio's own event loop, or exempt the test with"
+            " @pytest.mark.tfenv(simulate=False)"
+        )
+    real.set_asyncgen_hooks(*args, **kwargs)
 
 
 def run_once(loop: Any) -> None:

@@ -91,6 +91,7 @@ def table() -> dict[object, dict[str, object]]:
         _signal: built_ins.for_module(
             _signal, alarm=alarms.alarm, getitimer=alarms.getitimer, setitimer=alarms.setitimer
         ),
+        sys: built_ins.for_module(sys, set_asyncgen_hooks=event_loop.set_asyncgen_hooks),
         real.BaseLoop.cls: {
             "__init__": loop_clock.init_loop,
             "time": loop_clock.loop_time,
