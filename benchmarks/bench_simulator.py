@@ -3,15 +3,21 @@
 import contextlib
 import os
 import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
 import threading
 import time
 import tracemalloc
+from pathlib import Path
 
 from benchmarks.harness import Row, ratio, seconds
 from tfenv.testing import explore, simulate
 
 BEATS = 8 * 86_400 // 30
 RUNS = 2000
+CACHETOOLS = "cachetools==8.0.5"
 
 
 def run_all(targets):
@@ -109,6 +115,51 @@ def pinned(work):
     return on_one_cpu()(work)
 
 
+def run_pytest(folder, *options):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
+    environ = {**os.environ, "PYTHONPATH": str(Path(folder, "src"))}
+    return subprocess.run(command, cwd=folder, env=environ, check=True, capture_output=True).stdout
+
+
+EMPTY_TESTS = """
+import os, pytest
+heap, stamps = [[] for _ in range(100_000)], []
+
+@pytest.mark.parametrize("number", range(501))
+def test_empty(number):
+    stamps.append(os.times().elapsed)  # The simulator leaves this clock real.
+    if number == 500:
+        print("\\nseconds", (stamps[-1] - stamps[0]) / 500)
+"""
+
+
+def suite_rows():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "test_empty.py").write_text(EMPTY_TESTS)
+        plain, simulated = (
+            float(run_pytest(folder, "-s", *options).partition(b"seconds ")[2].split()[0])
+            for options in ([], ["--tfenv-simulate"])
+        )
+        name = "simulator: enter and leave for a test, with 100,000 more objects"
+        detail = f"{simulated * 1000:.2f} ms a test against {plain * 1000:.2f} ms"
+        yield Row(name, (simulated - plain) * 1000, "ms", detail, 5)
+
+        download = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary=cachetools"]
+        subprocess.run([*download, CACHETOOLS], cwd=folder, check=True, capture_output=True)
+        [archive] = Path(folder).glob("*.tar.gz")
+        with tarfile.open(archive) as files:
+            files.extractall(folder, filter="data")
+        source = str(archive).removesuffix(".tar.gz")
+        yield ratio(
+            "simulator: cachetools' own tests",
+            lambda: run_pytest(source, "--tfenv-simulate"),
+            "a plain run",
+            lambda: run_pytest(source),
+            at_most=1.5,
+            rounds=3,
+        )
+
+
 def rows():
     name = "simulator: a day of 8 heartbeats"
     yield ratio(name, pinned(day), "bare lock hand-offs", pinned(bare_hand_offs), at_most=3)
@@ -119,6 +170,7 @@ def rows():
     yield ratio(f"{name}, on any CPU", schedules, "on one", pinned(schedules), items=RUNS)
     taken = statistics.median(seconds(empty_block) for _ in range(9))
     yield Row("simulator: enter and leave a block", taken * 1000, "ms")
+    yield from suite_rows()
     yield ratio(
         "simulator: a beat among 1,000 threads",
         lambda: heartbeats(1000, 40),

@@ -189,15 +189,16 @@ def test_the_marker_warns_of_a_search_that_was_cut_short(run):
 
 def test_misuse_is_explained(run):
     result = run("""
-        import pytest
+        import unittest, pytest
 
         @pytest.fixture
         def service(sim_env):
             pass
 
         @pytest.mark.explore
-        def test_without_the_fixture():
-            pass
+        class TestOldStyle(unittest.TestCase):
+            def test_it(self):
+                pass
 
         @pytest.mark.explore
         def test_with_a_dependent_fixture(sim_env, service):
@@ -208,7 +209,7 @@ def test_misuse_is_explained(run):
             pass
     """)
     result.assert_outcomes(errors=2, failed=1)
-    result.stdout.fnmatch_lines(["*takes the sim_env fixture*", "*'service' takes sim_env*"])
+    result.stdout.fnmatch_lines(["*needs a plain test function*", "*'service' takes sim_env*"])
     run("", "--tfenv-replay=junk").stderr.fnmatch_lines(["*not a replay token*"])
 
 

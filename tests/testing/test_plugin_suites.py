@@ -71,13 +71,19 @@ def test_the_switch_and_the_marker(run, by_ini):
             time.sleep(1)
             assert time.time() == 946_684_801
 
+        def test_no_wait_seems_short():
+            for clock in (time.time, time.monotonic) * 20:
+                start = clock()
+                time.sleep(0.1)
+                assert 0.1 <= clock() - start < 0.10001
+
         def test_the_fake_is_as_it_was(fake_env):
             assert fake_env.now_seconds() == 0
         """,
         *([] if by_ini else ["--tfenv-simulate"]),
         ini="tfenv_simulate = true" * by_ini,
     )
-    result.assert_outcomes(passed=6)
+    result.assert_outcomes(passed=7)
 
 
 def test_the_marker_alone_and_the_setting_that_an_error_advises(run):
@@ -116,6 +122,23 @@ def test_the_heap_is_scanned_once_for_a_row_of_tests(run):
             monkeypatch.setattr(time, "time", lambda: 2e9)
         """)
     result.assert_outcomes(passed=3)
+
+
+def test_monotonic_time_goes_on_in_the_next_test(run):
+    result = run("""
+        import cachetools
+        cache = cachetools.TTLCache(1, ttl=60)
+
+        def test_fills(sim_env):
+            time.sleep(3600)
+            cache["key"] = 1
+
+        def test_expires(sim_env):
+            assert "key" in cache
+            time.sleep(61)
+            assert "key" not in cache
+        """)
+    result.assert_outcomes(passed=2)
 
 
 def test_an_autouse_sim_env(run):

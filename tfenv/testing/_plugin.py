@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import unittest
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,7 +13,7 @@ import pytest
 
 from tfenv.errors import InvalidArgumentError
 from tfenv.testing._sim.failures import Unwind
-from tfenv.testing._sim.pytest_link import RunningTest
+from tfenv.testing._sim.pytest_link import RunningTest, earlier_tests
 
 if TYPE_CHECKING:
     from tfenv.testing import FakeEnv
@@ -148,9 +149,10 @@ def pytest_fixture_setup(
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    earlier_tests.begin_next_test()
     has_fixture = "sim_env" in getattr(item, "fixturenames", ())
     if is_explored := bool(item.get_closest_marker("explore")):
-        if not isinstance(item, pytest.Function) or hasattr(item, "_testcase"):
+        if not isinstance(item, pytest.Function) or isinstance(item.instance, unittest.TestCase):
             _refuse("the explore marker needs a plain test function")
         item.stash[_TEST_FUNCTION] = item.obj
     item.stash[_TO_BEGIN] = _is_asked_to_simulate(item) and not (has_fixture or is_explored)
@@ -284,7 +286,8 @@ def _begin_if_due(item: Any) -> None:
         item.stash[_TO_BEGIN] = False
         stack = contextlib.ExitStack()
         item.addfinalizer(stack.close)
-        stack.enter_context(_simulation(item)).gives_way = True
+        run = stack.enter_context(_simulation(item))
+        run.gives_way = run.scheduler.time.rounds_waits_up = True
 
 
 @contextlib.contextmanager

@@ -204,14 +204,14 @@ def separate_locks(env, start=None):
 @pytest.mark.parametrize("start", [None, "through the Env"])
 def test_three_threads_with_separate_locks_need_a_tenth_of_the_runs(start):
     body = functools.partial(separate_locks, start=start)
-    done = explore(body, runs=10**6, max_preemptions=2)
+    done = explore(body, runs=10**6, preempt="sync", max_preemptions=2)
     assert done.exhaustive
     assert done.runs * 10 <= enumerate_plainly(body, 2)
 
 
 def test_a_search_that_runs_cuts_short_is_not_exhaustive():
     body = functools.partial(races.lost_update, mended=True)
-    needed = explore(body, max_preemptions=2).runs
+    needed = explore(body, runs=10**6, max_preemptions=2).runs
     assert explore(body, runs=needed, max_preemptions=2) == Exploration(needed, True)
     assert explore(body, runs=needed - 1, max_preemptions=2) == Exploration(needed - 1, False)
 

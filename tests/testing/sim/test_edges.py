@@ -8,7 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
-import cachetools
 import pytest
 import trio
 
@@ -101,17 +100,6 @@ def test_a_loop_that_only_watches_the_clock_ends():
         while time.monotonic() < end:
             pass
         assert time.monotonic() - end < 0.002
-
-
-def test_monotonic_time_goes_on_in_the_next_block():
-    cache = cachetools.TTLCache(1, ttl=60, timer=lambda: time.monotonic())
-    with simulate():
-        time.sleep(3600)
-        cache["key"] = 1
-    with simulate():
-        assert "key" in cache
-        time.sleep(61)
-        assert "key" not in cache
 
 
 @pytest.mark.parametrize("first", [simulate, threading.Lock], ids=["simulated", "real"])

@@ -133,8 +133,8 @@ def test_a_leftover_thread_is_an_error_and_is_unwound():
 
 
 @pytest.mark.slow
-def test_an_executor_that_was_not_shut_down_is_a_leftover_and_logs_nothing(caplog):
-    with pytest.raises(errors.FailedPreconditionError, match=r"started at .*submit"), simulate():
+def test_the_idle_worker_of_an_executor_is_unwound_and_logs_nothing(caplog):
+    with simulate():
         pool = ThreadPoolExecutor()
         pool.submit(int).result()
     assert caplog.records == []
@@ -378,17 +378,17 @@ def test_ctrl_c_at_any_moment():
                 pass
         chance = random.Random(0)
         def interrupt(number, frame):
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            timer[0](signal.ITIMER_REAL, 0)
             raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
-        sleep = time.sleep
+        sleep, timer = time.sleep, (signal.setitimer,)  # A tuple keeps the real timer.
         for in_root in [beat, beat, threading.Event().wait, spin] * 15:
             try:
                 with simulate(max_steps=10**9, stuck_after=1000):
                     for _ in range(3):
                         threading.Thread(target=beat).start()
                     # It repeats, since CPython misses a signal that comes as a wait begins.
-                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.001, 0.005), 1)
+                    timer[0](signal.ITIMER_REAL, chance.uniform(0.001, 0.005), 1)
                     in_root()
             except KeyboardInterrupt:
                 assert threading.active_count() == 1 and time.sleep is sleep

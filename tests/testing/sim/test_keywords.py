@@ -21,7 +21,7 @@ NEED_A_KEYWORD = [
     (races.inside_a_line, {"preempt": "lines"}, {"preempt": "opcodes"}),
     (races.sleep_for_join, {"preempt": "lines"}, {"jitter": 1}),
     (races.slow_callback, {}, {"jitter": datetime.timedelta(milliseconds=50)}),
-    (races.one_moment_in_many, {"seed": 1}, {"max_preemptions": 1}),
+    (races.one_moment_in_many, {"seed": 1, "preempt": "sync"}, {"max_preemptions": 1}),
 ]
 FOUND = [(body, options | more) for body, options, more in NEED_A_KEYWORD]
 FOUND += [(races.tied_timers, {}), (races.short_read, {})]

@@ -78,7 +78,7 @@ def test_a_long_run_shows_every_forced_switch():
                     pass
         assert losses < 3
 
-    report = str(failure_of(body, runs=2000))
+    report = str(failure_of(body, runs=2000, preempt="sync"))
     assert report.count("<- preempted") == 3
     assert len(re.findall(r"\.\.\. \d+ more lines", report)) == 3
     assert len(report.splitlines()) < 80

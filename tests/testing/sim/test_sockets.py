@@ -302,7 +302,7 @@ def test_sockets_from_a_block_are_ordinary_afterwards():
 def no_real_waits(monkeypatch):
     from tfenv.testing._sim.core.outside import Outside
 
-    monkeypatch.setattr(Outside, "_wait", lambda *_: pytest.fail("real time was spent"))
+    monkeypatch.setattr(Outside, "_pause", lambda *_: pytest.fail("real time was spent"))
 
 
 @pytest.mark.slow

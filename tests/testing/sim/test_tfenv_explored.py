@@ -163,7 +163,7 @@ def an_executor_runs_or_cancels_each_task(env):
 
 
 MODES = {
-    "sync": {},
+    "default": {},
     "lines": {"preempt": "lines"},
     "opcodes": {"preempt": "opcodes"},
     "jitter": {"preempt": "lines", "jitter": JITTER},

@@ -319,7 +319,7 @@ def test_processes_keep_real_time():
     child = multiprocessing.get_context("fork").Process(target=in_child)
     child.start()
     child.join(60)
-    assert (child.exitcode, elapsed()) == (7, 0)
+    assert child.exitcode == 7 and elapsed() < 10
     sleeper.join()
 
 

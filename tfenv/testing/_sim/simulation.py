@@ -25,6 +25,7 @@ from tfenv.testing._sim.core.settings import Settings
 from tfenv.testing._sim.core.virtual_time import VirtualTime
 from tfenv.testing._sim.core.watchdog import Watchdog
 from tfenv.testing._sim.failures import Unwind
+from tfenv.testing._sim.pytest_link import earlier_tests
 from tfenv.testing._sim.report import messages
 from tfenv.testing._sim.search.policies import RandomPolicy
 from tfenv.testing._sim.stand_ins import (
@@ -42,17 +43,9 @@ __tracebackhide__ = True
 # Preemption is frequent enough for seeds to differ, and rare enough to keep long simulations quick.
 _PREEMPT_PROBABILITY = 0.05
 START = 946_684_800  # This is 2000-01-01 UTC.
-# Past this reading, a float is too coarse for the timers of an event loop.
-_LATEST_ORIGIN_NANOS = 2**28 * NANOS_PER_SECOND
 
 # While the simulator is set up, the one entry here is the line that did it. `setdefault` is atomic.
 _claim: dict[str, list[_source.Site | None]] = {}
-
-
-class _Monotonic:
-    """Where `simulate` takes up monotonic time, so that a module's cache never sees it go back."""
-
-    origin_nanos = MONOTONIC_ORIGIN_NANOS
 
 
 @contextlib.contextmanager
@@ -75,8 +68,8 @@ def simulate(
     be held up for that many virtual seconds in all. Nothing happens early.
 
     While something outside the block may end a wait, such as an older thread or server or a
-    process, the clock keeps pace with real time. Monotonic time goes on from one block to the next,
-    and begins afresh only once the blocks of a process have passed eight years in all.
+    process, the clock keeps pace with real time. Under pytest, monotonic time goes on from one
+    test to the next, and begins afresh only once the tests have passed eight years in all.
 
     However the block ends, its threads are unwound and the standard library is put back.
 
@@ -93,14 +86,12 @@ def simulate(
     settings = checked_settings(seed, stuck_after, max_steps, jitter, now)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
     with set_up(settings) as watchdog:
-        time = VirtualTime(settings.now_nanos, _Monotonic.origin_nanos)
+        time = VirtualTime(settings.now_nanos, MONOTONIC_ORIGIN_NANOS + earlier_tests.nanos)
         try:
             with Run(watchdog, seed, policy, settings, time) as run:
                 yield run.env
         finally:
-            nanos = time.monotonic_nanos + -time.monotonic_nanos % NANOS_PER_SECOND
-            is_usable = nanos < _LATEST_ORIGIN_NANOS
-            _Monotonic.origin_nanos = nanos if is_usable else MONOTONIC_ORIGIN_NANOS
+            earlier_tests.note_block(time.elapsed_seconds())
 
 
 @contextlib.contextmanager
@@ -162,9 +153,7 @@ class Run:
         self.env = FakeEnv._on_clock(SimulatedClock(self.scheduler), seed=seed)
         self._default_env = use_env(self.env)
         self.is_finished = False
-        self.gives_way = (
-            False  # A block that begins inside this one pauses it, and is not refused.
-        )
+        self.gives_way = False  # A block that begins inside this one pauses it, and is not refused.
 
     def __enter__(self) -> Run:
         self._default_env.__enter__()

@@ -14,14 +14,14 @@ _NAMES = {
     "_thread": ["_count", "RLock._is_owned", "RLock._release_save", "RLock._acquire_restore"],
     "threading": ["_counter", "_active_limbo_lock"],
     "concurrent.futures._base": ["_AcquireFutures"],
-    "concurrent.futures.thread": ["_threads_queues", "ThreadPoolExecutor._counter"],
+    "concurrent.futures.thread": ["_threads_queues", "_worker", "ThreadPoolExecutor._counter"],
     "asyncio": ["BaseEventLoop._run_once", "BaseEventLoop._write_to_self", "Handle._run"],
     "multiprocessing.connection": ["Connection._send", "Connection._recv"],
     "asyncio.tasks": ["Task._log_traceback"],
 }
 # Making instances has side effects, so their attributes are sought in the code of their methods.
 _INSTANCE_ATTRIBUTES = {
-    "Thread": {"_args", "_daemonic", "_ident", "_started"},
+    "Thread": {"_daemonic", "_ident", "_started"},
     "Event": {"_cond", "_flag"},
     "Condition": {"_lock", "_waiters"},
     "ThreadPoolExecutor": {"_threads", "_idle_semaphore"},

@@ -5,6 +5,8 @@ import math
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._fake_clock import MONOTONIC_ORIGIN_NANOS
 
+_MOST_EXTRA_SECONDS = 1e-6
+
 
 class VirtualTime:
     """Monotonic and wall time in whole nanoseconds. Only the scheduler moves monotonic time."""
@@ -12,13 +14,15 @@ class VirtualTime:
     def __init__(self, now_nanos: int, origin_nanos: int = MONOTONIC_ORIGIN_NANOS) -> None:
         self.monotonic_nanos = self._origin_nanos = origin_nanos
         self.wall_offset_nanos = now_nanos - origin_nanos
-        self._extra_seconds = 0.0
+        self._extra_seconds = self._extra_wall_seconds = 0.0
+        # Code that was written for real time expects `end - start >= 0.1` after a wait of 0.1.
+        self.rounds_waits_up = False
 
     def wall_nanos(self) -> int:
         return self.monotonic_nanos + self.wall_offset_nanos
 
     def wall_seconds(self) -> float:
-        return self.wall_nanos() / NANOS_PER_SECOND
+        return self.wall_nanos() / NANOS_PER_SECOND + self._extra_wall_seconds
 
     def monotonic_seconds(self) -> float:
         return self.monotonic_nanos / NANOS_PER_SECOND + self._extra_seconds
@@ -27,8 +31,14 @@ class VirtualTime:
         return (self.monotonic_nanos - self._origin_nanos) / NANOS_PER_SECOND
 
     def jump_to(self, monotonic_nanos: int) -> None:
+        seconds = (monotonic_nanos - self.monotonic_nanos) / NANOS_PER_SECOND
+        start, wall_start = self.monotonic_seconds(), self.wall_seconds()
         self.monotonic_nanos = monotonic_nanos
-        self._extra_seconds = 0.0
+        self._extra_seconds = max(self._extra_seconds - seconds, 0.0)
+        if self.rounds_waits_up:
+            self._extra_wall_seconds = 0.0
+            self._extra_seconds += _shortfall(start, self.monotonic_seconds(), seconds)
+            self._extra_wall_seconds = _shortfall(wall_start, self.wall_seconds(), seconds)
 
     def deadline_after(self, seconds: float) -> int:
         """Return the deadline of a wait, which is now if there is nothing to wait for."""
@@ -45,10 +55,16 @@ class VirtualTime:
         nanos += fraction
         if nanos == 0 and seconds > 0:
             # A loop such as Queue.get's has woken on time, and float rounding tells it that a
-            # fraction of a nanosecond remains. Adding that to the float reading alone ends the
+            # trace of its timeout remains. Adding that to the float reading alone ends the
             # loop and keeps the timeout at the same instant as other events.
-            if self._extra_seconds + seconds < max(1e-9, 2 * error_seconds):
+            if self._extra_seconds + seconds < _MOST_EXTRA_SECONDS:
                 self._extra_seconds += seconds
             else:
                 nanos = math.ceil(seconds * NANOS_PER_SECOND)
         return self.monotonic_nanos + nanos
+
+
+def _shortfall(start: float, end: float, seconds: float) -> float:
+    """Return what `end` lacks, by rounding, of being `seconds` after `start`."""
+    unit = math.ulp(end)
+    return max(math.ceil((seconds - (end - start)) / unit), 0) * unit

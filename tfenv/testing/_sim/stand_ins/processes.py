@@ -1,5 +1,6 @@
 """Stand-ins for starting child processes, and for waiting on them and on what they share."""
 
+import contextlib
 import functools
 import os
 import select
@@ -10,6 +11,7 @@ from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.outside import is_running
 from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.failures import Released
 from tfenv.testing._sim.stand_ins import real_waits
 from tfenv.testing._sim.stand_ins.callers import hold_off_preemption
 from tfenv.testing._sim.stand_ins.real_waits import READABLE, WRITABLE
@@ -90,7 +92,8 @@ def _write(descriptor: int, data: Any) -> int:
 def _await(descriptor: int, events: int) -> bool:
     if scheduler := _scheduler_with_company():
         is_ready = functools.partial(real_waits.is_ready, descriptor, events)
-        return real_waits.wait(scheduler, is_ready, None, [descriptor])
+        with contextlib.suppress(Released):
+            return real_waits.wait(scheduler, is_ready, None, [descriptor])
     return False
 
 

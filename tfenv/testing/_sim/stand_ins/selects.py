@@ -11,7 +11,7 @@ from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.outside import no_running_loop
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
-from tfenv.testing._sim.failures import Released
+from tfenv.testing._sim.failures import Released, Unwind
 from tfenv.testing._sim.stand_ins import callers, real_waits, trio_state
 
 __tracebackhide__ = True
@@ -100,11 +100,17 @@ def _wait(
         if not _is_called_on_real_time():
             _wait_in_virtual_time(scheduler, descriptors, seconds, has_answer)
         elif len(scheduler.tasks) > 1:
+            # A pool's thread loops here for as long as another has yet to read a pipe.
+            scheduler.wake_polled()
+            scheduler.switch(Action.YIELD)
             real_waits.wait(scheduler, has_answer, seconds, descriptors)
         else:
             return ask(seconds)
     except Released:
         return answer[0] if answer else ask(seconds)
+    except Unwind:
+        if not trio_state.cancel_tasks():
+            raise
     if not check():
         return None
     if isinstance(answer[0], Exception):

@@ -23,6 +23,8 @@ from tfenv.threads._thread import _unjoined_failures
 
 __tracebackhide__ = True
 
+_POOLS_WORKER = real.find("concurrent.futures.thread", "_worker")
+
 
 def start(thread: threading.Thread) -> None:
     scheduler = current_scheduler()
@@ -160,6 +162,9 @@ def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: ob
     real.Lock.acquire(task.baton)
     if scheduler.running is not task:  # An interrupt cut this thread's start short.
         return
+    # A pool's worker is given a weak reference to the pool, which `Thread.run` drops at its end.
+    is_in_a_pool = getattr(task.thread, "_target", None) is _POOLS_WORKER
+    find_pool = vars(task.thread)["_args"][0] if is_in_a_pool else None
     try:
         scheduler.begin_first_turn(task)
         lines.call(scheduler, run)
@@ -169,15 +174,15 @@ def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: ob
         report_failure(scheduler, task, error)
     finally:
         task.simulated = False
-        if task.unwinds and task.pools_queue is not None:
-            _leave_pool(task.thread)
+        if task.unwinds and find_pool:
+            _leave_pool(task.thread, find_pool())
         scheduler.end_task(task)
 
 
-def _leave_pool(worker: Any) -> None:
+def _leave_pool(worker: threading.Thread, pool: Any) -> None:
     """Let a `ThreadPoolExecutor` that outlasts the block start a new worker when it needs one."""
-    del sys.modules["concurrent.futures.thread"]._threads_queues[worker]
-    if pool := worker._args[0]():
+    sys.modules["concurrent.futures.thread"]._threads_queues.pop(worker, None)
+    if pool is not None:
         pool._threads = ThreadsInOrder.fromkeys(
             each for each in pool._threads if each is not worker
         )

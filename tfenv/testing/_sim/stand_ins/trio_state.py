@@ -49,6 +49,21 @@ def waits_for_ever(caller: FrameType, seconds: float | None) -> bool:
     return False
 
 
+def cancel_tasks() -> bool:
+    """End the calling thread's `trio.run` from inside, and return False if that cannot be done.
+
+    An exception from its wait would leave its tasks to the collector, and the thread unable to run
+    trio again.
+    """
+    runner = _runner() if _LOOP in sys.modules else None
+    if runner is None or runner.is_guest or runner.system_nursery is None:
+        return False
+    scope = runner.system_nursery.cancel_scope
+    was_cancelled = scope.cancel_called
+    scope.cancel()
+    return not was_cancelled
+
+
 def _runner() -> Any:
     return getattr(sys.modules[_LOOP].GLOBAL_RUN_CONTEXT, "runner", None)
 
