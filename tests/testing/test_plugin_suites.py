@@ -8,12 +8,14 @@ PRELUDE = """
 import asyncio, threading, time, unittest, pytest
 
 def is_simulated():
-    return time.time() < 1_500_000_000
+    return time.monotonic_ns() == time.monotonic_ns()
 """
 
 
 @pytest.fixture
-def run(pytester):
+def run(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:zarr -p no:hypothesispytest -p no:cov -p no:xdist")
+
     def run(code, *options, ini=""):
         lines = [line.removeprefix(" " * 8) for line in code.splitlines()]
         pytester.makepyfile(test_it=PRELUDE + "\n".join(lines))
@@ -29,7 +31,7 @@ def test_the_switch_and_the_marker(run, by_ini):
         """
         import random
         from tfenv.testing import explore, simulate
-        clocks = (time.time,)
+        clocks, collected = (time.time,), time.time()
 
         @pytest.fixture(scope="module")
         def wide():
@@ -49,7 +51,7 @@ def test_the_switch_and_the_marker(run, by_ini):
 
         def test_asks_late(narrow, request):
             request.getfixturevalue("wide")
-            assert clocks[0]() == 946_684_800 + 3600
+            assert 3599 < clocks[0]() - collected < 3900
 
         def test_the_wide_fixture_lives_on(wide):
             assert wide.is_alive() and is_simulated()
@@ -68,8 +70,8 @@ def test_the_switch_and_the_marker(run, by_ini):
             with simulate(now=5):
                 assert time.time() == 5
             explore(lambda env: time.sleep(1), runs=2)
-            time.sleep(1)
-            assert time.time() == 946_684_801
+            time.sleep(3600)
+            assert is_simulated()
 
         def test_no_wait_seems_short():
             for clock in (time.time, time.monotonic) * 20:
@@ -167,7 +169,7 @@ ASYNC_SUITE = """
         {header}
 
         @{fixture}
-        async def beats():
+        async def beats({needs}):
             beats = []
             async def beat():
                 while True:
@@ -192,6 +194,7 @@ def test_pytest_asyncio(run, scope):
     code = ASYNC_SUITE.format(
         header=f"import pytest_asyncio; pytestmark = pytest.mark.asyncio(loop_scope={scope!r})",
         fixture=f"pytest_asyncio.fixture(scope={scope!r}, loop_scope={scope!r})",
+        needs="",
         start="task = asyncio.create_task(beat()); yield beats; task.cancel()",
         more="await asyncio.to_thread(time.sleep, 6)",
     )
@@ -215,6 +218,7 @@ def test_anyio(run, scope):
     code = ASYNC_SUITE.format(
         header=f"pytestmark = pytest.mark.anyio\n{backends}",
         fixture=f"pytest.fixture(scope={scope!r})",
+        needs="anyio_backend",
         start="async with anyio.create_task_group() as group:"
         " group.start_soon(beat); yield beats; group.cancel_scope.cancel()",
         more="",

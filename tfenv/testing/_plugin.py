@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import time
 import unittest
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -265,13 +266,13 @@ def _keep_stand_ins(config: pytest.Config) -> None:
 
 
 @contextlib.contextmanager
-def _simulation(item: pytest.Item) -> Iterator[Run]:
+def _simulation(item: pytest.Item, **defaults: Any) -> Iterator[Run]:
     from tfenv.testing._sim.core.active import active
     from tfenv.testing._sim.simulation import simulate
 
     reaching, stash = _reaching_through_fsspec(item.config), item.config.stash
     _keep_stand_ins(item.config)
-    with simulate(**_arguments_of_simulate(item)) as env, reaching(env):
+    with simulate(**defaults | _arguments_of_simulate(item)) as env, reaching(env):
         stash[_RUN] = active.run
         try:
             yield stash[_RUN]
@@ -286,8 +287,10 @@ def _begin_if_due(item: Any) -> None:
         item.stash[_TO_BEGIN] = False
         stack = contextlib.ExitStack()
         item.addfinalizer(stack.close)
-        run = stack.enter_context(_simulation(item))
-        run.gives_way = run.scheduler.time.rounds_waits_up = True
+        # A suite that knows nothing of the simulator shares its dates with processes and files.
+        defaults = {"now": round(time.time(), 3)} if _simulates_all(item.config) else {}
+        run = stack.enter_context(_simulation(item, **defaults))
+        run.gives_way = run.scheduler.time.imitates_real_time = True
 
 
 @contextlib.contextmanager

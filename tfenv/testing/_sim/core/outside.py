@@ -58,7 +58,7 @@ class Outside:
                 waits.poll()
             if waits.ready:
                 self._silent_seconds.clear()
-                if deadline_nanos is not None:
+                if deadline_nanos is not None or self._time.imitates_real_time:
                     self._time.jump_to(self._time.monotonic_nanos + waited_nanos)
                 return None
             if not causes or is_ending():

@@ -15,8 +15,9 @@ class VirtualTime:
         self.monotonic_nanos = self._origin_nanos = origin_nanos
         self.wall_offset_nanos = now_nanos - origin_nanos
         self._extra_seconds = self._extra_wall_seconds = 0.0
-        # Code that was written for real time expects `end - start >= 0.1` after a wait of 0.1.
-        self.rounds_waits_up = False
+        # A test that was written for real time expects `end - start >= 0.1` after a wait of 0.1,
+        # and a clock that keeps up with a process even when nobody has a deadline.
+        self.imitates_real_time = False
 
     def wall_nanos(self) -> int:
         return self.monotonic_nanos + self.wall_offset_nanos
@@ -35,7 +36,7 @@ class VirtualTime:
         start, wall_start = self.monotonic_seconds(), self.wall_seconds()
         self.monotonic_nanos = monotonic_nanos
         self._extra_seconds = max(self._extra_seconds - seconds, 0.0)
-        if self.rounds_waits_up:
+        if self.imitates_real_time:
             self._extra_wall_seconds = 0.0
             self._extra_seconds += _shortfall(start, self.monotonic_seconds(), seconds)
             self._extra_wall_seconds = _shortfall(wall_start, self.wall_seconds(), seconds)
