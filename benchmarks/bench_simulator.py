@@ -102,8 +102,8 @@ def day():
     heartbeats(8, BEATS // 8)
 
 
-def schedules():
-    explore(two_thread_race, runs=RUNS)
+def schedules(preempt="sync"):
+    explore(two_thread_race, runs=RUNS, preempt=preempt)
 
 
 def on_real_threads():
@@ -168,6 +168,8 @@ def rows():
     peer = pinned(on_real_threads)
     yield ratio(name, pinned(schedules), "real threads", peer, at_most=2, items=RUNS)
     yield ratio(f"{name}, on any CPU", schedules, "on one", pinned(schedules), items=RUNS)
+    default = pinned(lambda: schedules(None))
+    yield ratio(f"{name}, by default", default, 'with "sync"', pinned(schedules), items=RUNS)
     taken = statistics.median(seconds(empty_block) for _ in range(9))
     yield Row("simulator: enter and leave a block", taken * 1000, "ms")
     yield from suite_rows()

@@ -1,6 +1,6 @@
 """The standard library's own primitives, in a form that substitution cannot reach."""
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import _socket
 import _thread
 import asyncio.selector_events
@@ -81,7 +81,8 @@ class Hidden(functools.partial[Any]):
 select = Hidden(select_module.select)
 socketpair = Hidden(vars(_socket)["socketpair"])
 pipe, fork, waitpid = Hidden(os.pipe), Hidden(os.fork), Hidden(os.waitpid)
-alarm, getitimer, setitimer = map(Hidden, (signal.alarm, signal.getitimer, signal.setitimer))
+alarm = Hidden(signal.alarm)
+getitimer, setitimer = Hidden(signal.getitimer), Hidden(signal.setitimer)
 set_asyncgen_hooks = Hidden(sys.set_asyncgen_hooks)
 start_new_thread = Hidden(_thread.start_new_thread)
 
