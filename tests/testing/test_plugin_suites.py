@@ -230,6 +230,7 @@ def test_unittest_and_trio_are_told_the_cause(run):
     result = run(
         """
         import anyio, trio
+        from tfenv import Env
 
         class TestOldStyle(unittest.TestCase):
             @classmethod
@@ -257,6 +258,11 @@ def test_unittest_and_trio_are_told_the_cause(run):
             async def test_passes(self):
                 await asyncio.to_thread(time.sleep, 3600)
 
+        def test_unjoined():
+            global handle
+            handle = Env.default().start_thread(lambda: 1 / 0)
+            time.sleep(1)
+
         def test_trio():
             trio.run(trio.sleep_forever)
 
@@ -267,9 +273,10 @@ def test_unittest_and_trio_are_told_the_cause(run):
         "--tfenv-simulate",
         "-vv",
     )
-    result.assert_outcomes(failed=6, passed=1, skipped=1)
+    result.assert_outcomes(failed=7, passed=1, skipped=1)
     causes = {"assertion": "AssertionError", "deadlock": "DeadlockError"}
     causes |= {"exception": "ZeroDivisionError", "trio": "DeadlockError"}
+    causes |= {"unjoined": "ZeroDivisionError"}
     causes |= {"anyio?asyncio?": "DeadlockError", "anyio?trio?": "DeadlockError"}
     for name, cause in causes.items():
         result.stdout.fnmatch_lines([f"FAILED *test_{name} - *{cause}*"])

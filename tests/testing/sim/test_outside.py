@@ -117,6 +117,38 @@ def test_an_older_thread_that_was_not_asked_fills_an_older_queue(kind):
     timer.join()
 
 
+def test_an_older_thread_that_polls_finds_an_event_of_the_block():
+    events = []
+
+    def poll():
+        while not events:
+            time.sleep(0.1)
+        events[0].set()
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    with simulate():
+        events.append(threading.Event())
+        assert events[0].wait(30)
+    thread.join()
+
+
+def test_an_older_process_calls_the_blocks_listener_back():
+    code = "import socket, time; port = input(); time.sleep(0.1)"
+    code += "; socket.create_connection(('127.0.0.1', port))"
+    ours, theirs = socket.socketpair()
+    with (
+        subprocess.Popen([sys.executable, "-Sc", code], stdin=theirs),
+        ours,
+        theirs,
+        simulate(stuck_after=30),
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        ours.sendall(b"%d\n" % listener.getsockname()[1])
+        listener.settimeout(60)
+        listener.accept()[0].close()
+
+
 def test_an_outside_at_rest_is_not_waited_for():
     with older_pool() as pool, older_loop() as loop, serving(), simulate(stuck_after=20):
         pool.submit(int).result()

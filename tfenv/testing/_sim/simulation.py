@@ -18,7 +18,6 @@ from tfenv.testing._fake_clock import MONOTONIC_ORIGIN_NANOS
 from tfenv.testing._fake_env import FakeEnv
 from tfenv.testing._sim import packages
 from tfenv.testing._sim.core.active import active, current_scheduler
-from tfenv.testing._sim.core.outside import no_running_loop
 from tfenv.testing._sim.core.policy import Policy
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.settings import Settings
@@ -131,6 +130,7 @@ def _set_up(settings: Settings) -> Iterator[Watchdog]:
         with (
             interrupts.kept_from_finalizers(),
             substitutions.installed(),
+            threads.except_hook(),
             times.uuid_times_apart(),
             packages.following(paths),
             Watchdog(settings.stuck_after_seconds) as watchdog,
@@ -161,8 +161,7 @@ class Run:
         self._trio_state = trio_state.set_aside(self._seed, self.scheduler)
         self.scheduler.collects_garbage = gc.isenabled()
         gc.disable()
-        with no_running_loop():
-            self.scheduler.outside.threads.note_places()
+        self.scheduler.outside.threads.note_places()
         active.scheduler, active.run = self.scheduler, self
         self.resume()
         return self

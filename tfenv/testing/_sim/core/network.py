@@ -17,6 +17,8 @@ class Network:
         self._hosts: dict[object, set[str]] = {}  # These are bound at each port or path.
         self._unaccepted: dict[object, int] = {}
         self.unanswered: set[int] = set()  # These lead outside, and were last used to send.
+        self.has_sent_out = False
+        self._listeners: set[tuple[int, int] | None] = set()
         # Each `poll` and `epoll` object is kept, under its id, with the descriptors in it.
         self.watched: dict[int, tuple[object, set[int]]] = {}
 
@@ -30,6 +32,10 @@ class Network:
         """
         inode = _inode(descriptor)
         return None if inode is None or inode in self._pipes else inode in self._inodes
+
+    def may_be_called_back(self, descriptor: int) -> bool:
+        """Tell whether this is a listener, whose address the block may have sent out."""
+        return self.has_sent_out and _inode(descriptor) in self._listeners
 
     def add_pipe(self, descriptor: int) -> None:
         self._pipes.add(_inode(descriptor))
@@ -45,6 +51,7 @@ class Network:
     def serves(self, sock: _socket.socket) -> None:
         """Take in a listener, or a datagram socket that has an address."""
         self.add(sock)
+        self._listeners.add(_inode(sock.fileno()))
         address = sock.getsockname()
         hosts = self._hosts.setdefault(_key(sock, address), set())
         hosts.add(address[0] if sock.family in _INTERNET else "")

@@ -5,8 +5,6 @@ that may yet act. Each gets `stuck_after` real seconds of silence. The clock the
 would time out a wait for an answer that the cause owes, which fails the run instead.
 """
 
-import asyncio
-import contextlib
 import os
 from collections.abc import Callable, Collection, Iterator
 
@@ -94,6 +92,8 @@ class Outside:
 
     def _causes(self, waits: Waits) -> Causes:
         causes: Causes = {}
+        # An exploration would pay for that in each run, and could not replay it.
+        hears_the_unasked = not self._settings.is_exploration
         if self.children:
             self.children = set(filter(is_running, self.children))
             causes |= {("a process", pid): self.unanswered_messages > 0 for pid in self.children}
@@ -105,9 +105,10 @@ class Outside:
                 if self._network.is_inside(descriptor) is False:
                     owes = descriptor in self._network.unanswered
                     causes["a socket or pipe that leaves the simulation", descriptor] = owes
+                elif hears_the_unasked and self._network.may_be_called_back(descriptor):
+                    causes["a connection from outside the simulation", 0] = False
         if self.threads.exist:
-            with no_running_loop():
-                causes |= self.threads.at_work()
+            causes |= self.threads.at_work(counts_sleepers=hears_the_unasked)
             if self.threads.may_act_unasked:
                 for target in self._older_targets():
                     causes["a thread that shares an event, queue or future", id(target)] = False
@@ -158,14 +159,3 @@ def is_running(pid: int) -> bool:
         return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
     except ChildProcessError:
         return False
-
-
-@contextlib.contextmanager
-def no_running_loop() -> Iterator[None]:
-    """Keep the simulator's own reads from tools that forbid blocking calls in an event loop."""
-    loop = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(loop)

@@ -17,6 +17,7 @@ from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.task import Task
 
 _MOST_SECONDS_TO_SETTLE, _PAUSE_SECONDS = 0.05, 0.0001
+_WAITING_ON_SOCKETS = ("selectors", "socket", "ssl")
 _POOL = "concurrent.futures.thread"
 
 
@@ -47,8 +48,8 @@ class OutsideThreads:
         if loop not in self._loops and all(task.ident != loop._thread_id for task in self._tasks):
             self._loops[loop] = asyncio.all_tasks(loop)
 
-    def at_work(self) -> dict[tuple[str, int], bool]:
-        """Return causes, as `outside` has them."""
+    def at_work(self, *, counts_sleepers: bool) -> dict[tuple[str, int], bool]:
+        """Return causes, as `outside` has them. A sleeper is the user's, and will wake by itself."""
         threads = list(self._threads())
         stirring = [thread for thread in threads if self._is_stirring(thread)]
         causes = {(f"thread {thread.name!r}", thread.ident or 0): False for thread in stirring}
@@ -59,9 +60,14 @@ class OutsideThreads:
             stack = _stack(frames.get(ident))
             if stack and not _is_idle(stack) and not _is_test_runners(thread, stack):
                 self.may_act_unasked = True
-                # One that began after the block did, as a server's handler does, has no place.
-                if ident in self._places and self._places[ident] != _place(stack[0]):
-                    causes[f"thread {thread.name!r}", ident] = True
+                cause = f"thread {thread.name!r}", ident
+                if ident not in self._places:  # It may be a server's, with an idle connection.
+                    if stack[0].f_globals.get("__name__") not in _WAITING_ON_SOCKETS:
+                        causes[cause] = False
+                elif self._places[ident] != _place(stack[0]):
+                    causes[cause] = True
+                elif counts_sleepers and _is_users_sleeper(thread, stack):
+                    causes[cause] = False
         for loop, older_tasks in self._loops.items():
             if loop.is_running() and asyncio.all_tasks(loop) - older_tasks:
                 causes["an event loop on a thread that is not simulated", id(loop)] = True
@@ -77,8 +83,7 @@ class OutsideThreads:
         if (tid := thread.native_id) is None:
             return True  # It is being started.
         try:
-            with open(f"/proc/self/task/{tid}/stat", "rb", buffering=0) as file:
-                state = file.read(256).rpartition(b") ")[2][:1]
+            state = real.read_from_proc(f"task/{tid}/stat").rpartition(b") ")[2][:1]
             # This is how Linux numbers the CPU clock of a thread.
             nanos = real.time.clock_gettime_ns(~tid << 3 | 6)
         except OSError as error:
@@ -113,6 +118,13 @@ def _is_idle(stack: list[FrameType]) -> bool:
         return True
     is_waiting = top.f_code.co_qualname == "Condition.wait" and top.f_locals["timeout"] is None
     return is_waiting and not any(f.f_code.co_qualname == "_WorkItem.run" for f in stack)
+
+
+def _is_users_sleeper(thread: threading.Thread, stack: list[FrameType]) -> bool:
+    code = stack[0].f_code
+    is_asleep = code.co_qualname == "Condition.wait" or "sleep" in code.co_names
+    is_users = isinstance(thread, threading.Timer) or any(map(_source.runs_users_code, stack))
+    return is_asleep and is_users
 
 
 def _is_test_runners(thread: threading.Thread, stack: list[FrameType]) -> bool:

@@ -95,6 +95,17 @@ vars(time).update(
 )
 
 
+def read_from_proc(path: str) -> bytes:
+    """Read a file of this process, unseen by tools that forbid blocking calls in an event loop."""
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        with open(f"/proc/self/{path}", "rb", buffering=0) as file:
+            return file.read()
+    finally:
+        asyncio._set_running_loop(loop)
+
+
 def held_lock() -> _thread.LockType:
     """Return a new lock that is already taken: one thread waits on it and another releases it."""
     lock = _thread.allocate_lock()

@@ -32,6 +32,7 @@ class VirtualTime:
         return (self.monotonic_nanos - self._origin_nanos) / NANOS_PER_SECOND
 
     def jump_to(self, monotonic_nanos: int) -> None:
+        monotonic_nanos = max(monotonic_nanos, self.monotonic_nanos)
         seconds = (monotonic_nanos - self.monotonic_nanos) / NANOS_PER_SECOND
         start, wall_start = self.monotonic_seconds(), self.wall_seconds()
         self.monotonic_nanos = monotonic_nanos

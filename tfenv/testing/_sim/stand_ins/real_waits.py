@@ -40,4 +40,4 @@ def is_ready(descriptor: int, events: int, seconds: float | None = 0) -> bool:
         return False  # As on Linux, a close by another thread does not end the wait.
     poller = select.poll()
     real.Poll.register(poller, descriptor, events)
-    return bool(real.Poll.poll(poller, None if seconds is None else seconds * 1000))
+    return bool(real.Poll.poll(poller, None if seconds is None else min(seconds * 1000, 2**31 - 1)))

@@ -8,7 +8,6 @@ from typing import Any
 from tfenv.testing import _source
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
-from tfenv.testing._sim.core.outside import no_running_loop
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
 from tfenv.testing._sim.failures import Released, Unwind
@@ -70,8 +69,8 @@ def _watched_by(poller: Any) -> set[int]:
     if id(poller) not in watched:
         watched[id(poller)] = poller, set()
         if hasattr(poller, "fileno"):  # An `epoll` may be older than the block.
-            with no_running_loop(), open(f"/proc/self/fdinfo/{poller.fileno()}", "rb") as file:
-                watched[id(poller)][1].update(map(int, re.findall(rb"tfd: +(\d+)", file.read())))
+            details = real.read_from_proc(f"fdinfo/{poller.fileno()}")
+            watched[id(poller)][1].update(map(int, re.findall(rb"tfd: +(\d+)", details)))
     return watched[id(poller)][1]
 
 

@@ -5,12 +5,8 @@ scheduler if that fails. The timeout is virtual if both ends are inside the bloc
 """
 
 import _socket
-import errno
 import functools
-import os
 import socket
-import ssl
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -18,23 +14,17 @@ from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.network import Network
 from tfenv.testing._sim.core.scheduler import Scheduler
-from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
-from tfenv.testing._sim.failures import Released
-from tfenv.testing._sim.stand_ins import callers, real_waits
+from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action
+from tfenv.testing._sim.stand_ins import callers
 from tfenv.testing._sim.stand_ins.real_waits import READABLE, WRITABLE
+from tfenv.testing._sim.stand_ins.socket_calls import make_call
 
 __tracebackhide__ = True
 
-# The other threads stand still for so long after a request that leaves the block. They would
-# otherwise run or not by how quick the answer is, and a schedule would not repeat.
-_SECONDS_FOR_AN_ANSWER = 0.5
 # Each method has the place of its flags among its arguments.
 _RECEIVING = {"recv": 1, "recv_into": 2, "recvfrom": 1, "recvfrom_into": 2}
 _RECEIVING |= {"recvmsg": 2, "recvmsg_into": 2}
 _SENDING = {"send": 1, "sendmsg": 2}
-_WANTED: dict[type, int] = {ssl.SSLWantReadError: READABLE, ssl.SSLWantWriteError: WRITABLE}
-_TIMEVAL = struct.Struct("ll")
-_set_timeout = _socket.socket.settimeout
 
 
 def for_sockets() -> dict[str, object]:
@@ -99,7 +89,7 @@ def _accept(listener: Any) -> Any:
     """This stands in below `accept`, since trio keeps that method from the time of its import."""
     if (scheduler := scheduler_of(listener)) is None:
         return real.Socket._accept(listener)
-    fd, peer = _call(scheduler, listener, READABLE, lambda: real.Socket._accept(listener))
+    fd, peer = make_call(scheduler, listener, READABLE, lambda: real.Socket._accept(listener))
     sock = _socket.socket(listener.family, listener.type, listener.proto, fd)
     try:
         scheduler.network.accepted(listener, sock, peer)
@@ -114,7 +104,7 @@ def sendto(sock: Any, *arguments: Any) -> Any:
     if scheduler and arguments and sock.type == socket.SOCK_DGRAM:
         network = scheduler.network
         if network.aims(sock, arguments[-1]):
-            sent = _call(scheduler, sock, WRITABLE, send)
+            sent = make_call(scheduler, sock, WRITABLE, send)
             network.serves(sock)  # Sending has given it an address, at which it may be answered.
             return sent
     return send()
@@ -131,7 +121,7 @@ def sendall(sock: Any, data: Any, flags: int = 0, /) -> None:
         while rest := rest[real.Socket.send(sock, rest, flags) :]:
             pass
 
-    _call(scheduler, sock, WRITABLE, send, flags)
+    make_call(scheduler, sock, WRITABLE, send, flags)
 
 
 def sendfile(sock: Any, file: Any, offset: int = 0, count: int | None = None) -> Any:
@@ -191,7 +181,7 @@ def _transfer(original: Callable[..., Any], events: int, place_of_flags: int) ->
                 return memoryview(args[0]).nbytes
             if original is real.Socket.recv and flags == socket.MSG_WAITALL:
                 return _receive_all(sock, args[0])
-        return _call(scheduler, sock, events, attempt, flags)
+        return make_call(scheduler, sock, events, attempt, flags)
 
     return transfer
 
@@ -209,88 +199,6 @@ def _tls_call(original: Callable[..., Any], *, sends: bool) -> Callable[..., Any
         attempt = functools.partial(original, sock, *args, **kwargs)
         scheduler = scheduler_of(sock)
         events = WRITABLE if sends else READABLE
-        return _call(scheduler, sock, events, attempt) if scheduler else attempt()
+        return make_call(scheduler, sock, events, attempt) if scheduler else attempt()
 
     return call
-
-
-def _call(
-    scheduler: Scheduler, sock: Any, events: int, attempt: Callable[[], Any], flags: int = 0
-) -> Any:
-    """Repeat a call until it would not block, within the socket's timeout."""
-    timeout = 0 if flags & socket.MSG_DONTWAIT else sock.gettimeout()
-    limit = _kernels_timeout(sock, events) if timeout is None else timeout
-    is_inside = scheduler.network.has(sock.fileno())
-    if is_inside:
-        deadline_nanos = None if limit is None else scheduler.time.deadline_after(limit)
-        callers.switch_point(Action.CALL, UNKNOWN, WRITES)
-    else:
-        end = None if limit is None else real.time.monotonic() + limit
-    has_time = True
-    while True:
-        try:
-            result = scheduler.unsimulated(_without_blocking, sock, attempt)
-            if not is_inside and sock.type == socket.SOCK_STREAM:
-                unanswered = scheduler.network.unanswered
-                (unanswered.add if events == WRITABLE else unanswered.discard)(sock.fileno())
-            return result
-        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
-            if timeout == 0:
-                callers.poll_point(Action.SOCKET)
-                raise
-            if timeout is None and not has_time:
-                raise
-            wanted = _WANTED.get(type(error), events)
-        finally:
-            if is_inside:
-                scheduler.wake_polled()
-        if not has_time:
-            raise TimeoutError("timed out")
-        is_ready = functools.partial(_is_ready, sock, wanted)
-        try:
-            if is_inside:
-                has_time = scheduler.wait(Wait(Action.SOCKET, sock, deadline_nanos, is_ready))
-                scheduler.touch(UNKNOWN, WRITES)
-            else:
-                seconds = None if end is None else max(end - real.time.monotonic(), 0)
-                has_time = _await_outside(scheduler, sock, is_ready, seconds)
-        except Released:
-            return attempt()
-
-
-def _await_outside(
-    scheduler: Scheduler, sock: Any, is_ready: Callable[..., bool], seconds: float | None
-) -> bool:
-    if len(scheduler.tasks) == 1:
-        return is_ready(seconds)
-    if sock.fileno() in scheduler.network.unanswered or scheduler.settings.is_exploration:
-        first = min(_SECONDS_FOR_AN_ANSWER, scheduler.settings.stuck_after_seconds / 2)
-        if is_ready(first if seconds is None else min(seconds, first)):
-            return True
-        seconds = None if seconds is None else seconds - first
-    return real_waits.wait(scheduler, is_ready, seconds, [sock.fileno()])
-
-
-def _kernels_timeout(sock: Any, events: int) -> float | None:
-    """Return the limit that `setsockopt` has put on a blocking socket, if any."""
-    option = socket.SO_RCVTIMEO if events == READABLE else socket.SO_SNDTIMEO
-    seconds, microseconds = _TIMEVAL.unpack(
-        sock.getsockopt(socket.SOL_SOCKET, option, _TIMEVAL.size)
-    )
-    return float(seconds + microseconds / 1e6) or None
-
-
-def _without_blocking(sock: Any, attempt: Callable[[], Any]) -> Any:
-    timeout = sock.gettimeout()
-    if sock.fileno() < 0:
-        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
-    _set_timeout(sock, 0)
-    try:
-        return attempt()
-    finally:
-        if sock.fileno() >= 0:
-            _set_timeout(sock, timeout)
-
-
-def _is_ready(sock: Any, events: int, seconds: float | None = 0) -> bool:
-    return real_waits.is_ready(sock.fileno(), events, seconds)

@@ -69,7 +69,6 @@ def table() -> dict[object, dict[str, object]]:
             **locks.reading(real.SimpleQueue, "qsize"),
         },
         threading: {
-            "excepthook": threads.except_hook(threading.excepthook),
             "_counter": repeatable.counter("thread", vars(threading)["_counter"]),
             **interrupts.bookkeeping_locks(),
         },

@@ -1,10 +1,11 @@
 """Stand-ins for starting and joining threads."""
 
+import contextlib
 import functools
 import logging
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfenv.testing import _source
@@ -98,8 +99,13 @@ def is_not_about_unwinding(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], Unwind))
 
 
-def except_hook(original: Callable[[Any], object]) -> Callable[[Any], None]:
-    """Make a stand-in for the hook, which gets the exceptions that nobody joins."""
+@contextlib.contextmanager
+def except_hook() -> Iterator[None]:
+    """Stand in for the hook, which gets the exceptions that nobody joins.
+
+    It is not in the table, since pytest sets a hook of its own while that may be installed.
+    """
+    original = threading.excepthook
 
     def hook(details: Any) -> None:
         scheduler = active.scheduler
@@ -111,7 +117,12 @@ def except_hook(original: Callable[[Any], object]) -> Callable[[Any], None]:
         elif scheduler.failure is not details.exc_value:
             scheduler.failure.add_note(messages.also_raised(details.thread, details.exc_value))
 
-    return hook
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        if threading.excepthook is hook:
+            threading.excepthook = original
 
 
 def report_unjoined_failures(scheduler: Scheduler) -> None:
