@@ -49,7 +49,7 @@ class OutsideThreads:
             self._loops[loop] = asyncio.all_tasks(loop)
 
     def at_work(self, *, counts_sleepers: bool) -> dict[tuple[str, int], bool]:
-        """Return causes, as `outside` has them. A sleeper is the user's, and will wake by itself."""
+        """Return causes, as `outside` has them. A sleeper runs the user's code on a timer."""
         threads = list(self._threads())
         stirring = [thread for thread in threads if self._is_stirring(thread)]
         causes = {(f"thread {thread.name!r}", thread.ident or 0): False for thread in stirring}
