@@ -156,6 +156,6 @@ class Outside:
 def is_running(pid: int) -> bool:
     """Tell whether a child process has yet to end, and leave its status to be collected."""
     try:
-        return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+        return real.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
     except ChildProcessError:
         return False

@@ -42,6 +42,13 @@ def waitpid(pid: int, options: int, /) -> Any:
     return real.waitpid(pid, options)
 
 
+def waitid(kind: int, pid: int, options: int, /) -> Any:
+    is_for_the_end = kind == os.P_PID and options & ~os.WNOWAIT == os.WEXITED
+    if (scheduler := _scheduler_with_company()) and is_for_the_end:
+        real_waits.wait(scheduler, lambda: not is_running(pid))
+    return real.waitid(kind, pid, options)
+
+
 def for_connections() -> dict[str, object]:
     """Return stand-ins for the pipes of `multiprocessing`, which its pools read on threads."""
     kind = real.Connection

@@ -107,7 +107,11 @@ def table() -> dict[object, dict[str, object]]:
         _socket: built_ins.for_module(_socket, socketpair=sockets.socketpair),
         # `os` takes its functions from this module.
         posix: built_ins.for_module(
-            posix, pipe=sockets.pipe, fork=processes.fork, waitpid=processes.waitpid
+            posix,
+            pipe=sockets.pipe,
+            fork=processes.fork,
+            waitid=processes.waitid,
+            waitpid=processes.waitpid,
         ),
         real.Socket.cls: sockets.for_sockets(),
         real.TlsSocket.cls: sockets.for_tls_sockets(),
