@@ -211,9 +211,13 @@ def test_three_threads_with_separate_locks_need_a_tenth_of_the_runs(start):
 
 def test_a_search_that_runs_cuts_short_is_not_exhaustive():
     body = functools.partial(races.lost_update, mended=True)
-    needed = explore(body, runs=10**6, max_preemptions=2).runs
-    assert explore(body, runs=needed, max_preemptions=2) == Exploration(needed, True)
-    assert explore(body, runs=needed - 1, max_preemptions=2) == Exploration(needed - 1, False)
+    needed = explore(body, preempt="sync", max_preemptions=2).runs
+    assert explore(body, runs=needed, preempt="sync", max_preemptions=2) == Exploration(
+        needed, True
+    )
+    assert explore(body, runs=needed - 1, preempt="sync", max_preemptions=2) == Exploration(
+        needed - 1, False
+    )
 
 
 def test_a_race_is_found_only_within_its_number_of_preemptions():
