@@ -143,6 +143,25 @@ def test_monotonic_time_goes_on_in_the_next_test(run):
     result.assert_outcomes(passed=2)
 
 
+def test_a_deadlock_in_a_fixture_spoils_no_other_test(run):
+    code = """
+        @pytest.fixture
+        def service(request, tmp_path):
+            if request.node.name == "test_it[setup]":
+                threading.Event().wait()
+            yield
+            if request.node.name == "test_it[teardown]":
+                threading.Event().wait()
+
+        @pytest.mark.parametrize("phase", ["setup", "teardown", "neither"])
+        def test_it(service, phase):
+            assert is_simulated()
+        """
+    result = run(code, "--tfenv-simulate", "-vv")
+    result.assert_outcomes(passed=2, errors=2)
+    result.stdout.fnmatch_lines(["ERROR *setup*DeadlockError*", "ERROR *teardown*DeadlockError*"])
+
+
 def test_an_autouse_sim_env(run):
     result = run("""
         @pytest.fixture(autouse=True)

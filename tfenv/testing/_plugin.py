@@ -142,7 +142,14 @@ def pytest_fixture_setup(
         (run := request.config.stash.get(_RUN, None)) and run.gives_way
     ):
         item.stash[_ENDS_AT_TEARDOWN] = True
-    return (yield)
+    try:
+        return (yield)
+    except BaseException as error:
+        # pytest tears down a fixture that failed only if it raised an ordinary exception.
+        if fixturedef.cached_result is None and _RUN in request.config.stash:
+            outcome = error, error.__traceback__
+            fixturedef.cached_result = None, fixturedef.cache_key(request), outcome  # type: ignore[arg-type]
+        raise
 
 
 # The simulation is paused between a test's three phases, so that pytest's own work is real.
@@ -183,8 +190,19 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    if _RUN in item.config.stash and item in item.session._setupstate.stack:
+        finalizers = item.session._setupstate.stack[item][0]
+        finalizers[:] = [functools.partial(_finalize, each) for each in finalizers]
     with _simulating(item):
         yield
+
+
+def _finalize(finalizer: Callable[[], object]) -> None:
+    """pytest would drop the other finalizers at `Unwind`. The simulation's own raises the cause."""
+    try:
+        finalizer()
+    except* Unwind:
+        pass
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -271,7 +289,6 @@ def _simulation(item: pytest.Item, **defaults: Any) -> Iterator[Run]:
     from tfenv.testing._sim.simulation import simulate
 
     reaching, stash = _reaching_through_fsspec(item.config), item.config.stash
-    _keep_stand_ins(item.config)
     with simulate(**defaults | _arguments_of_simulate(item)) as env, reaching(env):
         stash[_RUN] = active.run
         try:

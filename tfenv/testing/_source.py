@@ -79,6 +79,7 @@ def is_simulator(filename: str) -> bool:
     return filename.startswith(_SIMULATOR)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_other_package(filename: str) -> bool:
     """Tell whether a file is an installed package's, other than tfenv's and the test runner's."""
     is_runner = any(f"{os.sep}{name}{os.sep}" in filename for name in _TEST_RUNNER)

@@ -96,7 +96,10 @@ class Outside:
         hears_the_unasked = not self._settings.is_exploration
         if self.children:
             self.children = set(filter(is_running, self.children))
-            causes |= {("a process", pid): self.unanswered_messages > 0 for pid in self.children}
+            owes = self.unanswered_messages > 0
+            for pid in self.children:
+                # One that owes an answer is not silent while it computes, or starts up.
+                causes["a process", hash((pid, owes and _cpu_tenths(pid)))] = owes
         for task in waits.polled:
             assert task.wait is not None
             if task.wait.is_outside:
@@ -151,6 +154,14 @@ class Outside:
                 return words
         self.given_up |= {words: None for words, _ in causes}
         return None
+
+
+def _cpu_tenths(pid: int) -> int:
+    """Return the tenths of a second that a child has computed for, by Linux's clock for that."""
+    try:
+        return int(real.time.clock_gettime(~pid << 3 | 2) * 10)
+    except OSError:  # Another thread has just collected its status.
+        return 0
 
 
 def is_running(pid: int) -> bool:
