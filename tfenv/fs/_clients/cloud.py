@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import email.header
 import itertools
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from email.errors import HeaderParseError
 from typing import Any, NamedTuple
 
 from tfenv.errors import AbortedError, InternalError, NotFoundError, OpError, UnavailableError
 from tfenv.fs._clients.requests import Requests, Send
+from tfenv.fs._objects.metadata import metadata_as_headers as metadata_as_headers
+from tfenv.fs._objects.metadata import metadata_from_headers as metadata_from_headers
 from tfenv.fs._objects.pending import Later, Pending, overlap
 from tfenv.fs._objects.reader import joined
 from tfenv.fs._objects.store import Condition, Expect, Object, Page, Store, conflict, failures_of
 from tfenv.fs._ops.copies import CHUNK_BYTES
 from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._types import FsInfo
-from tfenv.fs._write_options import HEADERS, is_token_key
+from tfenv.fs._write_options import HEADERS
 
 # One connection to a service carries about 100 MB a second, so more than this is read by ranges.
 _LARGEST_SINGLE_READ = 4 * CHUNK_BYTES
@@ -177,30 +176,6 @@ def whole_range(data: bytes, start: int, end: int) -> bytes:
 def standard_headers(reply: Mapping[str, str]) -> dict[str, str]:
     """Pick `Attributes.headers` from those of a reply, whose names are in lower case."""
     return {name: value for name in HEADERS if (value := reply.get(name.lower()))}
-
-
-def metadata_as_headers(metadata: Mapping[str, str]) -> dict[str, str]:
-    """Encode, as RFC 2047 does, each value that a header could not carry unchanged."""
-
-    def encoded(value: str) -> str:
-        is_plain = value.isascii() and value.isprintable() and "=?" not in value
-        if is_plain and value == " ".join(value.split()):
-            return value
-        return f"=?UTF-8?B?{base64.b64encode(value.encode()).decode()}?="
-
-    return {key: encoded(value) for key, value in metadata.items()}
-
-
-def metadata_from_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Undo `metadata_as_headers`, or the same work of AWS, and leave out tfenv's own key."""
-
-    def decoded(value: str) -> str:
-        if value.startswith("=?") and value.endswith("?="):
-            with contextlib.suppress(HeaderParseError, LookupError, ValueError):
-                return str(email.header.make_header(email.header.decode_header(value)))
-        return value
-
-    return {key: decoded(value) for key, value in headers.items() if not is_token_key(key)}
 
 
 class Parts:
