@@ -17,6 +17,7 @@ __all__ = [
     "FolderState",
     "FreezegunClock",
     "Recording",
+    "S3Server",
     "ScheduleFailure",
     "explore",
     "record",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from tfenv.testing._fake_clock import FakeClock
     from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
     from tfenv.testing._freezegun_clock import FreezegunClock
+    from tfenv.testing._s3.serving import S3Server
     from tfenv.testing._sim.exploration import Exploration, explore, replay
     from tfenv.testing._sim.failures import DeadlockError, ScheduleFailure
     from tfenv.testing._sim.simulation import simulate
@@ -50,6 +52,7 @@ else:
         "FolderState": "_trace.recording",
         "FreezegunClock": "_freezegun_clock",
         "Recording": "_fake_env",
+        "S3Server": "_s3.serving",
         "ScheduleFailure": "_sim.failures",
         "explore": "_sim.exploration",
         "record": "_trace.recording",

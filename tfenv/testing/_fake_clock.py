@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import threading
 from collections.abc import Callable
 from typing import final
@@ -17,14 +18,22 @@ from tfenv.errors import DeadlineExceededError, FailedPreconditionError
 MONOTONIC_ORIGIN_NANOS = 1_000_000 * NANOS_PER_SECOND
 
 
+class _ThisThread(_thread._local):
+    # This is true on the threads of the fake's S3 endpoint, for whose replies a client waits.
+    serves_requests = False
+
+
+this_thread = _ThisThread()
+
+
 @final
 class FakeClock(Clock):
     """A clock that starts `now` seconds after the Unix epoch and moves only when told to.
 
     `sleep` on the thread that made the clock advances it, as it does inside a call that this thread
-    awaits. On any other thread it waits for the clock, and raises `DeadlineExceededError` if that
-    stands still for `stall_timeout` real seconds, which may be `math.inf`. Every method is
-    thread-safe.
+    awaits and inside `asyncio.to_thread`. On any other thread it waits for the clock, and raises
+    `DeadlineExceededError` if that stands still for `stall_timeout` real seconds, which may be
+    `math.inf`. Every method is thread-safe.
     """
 
     def __init__(self, now: Duration = 0, *, stall_timeout: Duration = 10) -> None:
@@ -38,6 +47,7 @@ class FakeClock(Clock):
         self._timers: Deadlines[Callable[[], None]] = Deadlines()
         self._advancing = threading.Lock()
         self._advancer: threading.Thread | None = None
+        self._is_running_a_timer = False
         self._on_move: Callable[[], None] = lambda: None  # The hook runs before sleepers wake.
         call_after_fork(FakeClock._forget_advancer, self)
 
@@ -55,8 +65,12 @@ class FakeClock(Clock):
         return self._monotonic_nanos
 
     def sleep_nanos(self, nanos: int) -> None:
-        is_advancer = threading.current_thread() is self._advancer
-        if is_advancer or _cancellation.calling_thread() is self._owner:
+        caller = _cancellation.calling_thread()
+        # Only its name tells a worker of an event loop's own executor.
+        is_awaited = this_thread.serves_requests or caller.name.startswith("asyncio_")
+        if is_awaited and self._is_running_a_timer:  # That timer may be the one that waits.
+            self._move_to(self._monotonic_nanos + nanos)
+        elif is_awaited or caller is self._owner or threading.current_thread() is self._advancer:
             self._advance_nanos(nanos)
         else:
             self._wait_for_clock(nanos)
@@ -116,10 +130,11 @@ class FakeClock(Clock):
                 while timer := self._pop_timer_due_by(target_nanos):
                     deadline_nanos, callback = timer
                     self._move_to(deadline_nanos)
+                    self._is_running_a_timer = True
                     callback()
                 self._move_to(target_nanos)
             finally:
-                self._advancer = None
+                self._advancer, self._is_running_a_timer = None, False
 
     def _move_to(self, monotonic_nanos: int) -> None:
         with self._changed:

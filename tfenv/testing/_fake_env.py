@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NoReturn, cast, final
 
 from tfenv._checks import check_seed, whole_number
+from tfenv._interrupts import import_whole
 from tfenv.clock import Clock, Duration
 from tfenv.env import Env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, naming
@@ -33,6 +34,9 @@ from tfenv.testing._source import site_of
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
+
+    from tfenv.testing._s3.endpoint import Served
+    from tfenv.testing._s3.serving import S3Server
 
 _TEMP_DIRECTORY = "/tmp"
 _SAW_NO_CHANGE = (
@@ -112,6 +116,7 @@ class FakeEnv(Env):
         options: StorageOptions,
         saved: tuple[Snapshot, list[Mount]] | None = None,
     ) -> FakeEnv:
+        self._mistakes: list[BaseException] = []
         self._disk = disk = Disk(clock)
         if saved:
             disk.load(*saved)
@@ -216,6 +221,23 @@ class FakeEnv(Env):
         )
         with naming(url):
             self._backends.put_object(url, bytes(as_bytes(data)), options)
+
+    def serve_s3(self) -> contextlib.AbstractContextManager[S3Server]:
+        """Serve this Env's `s3://` on loopback for a `with` block, to clients in any process.
+
+        The default Env is served already. Any keys are accepted. Faults, the clock and `record`
+        apply to the requests, and what the endpoint does not speak is `NotImplemented`.
+        """
+        import_whole("tfenv.testing._s3.serving")
+        from tfenv.testing._s3.serving import serving
+
+        return serving(self._served())
+
+    def _served(self) -> Served:
+        import_whole("tfenv.testing._s3.endpoint")
+        from tfenv.testing._s3.endpoint import Served
+
+        return Served(self._backends.store("s3"), self._mistakes.append)
 
     def crash(self) -> FakeEnv:
         """Return the machine as it would restart after a power cut now, with only what was durable.

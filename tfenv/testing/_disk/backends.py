@@ -64,7 +64,7 @@ class FakeBackends:
         if scheme == "sftp":
             server = FakeSftpFileSystem(self._disk)
             return _LoggedCalls(FaultyFileSystem(server, self._faults, self._new_token))
-        return object_file_system(self._store(scheme), self.options.get(scheme, {}))
+        return object_file_system(self.store(scheme), self.options.get(scheme, {}))
 
     def put_object(self, url: str, data: bytes, options: WriteOptions) -> None:
         scheme = family_of(_paths.scheme_of(url))
@@ -77,11 +77,11 @@ class FakeBackends:
         rules.check(key)
         metadata = rules.metadata.checked(options.metadata, {})
         attributes = Attributes(options.content_type, metadata, options.headers)
-        store = self._store(scheme)
+        store = self.store(scheme)
         with self._disk.lock:
             store.publish(f"{store.bucket_named(bucket)}/{key}", data, attributes)
 
-    def _store(self, scheme: str) -> FakeStore:
+    def store(self, scheme: str) -> FakeStore:
         # A store keeps an index of its names, so a scheme must have only one.
         with self._disk.lock:
             if scheme not in self._stores:

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, final, get_args
 
 from tfenv._checks import whole_number
 from tfenv.clock import Clock, Duration, to_nanos
-from tfenv.errors import InvalidArgumentError, from_errno, redact
+from tfenv.errors import InvalidArgumentError, Reply, from_errno, redact
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.testing._disk.disk import DiskLock
 
@@ -24,6 +24,8 @@ Op = Literal[
     "open", "read", "write", "sync", "close", "rename", "delete", "mkdir", "list", "stat", "*"
 ]
 When = Literal["before", "partway", "after"]
+# An error has this as its reply if the call had its effect first.
+LOST_REPLY = Reply()
 
 
 @final
@@ -176,7 +178,10 @@ class Faults:
             if fault._delay_nanos:
                 self._clock.sleep_nanos(fault._delay_nanos)
             if fault._error is not None:
-                raise from_errno(fault._error, path)
+                error = from_errno(fault._error, path)
+                if when == "after":
+                    error._reply = LOST_REPLY
+                raise error
 
     def _warn_unfired(self) -> None:
         for fault in self._active:

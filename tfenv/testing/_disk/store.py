@@ -15,6 +15,7 @@ from tfenv._interrupts import import_whole
 from tfenv.errors import OpError, from_errno
 from tfenv.fs._log import logged_request, logger
 from tfenv.fs._objects.store import (
+    NO_ATTRIBUTES,
     Attributes,
     Condition,
     Expect,
@@ -26,6 +27,7 @@ from tfenv.fs._objects.store import (
 )
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
+from tfenv.testing._disk.bucket_names import checked_bucket
 from tfenv.testing._disk.disk import Disk, DiskLock
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.faulty_requests import FaultyRequests
@@ -55,7 +57,10 @@ class _Stored:
 
 
 class FakeStore(Store):
-    """The objects of one scheme. Every bucket exists, and an `Object.version` is an inode.
+    """The objects of one scheme. An `Object.version` is an inode.
+
+    Every bucket exists until it is deleted. `buckets` has the time at which a client made one, or
+    None for one that it deleted.
 
     `boot` is in the text of each new version, so that none is given out again after a restart.
     """
@@ -66,9 +71,11 @@ class FakeStore(Store):
         self.key_rules = SCHEMES[scheme].key_rules if scheme in SCHEMES else None
         self.has_buckets = self.key_rules is not None
         self.own_retrier = Retrier(None, 0)
+        self.buckets: dict[str, int | None] = {}
+        self.now = disk.now
         self._disk = disk
-        self._faults = faults
-        self._scheme = scheme
+        self.faults = faults
+        self.scheme = scheme
         self._account = _azure_account(options) if scheme == "az" else None
         self._new_versions = map(f"{boot}-{{}}".format, itertools.count(1))
         with disk.lock:
@@ -76,9 +83,7 @@ class FakeStore(Store):
             self._names = sorted(self._root.entries)
 
     def for_operation(self, operation: str, *paths: str) -> Store:
-        return (
-            FaultyRequests(self, self._faults, operation, paths) if self._faults._active else self
-        )
+        return FaultyRequests(self, self.faults, operation, paths) if self.faults._active else self
 
     def head(self, name: str) -> Object:
         with self._request("head", name):
@@ -87,6 +92,7 @@ class FakeStore(Store):
     def page(self, prefix: str, *, recursive: bool, limit: int | None, token: object) -> Page:
         found: list[Object] = []
         with self._request("list", prefix):
+            self._check_bucket(prefix)
             names = self._names
             index = bisect.bisect_left(names, prefix if token is None else str(token))
             while index < len(names) and (name := names[index]).startswith(prefix):
@@ -96,7 +102,7 @@ class FakeStore(Store):
                 if slash < 0:
                     # As on the real services, only S3 leaves attributes out of a listing.
                     file = self._existing(name)
-                    found.append(_described(name, file, with_attributes=self._scheme != "s3"))
+                    found.append(_described(name, file, with_attributes=self.scheme != "s3"))
                     index += 1
                 else:
                     found.append(marker(name[: slash + 1]))
@@ -115,7 +121,9 @@ class FakeStore(Store):
                 entry.byte_count = len(data)
             return data
 
-    def upload(self, name: str, condition: Condition, attributes: Attributes) -> _Upload:
+    def upload(
+        self, name: str, condition: Condition, attributes: Attributes, etag: str = ""
+    ) -> _Upload:
         def put(data: bytes, earlier: Object | None) -> Object:
             with self._request("write", name, len(data)):
                 # As on a real store, a repeat knows its own write, whose reply was lost.
@@ -123,19 +131,53 @@ class FakeStore(Store):
                     return earlier
                 if not self._holds(name, condition):
                     raise conflict(condition, may_have_landed=earlier is not None)
-                return self.publish(name, data, attributes)
+                return self.publish(name, data, attributes, etag)
 
         return _Upload(put)
 
-    def publish(self, name: str, data: bytes, attributes: Attributes) -> Object:
-        """Store an object, with the disk's lock held."""
-        if name not in self._root.entries:
-            bisect.insort(self._names, name)
-        version = "" if self._scheme == "s3" else next(self._new_versions)
+    def publish(self, name: str, data: bytes, attributes: Attributes, etag: str = "") -> Object:
+        """Store an object, with the disk's lock held. On S3, an `etag` is its version."""
+        self._check_bucket(name)
+        is_new = name not in self._root.entries
+        version = etag if self.scheme == "s3" else next(self._new_versions)
         stored = _Stored(attributes, version)
         file = File(self._root.device, data, self._disk.now(), DEFAULT_PERMISSIONS, stored)
         self._disk.publish((self._root, name), file)
+        if is_new:
+            bisect.insort(self._names, name)
         return Object(name, len(data), file.mtime, file)
+
+    def relabel(self, found: Object) -> bool:
+        """Give an object the attributes of `found`, or return False if it has been replaced."""
+        with self._request("write", found.name):
+            if (old := self._existing(found.name)) is not found.version:
+                return False
+            stored = _Stored(found.attributes or NO_ATTRIBUTES, _version_of(old))
+            file = File(old.device, bytes(old.data), old.mtime, old.permissions, stored)
+            self._disk.publish((self._root, found.name), file)
+            return True
+
+    def attributes_of(self, found: Object) -> Attributes:
+        return _stored(cast(File, found.version)).attributes
+
+    def has_bucket(self, bucket: str) -> bool:
+        return self.buckets.get(bucket, 0) is not None
+
+    def create_bucket(self, bucket: str) -> None:
+        with self._request("create bucket", bucket):
+            if self.buckets.get(bucket) is None:
+                self.buckets[bucket] = self.now()
+
+    def delete_bucket(self, bucket: str) -> bool:
+        """Delete a bucket, or return False if it has objects."""
+        with self._request("delete bucket", bucket):
+            if not self.page(bucket + "/", recursive=True, limit=1, token=None).objects:
+                self.buckets[bucket] = None
+            return not self.has_bucket(bucket)
+
+    def _check_bucket(self, name: str) -> None:
+        if self.buckets and not self.has_bucket(name.partition("/")[0]):
+            raise from_errno(errno.ENOENT, message="The bucket has been deleted")
 
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
         failures = {}
@@ -146,17 +188,18 @@ class FakeStore(Store):
                 if name in versions and not self._holds(name, versions[name]):
                     failures[name] = conflict(versions[name])
                 else:
-                    del self._names[bisect.bisect_left(self._names, name)]
                     self._disk.publish((self._root, name), None)
+                    del self._names[bisect.bisect_left(self._names, name)]
         return failures
 
     def version_text(self, found: Object) -> str:
         return _version_of(cast(File, found.version))
 
     def bucket_named(self, text: str) -> str:
-        if self._scheme != "az":
-            return text
+        if self.scheme != "az":
+            return checked_bucket(self.scheme, text)
         container, _, host = text.partition("@")
+        checked_bucket("az", container)
         account = host.partition(".")[0].lower()
         return container if account in ("", self._account) else f"{container}@{account}"
 
@@ -166,7 +209,7 @@ class FakeStore(Store):
         """Hold the disk's lock for one request, and log that if anyone listens."""
         lock = self._disk.lock
         if logger.isEnabledFor(logging.DEBUG):
-            entry = logged_request(operation, f"{self._scheme}://{name}", byte_count)
+            entry = logged_request(operation, f"{self.scheme}://{name}", byte_count)
             return _logged_hold(lock, entry)
         return lock
 
@@ -176,7 +219,7 @@ class FakeStore(Store):
 
         is_remote = not self._root.device.is_volatile
         return FsInfo(
-            type=self._scheme, is_network=is_remote, durable_sync=is_remote, exclusive_create=True
+            type=self.scheme, is_network=is_remote, durable_sync=is_remote, exclusive_create=True
         )
 
     def _existing(self, name: str) -> File:

@@ -1,0 +1,184 @@
+"""A port on loopback, and the threads that answer there for whichever store it is given."""
+
+from __future__ import annotations
+
+import _socket
+import _thread
+import contextlib
+import functools
+import http
+import io
+import itertools
+import os
+import socket
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tfenv._fork import call_after_fork
+from tfenv.errors import OpError
+from tfenv.fs._log import logger
+from tfenv.testing._disk.store import FakeStore
+from tfenv.testing._fake_clock import this_thread
+from tfenv.testing._s3 import replies, routes, wire
+from tfenv.testing._s3.replies import Refusal, Reply
+
+# No bucket's name begins with an underscore, so these paths are free.
+_ONE_STORE = "/_store/"
+OTHER_CLOUD = "/_sealed"
+SILENCE_SECONDS = 10.0
+_DRAINING_SECONDS = 1.0
+_JOINED_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 16
+
+# The simulator replaces the function in each module that has it, but does not look in a partial.
+# These threads must be real, and `threading` must not list them as a test's leftovers.
+_start_thread = functools.partial(_thread.start_new_thread)
+_Socket = socket.socket  # A plugin that forbids sockets replaces this name.
+
+_NOTHING_SERVED = (
+    "No FakeEnv is served here now. This client was made while one was the default Env, or inside"
+    " serve_s3(), and has outlived that block; make a new client"
+)
+_SEALED = (
+    "A FakeEnv is the default Env, so GCS and Azure are out of reach. Use gs:// or az:// through"
+    " the Env or fsspec, or pass real_cloud=True"
+)
+
+
+class Served(NamedTuple):
+    """A store, and what is told of an exception that no client should have to explain."""
+
+    store: FakeStore
+    report: Callable[[BaseException], object]
+
+
+class Endpoint:
+    """Listens until the process ends, since clients keep an address from test to test."""
+
+    def __init__(self) -> None:
+        self.served: Served | None = None
+        self.pid = os.getpid()
+        self._stores = weakref.WeakValueDictionary[str, FakeStore]()
+        self._numbers = weakref.WeakKeyDictionary[FakeStore, str]()
+        self._serials = itertools.count(1)
+        # The simulator would take a `socket.socket` for one of its own.
+        listener = _socket.socket()
+        listener.settimeout(None)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(socket.SOMAXCONN)
+        self._sockets = {listener}
+        self.host = f"127.0.0.1:{listener.getsockname()[1]}"
+        self.url = f"http://{self.host}"
+        self._own_names = (self.host, self.host.replace("127.0.0.1", "localhost"))
+        _start_thread(self._accept, (listener,))
+        call_after_fork(Endpoint._leave_to_parent, self)
+
+    def address_of(self, store: FakeStore) -> str:
+        """Return a URL below which `/bucket/key` is in this store, of any scheme, while it lives.
+
+        With the parameter `routes.EXPIRY`, such a URL expires on the store's clock.
+        """
+        number = self._numbers.setdefault(store, str(next(self._serials)))
+        self._stores[number] = store
+        return f"{self.url}{_ONE_STORE}{number}"
+
+    def _leave_to_parent(self) -> None:
+        while self._sockets:
+            with contextlib.suppress(OSError):
+                _socket.socket.close(self._sockets.pop())
+
+    def _accept(self, listener: _socket.socket) -> None:
+        while listener.fileno() >= 0:
+            with contextlib.suppress(OSError, RuntimeError):  # Descriptors or threads ran out.
+                _start_thread(self._converse, (listener._accept()[0],))  # type: ignore[attr-defined]
+
+    def _converse(self, descriptor: int) -> None:
+        this_thread.serves_requests = True
+        with (
+            contextlib.suppress(OSError),
+            _Socket(fileno=descriptor) as connection,
+            connection.makefile("rb", _BUFFER_BYTES) as stream,
+        ):
+            self._sockets.add(connection)
+            try:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while self._exchange(connection, stream):
+                    pass
+            finally:
+                self._sockets.discard(connection)
+
+    def _exchange(self, connection: socket.socket, stream: io.BufferedReader) -> bool:
+        """Answer one request, and say whether another may follow."""
+        connection.settimeout(None)
+        if not stream.peek(1):
+            return False
+        connection.settimeout(SILENCE_SECONDS)
+        method = ""
+        try:
+            head = wire.read_head(stream)
+            method = head.method
+            if head.headers.get("host", "").lower() not in self._own_names:
+                raise Refusal("AccessDenied", f"This is {self.host}, and the Host is another")
+            invite = functools.partial(connection.sendall, b"HTTP/1.1 100 Continue\r\n\r\n")
+            request = wire.read_body(stream, head, invite)
+        except TimeoutError:
+            return _refuse(connection, method, Refusal("RequestTimeout", "The request stopped"))
+        except Refusal as refusal:
+            return _refuse(connection, method, refusal)
+        if (reply := self._answer(request)) is None:
+            return False
+        connection.settimeout(None)  # A client may read a large object at its leisure.
+        is_last = request.headers.get("connection", "").lower() == "close"
+        _send(connection, method, reply, is_last=is_last)
+        return not is_last
+
+    def _answer(self, request: wire.Request) -> Reply | None:
+        served, path = self.served, request.path[1:]
+        store = served.store if served else None
+        try:
+            if request.path.startswith(OTHER_CLOUD):
+                raise Refusal("AccessDenied", _SEALED)
+            if request.path.startswith(_ONE_STORE):
+                number, _, path = request.path.removeprefix(_ONE_STORE).partition("/")
+                store = self._stores.get(number)
+            if store is None:
+                raise Refusal("AccessDenied", _NOTHING_SERVED)
+            return routes.answer(store, request, path)
+        except Refusal as refusal:
+            return refusal.reply()
+        except OpError as error:
+            nearest = replies.refusal_for(error)
+            return nearest.reply() if nearest else None
+        except BaseException as error:  # A delay runs the timers that fall due, and one may raise.
+            logger.exception("The fake's S3 endpoint failed")
+            if served:
+                served.report(error)
+            return Refusal("InternalError", repr(error)).reply()
+
+
+def _send(connection: socket.socket, method: str, reply: Reply, *, is_last: bool) -> None:
+    status, given, body = reply
+    headers = {} if status in (204, 304) else {"Content-Length": str(len(body))}
+    headers |= {**given, "Connection": "close"} if is_last else given
+    lines = [
+        f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}",
+        *map(": ".join, headers.items()),
+    ]
+    head = "\r\n".join([*lines, "", ""]).encode("latin-1")
+    if method == "HEAD":
+        body = b""
+    for piece in [head + body] if len(body) <= _JOINED_BYTES else [head, body]:
+        connection.sendall(piece)
+
+
+def _refuse(connection: socket.socket, method: str, refusal: Refusal) -> bool:
+    """Answer a request that was not read to its end, after which no other can be found."""
+    _send(connection, method, refusal.reply(), is_last=True)
+    connection.shutdown(socket.SHUT_WR)
+    # To close with bytes unread would reset the connection, and the reply could be lost.
+    connection.settimeout(_DRAINING_SECONDS)
+    for _ in range(wire.MOST_BODY_BYTES // _BUFFER_BYTES):
+        if not connection.recv(_BUFFER_BYTES):
+            break
+    return False
