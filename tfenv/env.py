@@ -120,6 +120,9 @@ class Env:
 
         return AsyncEnv(self)
 
+    def _as_default(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def _calls_at_once(self) -> int:
         return _CALLS_AT_ONCE
 
@@ -601,24 +604,30 @@ _defaults: list[tuple[Env, object]] = [(Env(), None)]
 
 
 @contextlib.contextmanager
-def use_env(env: AnyEnv, *, fsspec: bool = False) -> Iterator[AnyEnv]:
+def use_env(env: AnyEnv, *, fsspec: bool = False, real_cloud: bool = False) -> Iterator[AnyEnv]:
     """Make `env` what `Env.default()` returns, on all threads, for a `with` block.
 
     With `fsspec`, the URLs that other libraries open through fsspec reach `env` too, by way of
     `as_fsspec`. Their local paths stay on the real disk.
+
+    A `FakeEnv` also seals the process: other clients of S3 reach the fake's buckets, and those of
+    GCS and Azure reach them or fail. `real_cloud` lifts that, for the blocks inside this one too.
     """
     entry = _checked("env", env, Env), object()
-    _defaults.append(entry)
-    clocks.default_slot.clock = env.clock
-    try:
+    with contextlib.ExitStack() as undo:
+        if real_cloud is not False:
+            import_whole("tfenv.testing._seal")
+            from tfenv.testing._seal import sealed
+
+            undo.enter_context(sealed(real_cloud))
+        undo.callback(lambda: setattr(clocks.default_slot, "clock", Env.default().clock))
+        _defaults.append(entry)
+        undo.callback(_defaults.remove, entry)
+        clocks.default_slot.clock = env.clock
+        undo.enter_context(env._as_default())
         if fsspec:
             import_whole("tfenv._view")
             from tfenv._view import in_fsspec_registry
 
-            with in_fsspec_registry(env):
-                yield env
-        else:
-            yield env
-    finally:
-        _defaults.remove(entry)
-        clocks.default_slot.clock = Env.default().clock
+            undo.enter_context(in_fsspec_registry(env))
+        yield env

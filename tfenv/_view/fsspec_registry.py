@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import fsspec
 
@@ -20,18 +20,26 @@ _lock = freed_in_child(threading.Lock())
 _stacks: dict[str, list[type | None]] = {}
 
 
-@contextlib.contextmanager
-def in_fsspec_registry(env: Env) -> Iterator[None]:
+def in_fsspec_registry(env: Env) -> contextlib.AbstractContextManager[None]:
     views = {
         scheme: type(EnvFileSystem.__name__, (class_for(scheme),), {"_env": env, "cachable": True})
         for scheme in env.registered_schemes()
         if scheme != "file"
     }
+    return registered(views)
+
+
+def is_in_fsspec_registry(env: Env) -> bool:
+    return getattr(_classes.get("s3"), "_env", None) is env
+
+
+@contextlib.contextmanager
+def registered(views: Mapping[str, type]) -> Iterator[None]:
     with _lock:
         for scheme, view in views.items():
             _stacks.setdefault(scheme, [_classes.get(scheme)]).append(view)
             _classes[scheme] = view
-        _forget_chained_filesystems()
+        forget_chained_filesystems()
     try:
         yield
     finally:
@@ -44,10 +52,10 @@ def in_fsspec_registry(env: Env) -> Iterator[None]:
                     _classes[scheme] = stack[-1]
                 if len(stack) == 1:
                     del _stacks[scheme]
-            _forget_chained_filesystems()
+            forget_chained_filesystems()
 
 
-def _forget_chained_filesystems() -> None:
+def forget_chained_filesystems() -> None:
     """Drop fsspec's cached wrappers, such as `simplecache::s3`, which hold what a scheme was."""
     kinds = [fsspec.AbstractFileSystem]
     for kind in kinds:

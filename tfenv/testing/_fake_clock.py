@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import threading
 from collections.abc import Callable
 from typing import final
@@ -13,17 +12,10 @@ from tfenv._deadlines import Deadlines
 from tfenv._fork import call_after_fork, freed_in_child
 from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, signed_nanos, to_nanos, to_nanos_or_inf
 from tfenv.errors import DeadlineExceededError, FailedPreconditionError
+from tfenv.testing import _endpoint_threads
 
 # Monotonic time starts far from any likely wall time, so that code which mixes them fails at once.
 MONOTONIC_ORIGIN_NANOS = 1_000_000 * NANOS_PER_SECOND
-
-
-class _ThisThread(_thread._local):
-    # This is true on the threads of the fake's S3 endpoint, for whose replies a client waits.
-    serves_requests = False
-
-
-this_thread = _ThisThread()
 
 
 @final
@@ -67,7 +59,7 @@ class FakeClock(Clock):
     def sleep_nanos(self, nanos: int) -> None:
         caller = _cancellation.calling_thread()
         # Only its name tells a worker of an event loop's own executor.
-        is_awaited = this_thread.serves_requests or caller.name.startswith("asyncio_")
+        is_awaited = _endpoint_threads.is_current() or caller.name.startswith("asyncio_")
         if is_awaited and self._is_running_a_timer:  # That timer may be the one that waits.
             self._move_to(self._monotonic_nanos + nanos)
         elif is_awaited or caller is self._owner or threading.current_thread() is self._advancer:
@@ -117,6 +109,9 @@ class FakeClock(Clock):
             "wait_idle() works only inside simulate(), which can tell when a thread is blocked;"
             " outside it, use clock.wait_for_sleepers(n)"
         )
+
+    def _note_request(self) -> None:
+        """The S3 endpoint calls this before it answers, since the simulator needs to know."""
 
     def _advance_nanos(self, nanos: int) -> None:
         if self._advancer is threading.current_thread():

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NoReturn, cast, final
@@ -13,13 +14,15 @@ from typing import TYPE_CHECKING, NoReturn, cast, final
 from tfenv._checks import check_seed, whole_number
 from tfenv._interrupts import import_whole
 from tfenv.clock import Clock, Duration
-from tfenv.env import Env
+from tfenv.env import Env, use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, naming
 from tfenv.fs._backends import StorageOptions, by_family
+from tfenv.fs._ops import finalizers
 from tfenv.fs._ops.copies import as_bytes
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._write_options import WriteOptions
 from tfenv.host import Host
+from tfenv.testing import _endpoint_threads
 from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.recording import BaseRecording, BaseState, saw_no_change
@@ -30,7 +33,7 @@ from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.nodes import Directory, Mount
 from tfenv.testing._fake_clock import FakeClock
-from tfenv.testing._source import site_of
+from tfenv.testing._source import Site, frame_of, site_of
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -43,6 +46,32 @@ _SAW_NO_CHANGE = (
     "This recording saw no change. A FakeEnv sees only the calls that go through it: for the"
     " built-in open, other libraries or child processes, use tfenv.testing.record(folder)"
 )
+_UNUSED_RESTART = (
+    "The result of crash() was never used, at {}. It returns the restarted machine, and leaves this"
+    " one unharmed: read from the result, or run the recovery inside `with use_env(env.crash()):`"
+)
+
+
+class _UntilFirstUse:
+    """Stands for a part that has been withheld from an Env, to learn when that is first used."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @staticmethod
+    def withhold(env: FakeEnv, mistakes: list[BaseException], mistake: BaseException) -> None:
+        parts = {name: vars(env).pop(name) for name in ("_backends", "_clock", "_disk", "_files")}
+        vars(env)["_withheld"] = parts, mistakes, mistake
+        mistakes.append(mistake)
+
+    def __get__(self, env: FakeEnv | None, owner: type) -> object:
+        if env is None:
+            return self
+        parts, mistakes, mistake = vars(env)["_withheld"]
+        vars(env).update(parts)
+        with contextlib.suppress(ValueError):
+            mistakes.remove(mistake)
+        return parts[self._name]
 
 
 class _FakeHost(Host):
@@ -87,6 +116,8 @@ class FakeEnv(Env):
     """
 
     _host: _FakeHost
+    if not TYPE_CHECKING:
+        _backends, _clock, _disk, _files = (_UntilFirstUse() for _ in range(4))
 
     def __init__(
         self,
@@ -116,7 +147,10 @@ class FakeEnv(Env):
         options: StorageOptions,
         saved: tuple[Snapshot, list[Mount]] | None = None,
     ) -> FakeEnv:
+        # These fail a test at its end, since nobody could be told when they were made.
         self._mistakes: list[BaseException] = []
+        self._unused_restarts: list[BaseException] = []
+        self._current_states: list[contextlib.ExitStack[bool | None]] = []
         self._disk = disk = Disk(clock)
         if saved:
             disk.load(*saved)
@@ -136,9 +170,55 @@ class FakeEnv(Env):
         if type(clock) is FakeClock:  # Any other clock is the simulator's, which all Envs share.
             clock = FakeClock(stall_timeout=clock.stall_timeout)
             clock._step_wall_nanos(now_nanos)
-        return FakeEnv.__new__(FakeEnv)._boot(
+        restarted = FakeEnv.__new__(FakeEnv)._boot(
             clock, self._host.rebooted(), self._backends.options, (snapshot, mounts)
         )
+        restarted._backends.inherit_buckets(self._backends)
+        return restarted
+
+    @contextlib.contextmanager
+    def _as_default(self) -> Iterator[None]:
+        import_whole("tfenv.testing._seal")
+        from tfenv.testing._seal import serving
+
+        older_states = len(self._current_states)
+        with serving(self, self._served()), finalizers.witnessing(self._note_lost_work):
+            try:
+                yield
+            finally:
+                while self._current_states[older_states:]:  # A loop over them was left unfinished.
+                    self._current_states.pop().close()
+        self._raise_mistakes()
+
+    @contextlib.contextmanager
+    def _making_way_for(self, restarted: FakeEnv) -> Iterator[None]:
+        """If this is the default Env, let another be that for a block, but not beyond its own."""
+        with contextlib.ExitStack() as state:
+            if Env.default() is self:
+                import_whole("tfenv._view")
+                from tfenv._view.fsspec_registry import is_in_fsspec_registry
+
+                state.enter_context(use_env(restarted, fsspec=is_in_fsspec_registry(self)))
+                self._current_states.append(state)
+            try:
+                yield
+            finally:
+                self._mistakes += restarted._take_mistakes()
+                with contextlib.suppress(ValueError):
+                    self._current_states.remove(state)
+
+    def _note_lost_work(self, message: str) -> None:
+        self._mistakes.append(AssertionError(f"{message}; use `with`, or call close or abort"))
+
+    def _take_mistakes(self) -> list[BaseException]:
+        taken = self._mistakes + self._unused_restarts
+        del self._mistakes[:], self._unused_restarts[:]
+        return taken
+
+    def _raise_mistakes(self) -> None:
+        __tracebackhide__ = True
+        if mistakes := self._take_mistakes():
+            raise mistakes[0]
 
     def _calls_at_once(self) -> int:
         # Nothing here waits for a server, so calls take turns and a test repeats exactly. The
@@ -237,7 +317,7 @@ class FakeEnv(Env):
         import_whole("tfenv.testing._s3.endpoint")
         from tfenv.testing._s3.endpoint import Served
 
-        return Served(self._backends.store("s3"), self._mistakes.append)
+        return Served(self._backends, self._mistakes.append, self.clock._note_request)
 
     def crash(self) -> FakeEnv:
         """Return the machine as it would restart after a power cut now, with only what was durable.
@@ -245,11 +325,16 @@ class FakeEnv(Env):
         A file's bytes are durable after its `sync`, a name after `sync_dir` of its directory, and
         an object once published; `memory://` and tmpfs come back empty. The new Env has the same
         time and mounts, and no faults, timers, locks or registered filesystems. This one goes on
-        unharmed, and neither sees the other's later changes.
+        unharmed, and neither sees the other's later changes. So if this is the default Env, a test
+        that never uses the result fails.
         """
         with self._disk.lock:
             mounts = [*self._disk.mounts().values()]
-            return self._reboot(self._disk.model.durable_snapshot(), mounts, self.now_nanos())
+            restarted = self._reboot(self._disk.model.durable_snapshot(), mounts, self.now_nanos())
+        if Env.default() is self:
+            mistake = AssertionError(_UNUSED_RESTART.format(site_of(sys._getframe())))
+            _UntilFirstUse.withhold(restarted, self._unused_restarts, mistake)
+        return restarted
 
     @contextlib.contextmanager
     def record(self) -> Iterator[Recording]:
@@ -288,11 +373,17 @@ class Recording(BaseRecording[CrashState]):
     def __init__(self, env: FakeEnv) -> None:
         super().__init__(f"{env._host.seed}/crash")
         self._env = env
+        self._thread = threading.get_ident()
         self._disk = disk = env._disk
         with disk.lock:
             if disk.model.journal:
                 raise FailedPreconditionError("This FakeEnv is being recorded already")
-            self._journal = disk.model.start_journal(lambda: site_of(sys._getframe()))
+            self._journal = disk.model.start_journal(self._origin)
+
+    def _origin(self) -> Site | None:
+        # The endpoint's thread has no line of the user's, who is most likely waiting for it.
+        is_served = _endpoint_threads.is_current()
+        return site_of(frame_of(self._thread) if is_served else sys._getframe())
 
     def _stop(self) -> None:
         with self._disk.lock:
@@ -311,4 +402,5 @@ class Recording(BaseRecording[CrashState]):
     def _states(self, states: Iterator[State]) -> Iterator[CrashState]:
         for state in states:
             env = self._env._reboot(state.snapshot, self._mounts, state.time)
-            yield CrashState(env, state.report)
+            with self._env._making_way_for(env):
+                yield CrashState(env, state.report)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import time
 import unittest
 from collections.abc import Callable, Generator, Iterator
@@ -54,6 +55,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         type="bool",
         default=False,
     )
+    real_cloud_help = "let other clients reach real cloud stores while a FakeEnv is the default Env"
+    parser.addini("tfenv_real_cloud", real_cloud_help, type="bool", default=False)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -65,7 +68,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "tfenv(seed=0, ..., simulate=True): run a test in the simulator, or exempt it; the other"
-        " arguments are those of tfenv.testing.simulate",
+        " arguments, such as real_cloud, are those of tfenv.testing.simulate",
     )
     config.stash[_STAND_INS] = contextlib.ExitStack()
     config.add_cleanup(lambda: config.stash[_STAND_INS].close())
@@ -80,9 +83,40 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"--tfenv-replay: {error}") from None
 
 
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
+def pytest_lift_the_seal(item: pytest.Item) -> Generator[None, object, object]:
+    marked = (
+        m.kwargs["real_cloud"] for m in item.iter_markers("tfenv") if "real_cloud" in m.kwargs
+    )
+    try:
+        if next(marked, item.config.getini("tfenv_real_cloud")) is not True:
+            return (yield)
+        from tfenv.testing._seal import sealed
+
+        with sealed(real_cloud=True):
+            return (yield)
+    finally:
+        if seal := sys.modules.get("tfenv.testing._seal"):
+            seal.undo_what_mocks_restored()
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
+def pytest_fail_for_mistakes(item: pytest.Item) -> Generator[None, None, None]:
+    """Let the test itself fail for what its fake has noticed, and not its teardown."""
+    env = getattr(item, "funcargs", {}).get("fake_env")
+    try:
+        yield
+    finally:
+        mistakes = env._take_mistakes() if hasattr(env, "_take_mistakes") else []
+    if mistakes:
+        raise mistakes[0]
+
+
 @pytest.fixture
 def fake_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv]:
     """A fresh `FakeEnv`, which is `Env.default()` for the length of the test.
+
+    Meanwhile, other clients of S3 reach its buckets too, and no client reaches a real store.
 
     In a test that also has `sim_env`, the two are one, unless the test has the `explore` marker.
     """

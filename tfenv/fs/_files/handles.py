@@ -16,7 +16,7 @@ from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentE
 from tfenv.fs._interface import passing
 from tfenv.fs._ops.atomic import open_atomic
 from tfenv.fs._ops.copies import as_bytes
-from tfenv.fs._ops.finalizers import clean_up, report_lost_work
+from tfenv.fs._ops.finalizers import clean_up, report_lost_work, witnesses
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -69,6 +69,7 @@ class WritableFile:
         self._pieces: list[bytes] = []
         self._room = self._buffer_bytes = _BUFFER_BYTES
         self._error: BaseException | None = None
+        self._witnesses = witnesses[-1:]
         self._writer = writer
         _fork.call_after_fork(WritableFile._leave_to_parent, self)
 
@@ -225,7 +226,7 @@ class WritableFile:
         discarded = staged or self._error is not None
         message = f"{self!r} was never closed" + (", so its bytes were discarded" * discarded)
         if discarded:  # Python hides a ResourceWarning by default, so lost work is logged too.
-            report_lost_work(message)
+            report_lost_work(message, self._witnesses)
         warnings.warn(message, ResourceWarning, stacklevel=4)
 
     def __repr__(self) -> str:

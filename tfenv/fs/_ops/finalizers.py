@@ -6,7 +6,7 @@ import _thread
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tfenv import _cancellation
 from tfenv._interrupts import import_whole
@@ -38,7 +38,23 @@ def clean_up(work: Callable[[], object]) -> None:
             work()
 
 
-def report_lost_work(message: str) -> None:
+Witness = Callable[[str], None]
+# A fake is here while it is the default Env. It hears of the files that are opened meanwhile.
+witnesses: list[Witness] = []
+
+
+@contextlib.contextmanager
+def witnessing(witness: Witness) -> Iterator[None]:
+    witnesses.append(witness)
+    try:
+        yield
+    finally:
+        witnesses.remove(witness)
+
+
+def report_lost_work(message: str, also_to: Iterable[Witness] = ()) -> None:
+    for witness in also_to:
+        witness(message)
     if sys.is_finalizing():  # Python can no longer import `logging`.
         print(message, file=sys.stderr)
     else:

@@ -91,6 +91,11 @@ class FakeBackends:
                 )
             return self._stores[scheme]
 
+    def inherit_buckets(self, earlier: FakeBackends) -> None:
+        """Keep the buckets that clients made before a restart, though they may be empty."""
+        if (store := earlier._stores.get("s3")) and (buckets := store.buckets.copy()):
+            self.store("s3").buckets = {name: at for name, at in buckets.items() if at is not None}
+
     def adapt(self, scheme: str, fs: object) -> FileSystem:
         import_whole("tfenv.fs._clients")
         from tfenv.fs import _clients

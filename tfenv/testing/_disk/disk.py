@@ -6,9 +6,9 @@ import errno
 import gc
 import threading
 
-from tfenv._fork import freed_in_child
+from tfenv._fork import call_after_fork, freed_in_child
 from tfenv.clock import Clock
-from tfenv.errors import from_errno
+from tfenv.errors import FailedPreconditionError, from_errno
 from tfenv.testing._crash.model import CrashModel
 from tfenv.testing._crash.snapshots import FileSnapshot, Snapshot
 from tfenv.testing._disk.nodes import Directory, FakeDevice, File, Mount, Node, Slot
@@ -58,6 +58,19 @@ class Disk:
         self.sync_file = self.model.synced_file
         self.sync_dir = self.model.synced_directory
         self.publish = self.model.published
+        call_after_fork(Disk._refuse_changes, self)
+
+    def _refuse_changes(self) -> None:
+        """A forked child has a copy, whose changes would vanish with it."""
+
+        def refuse(*arguments: object) -> None:
+            raise FailedPreconditionError(
+                "A forked process cannot change its parent's FakeEnv, of which it has only a copy."
+                " Use a thread, or write to s3:// with a client of the child's own, such as Env()"
+            )
+
+        changes = ("create", "publish", "remove", "rename", "truncate", "write")
+        vars(self).update(dict.fromkeys(changes, refuse))
 
     def root(self, prefix: str, type_name: str) -> Directory:
         if prefix not in self.roots:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import _thread
 import contextlib
 import functools
 import http
@@ -18,8 +17,9 @@ from typing import NamedTuple
 from tfenv._fork import call_after_fork
 from tfenv.errors import OpError
 from tfenv.fs._log import logger
+from tfenv.testing import _endpoint_threads
+from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.store import FakeStore
-from tfenv.testing._fake_clock import this_thread
 from tfenv.testing._s3 import replies, routes, wire
 from tfenv.testing._s3.replies import Refusal, Reply
 
@@ -31,9 +31,6 @@ _DRAINING_SECONDS = 1.0
 _JOINED_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 16
 
-# The simulator replaces the function in each module that has it, but does not look in a partial.
-# These threads must be real, and `threading` must not list them as a test's leftovers.
-_start_thread = functools.partial(_thread.start_new_thread)
 _Socket = socket.socket  # A plugin that forbids sockets replaces this name.
 
 _NOTHING_SERVED = (
@@ -47,10 +44,15 @@ _SEALED = (
 
 
 class Served(NamedTuple):
-    """A store, and what is told of an exception that no client should have to explain."""
+    """A fake's stores, and whom to tell of a request, and of an exception that is no S3 error."""
 
-    store: FakeStore
+    backends: FakeBackends
     report: Callable[[BaseException], object]
+    note_request: Callable[[], object]
+
+    @property
+    def store(self) -> FakeStore:
+        return self.backends.store("s3")
 
 
 class Endpoint:
@@ -71,7 +73,7 @@ class Endpoint:
         self.host = f"127.0.0.1:{listener.getsockname()[1]}"
         self.url = f"http://{self.host}"
         self._own_names = (self.host, self.host.replace("127.0.0.1", "localhost"))
-        _start_thread(self._accept, (listener,))
+        _endpoint_threads.start(functools.partial(self._accept, listener))
         call_after_fork(Endpoint._leave_to_parent, self)
 
     def address_of(self, store: FakeStore) -> str:
@@ -91,10 +93,10 @@ class Endpoint:
     def _accept(self, listener: _socket.socket) -> None:
         while listener.fileno() >= 0:
             with contextlib.suppress(OSError, RuntimeError):  # Descriptors or threads ran out.
-                _start_thread(self._converse, (listener._accept()[0],))  # type: ignore[attr-defined]
+                descriptor, _ = listener._accept()  # type: ignore[attr-defined]
+                _endpoint_threads.start(functools.partial(self._converse, descriptor))
 
     def _converse(self, descriptor: int) -> None:
-        this_thread.serves_requests = True
         with (
             contextlib.suppress(OSError),
             _Socket(fileno=descriptor) as connection,
@@ -144,6 +146,8 @@ class Endpoint:
                 store = self._stores.get(number)
             if store is None:
                 raise Refusal("AccessDenied", _NOTHING_SERVED)
+            if served:
+                served.note_request()
             return routes.answer(store, request, path)
         except Refusal as refusal:
             return refusal.reply()

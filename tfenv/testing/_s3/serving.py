@@ -64,7 +64,7 @@ def main_endpoint() -> Endpoint:
 @contextlib.contextmanager
 def serving(served: Served) -> Iterator[S3Server]:
     main = _main.get(os.getpid())
-    if main and main.served and main.served.store is served.store:
+    if main and main.served and main.served.backends is served.backends:
         yield S3Server(main.url)
         return
     spare = _spare.setdefault(os.getpid(), [])

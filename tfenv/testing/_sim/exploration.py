@@ -10,6 +10,7 @@ from typing import Any, Literal, final
 from tfenv._checks import whole_number
 from tfenv.clock import Duration
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
+from tfenv.testing._seal import sealed
 from tfenv.testing._sim import schedules, simulation
 from tfenv.testing._sim.core.polling import SHORT_BUSY_STEPS, SHORT_PATIENCE_STEPS
 from tfenv.testing._sim.pytest_link import RunningTest
@@ -53,6 +54,7 @@ def explore(
     jitter: Duration = 0,
     max_preemptions: int | None = None,
     now: Duration | datetime.datetime = simulation.START,
+    real_cloud: bool = False,
 ) -> Exploration:
     """Call `body(env)` under up to `runs` schedules, each as if inside a fresh `simulate`.
 
@@ -65,7 +67,7 @@ def explore(
     The schedules are a sample that `seed` fixes. With `max_preemptions` they are all those with at
     most that many forced switches, fewest first, apart from some that surely end alike.
 
-    `stuck_after`, `max_steps`, `jitter` and `now` are `simulate`'s, for each run. `body` must make
+    `stuck_after`, `max_steps`, `jitter`, `now` and `real_cloud` are `simulate`'s. `body` must make
     its own state, since it is called many times, and more to shrink a failure.
 
     Raises:
@@ -88,12 +90,13 @@ def explore(
     test = RunningTest.current
     own_id = test.next_exploration_id() if test else 0
     if test and test.replay_token and tokens.decode(test.replay_token).exploration_id == own_id:
-        replay(body, test.replay_token)
+        with sealed(real_cloud):
+            replay(body, test.replay_token)
 
     seeds = random.Random(f"{seed}/explore")
     done = 0
     most_choices: dict[str, int] = {}  # The key is a value of `preempt`.
-    with simulation.set_up(settings) as watchdog:
+    with sealed(real_cloud), simulation.set_up(settings) as watchdog:
         for trial in search or itertools.repeat(None):
             if done == runs:
                 return Exploration(done, exhaustive=False)
@@ -138,7 +141,7 @@ def replay(body: Body, token: str) -> None:
     """
     _check_body(body)
     decoded = tokens.decode(token)
-    with simulation.set_up(decoded.plan.settings) as watchdog:
+    with sealed(), simulation.set_up(decoded.plan.settings) as watchdog:
         for _attempt in range(_REPLAY_ATTEMPTS):
             error, _, _, steps = schedules.run(watchdog, body, decoded.plan, shown="whole")
             if error and steps and steps.fingerprint(error) == decoded.fingerprint:

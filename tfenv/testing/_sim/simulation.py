@@ -16,6 +16,7 @@ from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing import _source
 from tfenv.testing._fake_clock import MONOTONIC_ORIGIN_NANOS
 from tfenv.testing._fake_env import FakeEnv
+from tfenv.testing._seal import sealed
 from tfenv.testing._sim import packages
 from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.policy import Policy
@@ -55,12 +56,14 @@ def simulate(
     max_steps: int = 1_000_000,
     jitter: Duration = 0,
     now: Duration | datetime.datetime = START,
+    real_cloud: bool = False,
 ) -> Iterator[FakeEnv]:
     """Run a `with` block, and every thread started from it, on virtual time and one at a time.
 
     It yields a `FakeEnv` that is `Env.default()`. Code that uses `time`, `datetime`, `threading`,
     `queue`, `concurrent.futures`, `asyncio` or sockets between its own threads needs no change.
     Time jumps when every thread waits. `seed` fixes the order of threads, and seeds `random`.
+    `real_cloud` is as for `use_env`.
 
     The clock starts at `now`, a `datetime` or seconds since the Unix epoch, which is 2000-01-01
     UTC by default. With `jitter`, work takes time: between two waits, a thread or an event loop may
@@ -84,7 +87,7 @@ def simulate(
     """
     settings = checked_settings(seed, stuck_after, max_steps, jitter, now)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
-    with set_up(settings) as watchdog:
+    with sealed(real_cloud), set_up(settings) as watchdog:
         time = VirtualTime(settings.now_nanos, MONOTONIC_ORIGIN_NANOS + earlier_tests.nanos)
         try:
             with Run(watchdog, seed, policy, settings, time) as run:
@@ -170,6 +173,7 @@ class Run:
         try:
             self.finish(error)
         finally:
+            self.env._take_mistakes()  # To unwind a thread drops its files.
             self._default_env.__exit__(None, None, None)
 
     def pause(self) -> None:
@@ -206,6 +210,8 @@ class Run:
         scheduler = self.scheduler
         if error is not None and not isinstance(error, Unwind):
             scheduler.fail(error)
+        for mistake in self.env._take_mistakes():
+            scheduler.fail(mistake)
         try:
             if active.scheduler is scheduler:  # A forked child has no threads to end.
                 self._watchdog.scheduler = scheduler

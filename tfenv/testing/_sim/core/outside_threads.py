@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
-from tfenv.testing import _source
+from tfenv.testing import _endpoint_threads, _source
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.task import Task
 
@@ -32,7 +32,7 @@ class OutsideThreads:
     @property
     def exist(self) -> bool:
         # The count leaves out the main thread, and takes in the watchdog.
-        return _thread._count() > len(self._tasks)
+        return _thread._count() > len(self._tasks) + len(_endpoint_threads.idents)
 
     def note_places(self) -> None:
         """Let threads that were just started, or have just answered, come to rest first."""
@@ -75,7 +75,11 @@ class OutsideThreads:
 
     def _threads(self) -> Iterator[threading.Thread]:
         # A thread that is ending still runs the scheduler, and is no longer among the tasks.
-        simulated = {_thread.get_ident(), *(task.ident for task in self._tasks)}
+        simulated = {
+            _thread.get_ident(),
+            *_endpoint_threads.idents,
+            *(task.ident for task in self._tasks),
+        }
         return (thread for thread in threading.enumerate() if thread.ident not in simulated)
 
     def _is_stirring(self, thread: threading.Thread) -> bool:

@@ -9,7 +9,7 @@ _MOST_EXTRA_SECONDS = 1e-6
 
 
 class VirtualTime:
-    """Monotonic and wall time in whole nanoseconds. Only the scheduler moves monotonic time."""
+    """Monotonic and wall time in whole nanoseconds. The scheduler and slow requests move it."""
 
     def __init__(self, now_nanos: int, origin_nanos: int = MONOTONIC_ORIGIN_NANOS) -> None:
         self.monotonic_nanos = self._origin_nanos = origin_nanos

@@ -7,6 +7,7 @@ from tfenv import _cancellation
 from tfenv._timer_thread import TimerThread
 from tfenv.clock import NANOS_PER_SECOND, SystemClock
 from tfenv.errors import FailedPreconditionError
+from tfenv.testing import _endpoint_threads
 from tfenv.testing._fake_clock import FakeClock
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
@@ -37,6 +38,9 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
         return self._time.monotonic_nanos
 
     def sleep_nanos(self, nanos: int) -> None:
+        if _endpoint_threads.is_current():  # The client cannot yield, so the others run late.
+            self._time.jump_to(self._time.monotonic_nanos + nanos)
+            return
         if current_scheduler() is None and active.scheduler is self._scheduler:
             real.time.sleep(nanos / NANOS_PER_SECOND)  # Outside threads keep real time.
             return
@@ -91,6 +95,10 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
             raise FailedPreconditionError(
                 f"all other threads are blocked, and only {asleep} of {count} are asleep"
             )
+
+    def _note_request(self) -> None:
+        # No stand-in sees what a request touches, so a search must take it for anything.
+        self._scheduler.touch(UNKNOWN, WRITES)
 
     def _take_time(self) -> None:
         if self._scheduler.jitter_nanos and current_scheduler() is self._scheduler:

@@ -1,0 +1,66 @@
+"""The environment variables that steer clients of the clouds, in any language."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+
+from tfenv.testing._s3.endpoint import OTHER_CLOUD
+from tfenv.testing._s3.serving import S3Server
+
+# These would go with the real keys, or make a client refuse an endpoint that is an address.
+_UNSET = (
+    *("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION"),
+    *("AWS_USE_DUALSTACK_ENDPOINT", "AWS_USE_FIPS_ENDPOINT", "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"),
+)
+_AZURE_KEY = "dGZlbnYtZHVtbXk="
+
+Settings = Mapping[str, str | None]
+# For each variable that the last block changed, this has the value inside it and the one outside.
+_last_changes: dict[str, tuple[str, str | None]] = {}
+
+
+def _refusing_other_clouds(url: str) -> dict[str, str]:
+    url += OTHER_CLOUD
+    return {
+        "STORAGE_EMULATOR_HOST": url,
+        "CLOUD_STORAGE_EMULATOR_ENDPOINT": url,
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": url + "/",
+        "GOOGLE_BASE_URL": url,
+        "GOOGLE_SKIP_SIGNATURE": "true",
+        "RCLONE_GCS_ENDPOINT": url + "/",
+        "AZURE_STORAGE_CONNECTION_STRING": (
+            f"AccountName=tfenv;AccountKey={_AZURE_KEY};BlobEndpoint={url}"
+        ),
+        "AZURE_STORAGE_ENDPOINT": url,
+        "AZURE_STORAGE_ACCOUNT_KEY": _AZURE_KEY,
+        "AZURE_ALLOW_HTTP": "true",
+        "RCLONE_AZUREBLOB_ENDPOINT": url,
+    }
+
+
+@contextlib.contextmanager
+def leading_to(url: str) -> Iterator[Settings]:
+    """Set the variables for a block, and yield the values that they had."""
+    settings = {**dict.fromkeys(_UNSET), **S3Server(url).environ, **_refusing_other_clouds(url)}
+    before = {name: os.environ.get(name) for name in settings}
+    try:
+        _set(settings)
+        yield before
+    finally:
+        _set(before)
+        _last_changes.update({k: (v, before[k]) for k, v in settings.items() if v is not None})
+
+
+def restore_again() -> None:
+    _set({k: old for k, (ours, old) in _last_changes.items() if os.environ.get(k) == ours})
+    _last_changes.clear()
+
+
+def _set(settings: Settings) -> None:
+    for name, value in settings.items():
+        if value is not None:
+            os.environ[name] = value
+        elif name in os.environ:
+            del os.environ[name]

@@ -1,0 +1,148 @@
+"""Python clients that the environment cannot steer, as those made before the block.
+
+A request of botocore's is sent to the fake instead. Any other is refused before it leaves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import urlsplit
+
+from tfenv.clock import NANOS_PER_SECOND
+from tfenv.testing._s3.endpoint import Endpoint
+from tfenv.testing._s3.routes import EXPIRY
+from tfenv.testing._s3.serving import OTHER_ENDPOINTS
+from tfenv.testing._seal.environment import Settings
+from tfenv.testing._seal.patches import Patches
+
+_AWS = r"\.amazonaws\.com(\.cn)?"
+_BUCKET_ON_AWS = re.compile(
+    rf"(?:(.+)\.)?s3(?!-(?:accesspoint|control|object|outposts))(?:-[-\w]+)?(?:\.[-\w]+){{0,2}}{_AWS}"
+)
+_CLOUD_STORE = re.compile(
+    rf"(.+\.)?(s3(express)?(-[-\w]+)?(\.[-\w]+){{0,2}}{_AWS}"
+    r"|storage(\.mtls|\.[-\w]+\.rep)?\.googleapis\.com"
+    r"|(blob|dfs)\.(core\.(windows|usgovcloudapi)\.net|core\.chinacloudapi\.cn|storage\.azure\.net))"
+)
+_OF_STORES_ALONE = (
+    *("AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL", "S3_ENDPOINT_URL"),
+    *("STORAGE_EMULATOR_HOST", "AZURE_STORAGE_ENDPOINT"),
+)
+
+Address = tuple[str, int]
+
+
+def out_of_reach(what: str) -> RuntimeError:
+    # Clients would take an OSError for a bad network, and try again for minutes.
+    return RuntimeError(
+        f"{what} is a real store, and a FakeEnv is the default Env. Make the client inside the"
+        " test, with no endpoint, and use gs:// or az:// through the Env or fsspec. To reach the"
+        " real store, pass real_cloud=True to use_env or to the marker pytest.mark.tfenv"
+    )
+
+
+def address_of(url: str) -> Address:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        return (parts.hostname or "").rstrip("."), parts.port or (80, 443)[parts.scheme == "https"]
+    return "", 0
+
+
+class Guard:
+    """Knows the real stores: the clouds' own hosts, and those that the environment had named."""
+
+    def __init__(self, endpoint: Endpoint, before: Settings) -> None:
+        self.endpoint, self._before = endpoint, before
+
+    def _addresses(self, urls: Iterable[str | None]) -> set[Address]:
+        return {address_of(url) for url in urls if url} - {address_of(self.endpoint.url)}
+
+    @functools.cached_property
+    def _stores(self) -> set[Address]:
+        azure = self._before["AZURE_STORAGE_CONNECTION_STRING"] or ""
+        named = [*map(self._before.get, _OF_STORES_ALONE)]
+        return self._addresses(named + re.findall("(?i)BlobEndpoint=([^;]+)", azure))
+
+    @functools.cached_property
+    def _s3_endpoints(self) -> set[Address]:
+        """These may serve other services of AWS too, so only their requests for S3 are ours."""
+        named = [*map(self._before.get, ("AWS_ENDPOINT_URL_S3", *OTHER_ENDPOINTS))]
+        profiles = os.path.expanduser(os.getenv("AWS_CONFIG_FILE", "~/.aws/config"))
+        with contextlib.suppress(OSError), open(profiles, errors="replace") as file:
+            named += re.findall(r"(?m)^\s*endpoint_url\s*=\s*(\S+)", file.read())
+        return self._addresses(named)
+
+    def is_real_s3(self, url: str) -> bool:
+        return self.path_on_fake(url) is not None
+
+    def path_on_fake(self, url: str) -> str | None:
+        """Return the path and query that a URL of a real S3 has on the fake, or else None."""
+        host, port = address_of(url)
+        rest = "".join(url.partition("://")[2].partition("/")[1:]) or "/"
+        buckets = [
+            host.removesuffix(name).removesuffix(".")
+            for name, number in self._s3_endpoints
+            if number == port and f".{host}".endswith(f".{name}")
+        ]
+        if found := _BUCKET_ON_AWS.fullmatch(host):
+            buckets.append(found[1] or "")
+        return f"/{buckets[0]}{rest}" if buckets and buckets[0] else rest if buckets else None
+
+    def check(self, host: str, port: int) -> None:
+        host = host.lower().rstrip(".")
+        if _CLOUD_STORE.fullmatch(host) or (host, port) in self._stores:
+            raise out_of_reach(host)
+
+    def before_botocore(
+        self, original: Callable[..., Any], sender: Any, params: Any, operation_model: Any = None
+    ) -> Any:
+        is_s3 = operation_model and operation_model.service_model.service_name == "s3"
+        if is_s3 and (path := self.path_on_fake(params["url"])) is not None:
+            params["url"] = self.endpoint.url + path
+            # The client may have no keys, or real ones that it would have to refresh.
+            params["context"].update(auth_type="none", signing={})
+        return original(sender, params, operation_model)
+
+    def after_signing(self, original: Callable[..., Any], signer: Any, request: Any) -> None:
+        """Lead a signed URL to the fake, and let it expire by the fake's clock."""
+        original(signer, request)
+        if (path := self.path_on_fake(request.url)) is not None:
+            request.url = self.endpoint.url + path
+        if (served := self.endpoint.served) and request.url.startswith(self.endpoint.url + "/"):
+            deadline = served.store.now() + int(signer._expires) * NANOS_PER_SECOND
+            request.url += f"&{EXPIRY}={max(deadline, 0)}"
+
+    def before_http(
+        self, original: Callable[..., Any], via: Any, method: str, url: str, *args: Any, **more: Any
+    ) -> Any:
+        """Check a request of a connection or of a pool, either of which may be a proxy's."""
+        if str(url).startswith(("http://", "https://")):
+            self.check(*address_of(url))
+        elif tunnel := getattr(via, "_tunnel_host", None):
+            self.check(tunnel, via._tunnel_port)
+        else:
+            self.check(via.host, via.port or (80, 443)[getattr(via, "scheme", "") == "https"])
+        return original(via, method, url, *args, **more)
+
+    def before_aiohttp(
+        self, original: Callable[..., Any], connector: Any, req: Any, *args: Any, **more: Any
+    ) -> Any:
+        self.check(req.url.host or "", req.url.port)
+        return original(connector, req, *args, **more)
+
+
+def install(patches: Patches, endpoint: Endpoint, before: Settings) -> Guard:
+    guard = Guard(endpoint, before)
+    patches.wrap("botocore.endpoint", "Endpoint.create_request", guard.before_botocore)
+    patches.wrap("aiobotocore.endpoint", "AioEndpoint.create_request", guard.before_botocore)
+    patches.wrap("botocore.auth", "S3SigV4QueryAuth.add_auth", guard.after_signing)
+    patches.wrap("botocore.auth", "HmacV1QueryAuth.add_auth", guard.after_signing)
+    patches.wrap("http.client", "HTTPConnection.putrequest", guard.before_http)
+    patches.wrap("urllib3.connectionpool", "HTTPConnectionPool.urlopen", guard.before_http)
+    patches.wrap("aiohttp.connector", "BaseConnector.connect", guard.before_aiohttp)
+    return guard

@@ -1,0 +1,86 @@
+"""Wrapping other libraries' methods for a while, without importing those that nobody uses."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, Self
+
+# This is called with the original function, and then the arguments of a call.
+Wrapper = Callable[..., Any]
+
+
+class Patches:
+    """A `with` block, during which it is also the first finder of modules."""
+
+    def __init__(self) -> None:
+        self._awaited: dict[str, list[tuple[str, Wrapper]]] = {}
+        self._made: list[tuple[type, str, object, object]] = []
+        self._is_open = True
+
+    def wrap(self, module: str, method: str, wrapper: Wrapper) -> None:
+        """Wrap `Class.method` now, or as soon as its module is imported."""
+        if module in sys.modules:
+            self._wrap(sys.modules[module], method, wrapper)
+        else:
+            self._awaited.setdefault(module, []).append((method, wrapper))
+
+    def _wrap(self, module: ModuleType, method: str, wrapper: Wrapper) -> None:
+        class_name, name = method.split(".")
+        if not isinstance(owner := getattr(module, class_name, None), type):
+            return  # A test has put a mock in the library's place.
+        original, own = getattr(owner, name), vars(owner).get(name)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            # A mock that outlasts the block may keep this function, or put it back.
+            return (
+                wrapper(original, *args, **kwargs) if self._is_open else original(*args, **kwargs)
+            )
+
+        setattr(owner, name, wrapped)
+        self._made.append((owner, name, own, wrapped))
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in self._awaited:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
+        return spec
+
+    def _loaded(self, module: ModuleType) -> None:
+        for method, wrapper in self._awaited.pop(module.__name__, ()):
+            self._wrap(module, method, wrapper)
+
+    def __enter__(self) -> Self:
+        sys.meta_path.insert(0, self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_open = False
+        self._awaited.clear()
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        for owner, name, own, wrapped in reversed(self._made):
+            if vars(owner).get(name) is wrapped:
+                delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
+class _Loader:
+    """Tells of a module once it has run, and leaves it with its own loader."""
+
+    def __init__(self, loader: Any, then: Callable[[ModuleType], None]) -> None:
+        self._loader, self._then = loader, then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._then(module)
