@@ -41,8 +41,8 @@ class _Seal:
             undo.enter_context(registered(_views()))
             patches = undo.enter_context(Patches())
             guard = guards.install(patches, endpoint, before)
-            undo.enter_context(native.replaced(guard))
-            undo.enter_context(caches.kept_apart(endpoint.url))
+            native.install(patches, guard)
+            undo.enter_context(caches.kept_apart(patches, endpoint.url))
             undo.callback(setattr, endpoint, "served", None)
             self.undo = undo.pop_all().close
 

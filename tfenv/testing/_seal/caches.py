@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from tfenv.testing._seal.patches import Patches
+
 # s3fs's instances wait here between blocks, since a new one takes a tenth of a second.
 _set_aside: dict[str, Any] = {}
 _seen = weakref.WeakValueDictionary[int, Any]()
@@ -51,9 +53,21 @@ def forget_contents() -> None:
             kind._default_client.clear_cache()
 
 
+def _part_the_clients_of_polars(patches: Patches, url: str) -> None:
+    """polars keeps a client for each bucket and source of keys, so that source must look new."""
+    module = "polars.io.cloud.credential_provider._builder"
+    patches.wrap(module, "CredentialProviderBuilder._auto_init_config_json", lambda *_: None)
+    patches.wrap(
+        module,
+        "CredentialProviderBuilder.stable_cache_key",
+        lambda original, builder: original(builder) + url.encode(),
+    )
+
+
 @contextlib.contextmanager
-def kept_apart(url: str) -> Iterator[None]:
+def kept_apart(patches: Patches, url: str) -> Iterator[None]:
     """Let no client or key that a library caches in the block be handed out after it."""
+    _part_the_clients_of_polars(patches, url)
     outer = dict(_s3fs_instances())
     _s3fs_instances().update(_set_aside | outer)
     clients = {kind: kind._default_client for kind in _cloudpathlib_classes()}

@@ -44,6 +44,9 @@ def _refusing_other_clouds(url: str) -> dict[str, str]:
 def leading_to(url: str) -> Iterator[Settings]:
     """Set the variables for a block, and yield the values that they had."""
     settings = {**dict.fromkeys(_UNSET), **S3Server(url).environ, **_refusing_other_clouds(url)}
+    # Rust's clients would prefer the variable for S3 even to an endpoint that they were given.
+    settings |= {"AWS_ENDPOINT_URL": url, "AWS_ENDPOINT_URL_S3": None}
+    settings["POLARS_CREDENTIAL_PROVIDER_BUILDER_CACHE_SIZE"] = "0"  # It would keep dummy keys.
     before = {name: os.environ.get(name) for name in settings}
     try:
         _set(settings)

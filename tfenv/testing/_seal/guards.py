@@ -77,8 +77,12 @@ class Guard:
             named += re.findall(r"(?m)^\s*endpoint_url\s*=\s*(\S+)", file.read())
         return self._addresses(named)
 
-    def is_real_s3(self, url: str) -> bool:
-        return self.path_on_fake(url) is not None
+    def is_real(self, url: str) -> bool:
+        return self._is_a_store(*address_of(url)) or self.path_on_fake(url) is not None
+
+    def _is_a_store(self, host: str, port: int) -> bool:
+        host = host.lower().rstrip(".")
+        return bool(_CLOUD_STORE.fullmatch(host)) or (host, port) in self._stores
 
     def path_on_fake(self, url: str) -> str | None:
         """Return the path and query that a URL of a real S3 has on the fake, or else None."""
@@ -94,8 +98,7 @@ class Guard:
         return f"/{buckets[0]}{rest}" if buckets and buckets[0] else rest if buckets else None
 
     def check(self, host: str, port: int) -> None:
-        host = host.lower().rstrip(".")
-        if _CLOUD_STORE.fullmatch(host) or (host, port) in self._stores:
+        if self._is_a_store(host, port):
             raise out_of_reach(host)
 
     def before_botocore(
@@ -107,6 +110,12 @@ class Guard:
             # The client may have no keys, or real ones that it would have to refresh.
             params["context"].update(auth_type="none", signing={})
         return original(sender, params, operation_model)
+
+    def for_other_services(self, original: Callable[..., Any], provider: Any) -> Any:
+        """Keep botocore's clients of other services where they were, since moto may mock them."""
+        url = original(provider)
+        is_misled = url == self.endpoint.url and provider._client_name != "s3"
+        return self._before["AWS_ENDPOINT_URL"] if is_misled else url
 
     def after_signing(self, original: Callable[..., Any], signer: Any, request: Any) -> None:
         """Lead a signed URL to the fake, and let it expire by the fake's clock."""
@@ -140,6 +149,8 @@ def install(patches: Patches, endpoint: Endpoint, before: Settings) -> Guard:
     guard = Guard(endpoint, before)
     patches.wrap("botocore.endpoint", "Endpoint.create_request", guard.before_botocore)
     patches.wrap("aiobotocore.endpoint", "AioEndpoint.create_request", guard.before_botocore)
+    from_environment = "ConfiguredEndpointProvider._get_endpoint_url_environment_global"
+    patches.wrap("botocore.configprovider", from_environment, guard.for_other_services)
     patches.wrap("botocore.auth", "S3SigV4QueryAuth.add_auth", guard.after_signing)
     patches.wrap("botocore.auth", "HmacV1QueryAuth.add_auth", guard.after_signing)
     patches.wrap("http.client", "HTTPConnection.putrequest", guard.before_http)

@@ -11,28 +11,36 @@ from typing import Any, Self
 
 # This is called with the original function, and then the arguments of a call.
 Wrapper = Callable[..., Any]
+_INHERITED = object()
 
 
 class Patches:
     """A `with` block, during which it is also the first finder of modules."""
 
     def __init__(self) -> None:
-        self._awaited: dict[str, list[tuple[str, Wrapper]]] = {}
-        self._made: list[tuple[type, str, object, object]] = []
+        self._awaited: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self._made: list[tuple[object, str, object, object]] = []
         self._is_open = True
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        self._made.append((owner, name, vars(owner).get(name, _INHERITED), value))
+        _set(owner, name, value)
+
+    def when_imported(self, module: str, patch: Callable[[ModuleType], None]) -> None:
+        if module in sys.modules:
+            patch(sys.modules[module])
+        else:
+            self._awaited.setdefault(module, []).append(patch)
 
     def wrap(self, module: str, method: str, wrapper: Wrapper) -> None:
         """Wrap `Class.method` now, or as soon as its module is imported."""
-        if module in sys.modules:
-            self._wrap(sys.modules[module], method, wrapper)
-        else:
-            self._awaited.setdefault(module, []).append((method, wrapper))
+        self.when_imported(module, lambda loaded: self._wrap(loaded, method, wrapper))
 
     def _wrap(self, module: ModuleType, method: str, wrapper: Wrapper) -> None:
         class_name, name = method.split(".")
-        if not isinstance(owner := getattr(module, class_name, None), type):
-            return  # A test has put a mock in the library's place.
-        original, own = getattr(owner, name), vars(owner).get(name)
+        if not (isinstance(owner := getattr(module, class_name, None), type) and hasattr(owner, name)):
+            return  # This is another version of the library, or a test's mock of it.
+        original = getattr(owner, name)
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -41,8 +49,7 @@ class Patches:
                 wrapper(original, *args, **kwargs) if self._is_open else original(*args, **kwargs)
             )
 
-        setattr(owner, name, wrapped)
-        self._made.append((owner, name, own, wrapped))
+        self.replace(owner, name, wrapped)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in self._awaited:
@@ -54,8 +61,8 @@ class Patches:
         return spec
 
     def _loaded(self, module: ModuleType) -> None:
-        for method, wrapper in self._awaited.pop(module.__name__, ()):
-            self._wrap(module, method, wrapper)
+        for patch in self._awaited.pop(module.__name__, ()):
+            patch(module)
 
     def __enter__(self) -> Self:
         sys.meta_path.insert(0, self)
@@ -66,9 +73,16 @@ class Patches:
         self._awaited.clear()
         if self in sys.meta_path:
             sys.meta_path.remove(self)
-        for owner, name, own, wrapped in reversed(self._made):
-            if vars(owner).get(name) is wrapped:
-                delattr(owner, name) if own is None else setattr(owner, name, own)
+        for owner, name, own, ours in reversed(self._made):
+            if vars(owner).get(name) is ours:
+                delattr(owner, name) if own is _INHERITED else _set(owner, name, own)
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    if isinstance(owner, type):
+        type.__setattr__(owner, name, value)
+    else:
+        vars(owner)[name] = value  # A frozen object would refuse `setattr`.
 
 
 class _Loader:
