@@ -250,8 +250,7 @@ def test_a_fake_works_in_a_child_while_other_threads_were_using_it():
         env, stop = FakeEnv(), threading.Event()
 
         def use():
-            env.write_file("/tmp/f", b"")
-            env.write_file("memory://f", b"")
+            assert not env.file_exists("/tmp/f") and not env.file_exists("memory://f")
             env.advance(1)
 
         def keep_using():

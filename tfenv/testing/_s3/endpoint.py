@@ -38,8 +38,8 @@ _NOTHING_SERVED = (
     " serve_s3(), and has outlived that block; make a new client"
 )
 _SEALED = (
-    "A FakeEnv is the default Env, so GCS and Azure are out of reach. Use gs:// or az:// through"
-    " the Env or fsspec, or pass real_cloud=True"
+    b'{"error": {"code": 403, "message": "A FakeEnv is the default Env, so GCS and Azure are out of'
+    b' reach. Use gs:// or az:// through that Env or fsspec, or pass real_cloud=True"}}'
 )
 
 
@@ -140,7 +140,7 @@ class Endpoint:
         store = served.store if served else None
         try:
             if request.path.startswith(OTHER_CLOUD):
-                raise Refusal("AccessDenied", _SEALED)
+                return Reply(403, {"Content-Type": "application/json"}, _SEALED)
             if request.path.startswith(_ONE_STORE):
                 number, _, path = request.path.removeprefix(_ONE_STORE).partition("/")
                 store = self._stores.get(number)

@@ -28,7 +28,7 @@ def _refusing_other_clouds(url: str) -> dict[str, str]:
         "CLOUD_STORAGE_EMULATOR_ENDPOINT": url,
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": url + "/",
         "GOOGLE_BASE_URL": url,
-        "GOOGLE_SKIP_SIGNATURE": "true",
+        "GOOGLE_BEARER_TOKEN": "tfenv",  # With none, a client would ask a metadata server for one.
         "RCLONE_GCS_ENDPOINT": url + "/",
         "AZURE_STORAGE_CONNECTION_STRING": (
             f"AccountName=tfenv;AccountKey={_AZURE_KEY};BlobEndpoint={url}"

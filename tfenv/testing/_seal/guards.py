@@ -132,8 +132,8 @@ class Guard:
         """Check a request of a connection or of a pool, either of which may be a proxy's."""
         if str(url).startswith(("http://", "https://")):
             self.check(*address_of(url))
-        elif tunnel := getattr(via, "_tunnel_host", None):
-            self.check(tunnel, via._tunnel_port)
+        elif port := getattr(via, "_tunnel_port", None):
+            self.check(via._tunnel_host, port)
         else:
             self.check(via.host, via.port or (80, 443)[getattr(via, "scheme", "") == "https"])
         return original(via, method, url, *args, **more)

@@ -7,6 +7,7 @@ environment only when it is given a URL.
 
 from __future__ import annotations
 
+import atexit
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +29,13 @@ class _Current:
 
 class _Refusing:
     def __init__(self, client: object) -> None:
+        self._kind = type(client)
         self._what = f"The {type(client).__name__} that a module made before the test"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Pass a library's `isinstance`, so that it goes on to a use, which says what is wrong."""
+        return self._kind
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
@@ -105,6 +112,8 @@ _CLASSES: list[tuple[str, str, _Replace]] = [
 _seen_modules: dict[int, object] = {}
 _holders: dict[int, object] = {}
 _twins: dict[tuple[int, str], tuple[object, object]] = {}
+for _kept in (_seen_modules, _holders, _twins):
+    atexit.register(_kept.clear)  # Otherwise finalizers would run after their modules were emptied.
 
 
 def install(patches: Patches, guard: Guard) -> None:

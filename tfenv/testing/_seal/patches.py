@@ -38,7 +38,9 @@ class Patches:
 
     def _wrap(self, module: ModuleType, method: str, wrapper: Wrapper) -> None:
         class_name, name = method.split(".")
-        if not (isinstance(owner := getattr(module, class_name, None), type) and hasattr(owner, name)):
+        if not (
+            isinstance(owner := getattr(module, class_name, None), type) and hasattr(owner, name)
+        ):
             return  # This is another version of the library, or a test's mock of it.
         original = getattr(owner, name)
 

@@ -1,0 +1,287 @@
+"""A user's suite, on a machine whose environment names a production server.
+
+`test_sealing` runs it in a network namespace, where the clouds' own names lead to loopback too.
+"""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import sys
+import urllib.request
+
+import aiohttp
+import boto3
+import botocore.endpoint
+import fsspec
+import pandas
+import pyarrow
+import pytest
+import requests
+import s3fs
+from cloudpathlib import CloudPath
+from moto import mock_aws
+from pyarrow.fs import FileSystem, GcsFileSystem, S3FileSystem
+
+from tests.testing.s3.clients import CLIENTS
+from tfenv import Env, use_env
+from tfenv.testing import FakeEnv, explore, simulate
+
+deltalake, obstore, polars = map(pytest.importorskip, ["deltalake", "obstore", "polars"])
+assert os.environ["TFENV_TEST_HAS_ONLY_LOOPBACK"]
+NUMBERS = itertools.count(1)
+
+
+class Aimed:
+    """Clients that were made with no settings at all, and so aim at the cloud's own hosts."""
+
+    boto3 = boto3.Session().client("s3", "eu-west-1")
+    pyarrow = S3FileSystem(region="us-east-1")
+    obstore = obstore.store.S3Store("prod", region="us-east-1")
+    gcs = sys.modules["obstore"].store.GCSStore("prod", skip_signature=True)
+    env = Env(storage_options={"gs": {"token": "anon", "project": "test"}})
+    env.get_file_system("gs").store.requests.client.get()
+
+
+PRODUCTION, _serving = FakeEnv(now=1_700_000_000), contextlib.ExitStack()
+ADDRESS = _serving.enter_context(PRODUCTION.serve_s3()).endpoint_url
+os.environ.update(
+    AWS_ENDPOINT_URL=ADDRESS,
+    AWS_ALLOW_HTTP="true",
+    AWS_ACCESS_KEY_ID="production",
+    AWS_SECRET_ACCESS_KEY="production",
+    AWS_REGION="us-east-1",
+)
+# Whatever a library caches is now production's.
+for name in ("boto3", "s3fs", "pandas", "polars", "deltalake", "cloudpathlib"):
+    CLIENTS[name](0)
+REQUESTS = PRODUCTION.faults.add("*", error=None)
+
+OLD_BOTO3, OLD_S3FS, OLD_ENV = boto3.client("s3"), s3fs.S3FileSystem(), Env()
+OLD_PATH, OLD_PYARROW = CloudPath("s3://prod/old"), FileSystem.from_uri("s3://prod/a")[0]
+OLD_OBSTORE = obstore.store.S3Store("prod")
+OLD_TABLE = deltalake.DeltaTable("s3://prod/deltalake")
+OLD_ENV.file_exists("s3://prod/a")
+OLD_S3FS.ls("prod")
+
+
+def state_of_the_process():
+    environ = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+    methods = botocore.endpoint.Endpoint.create_request, aiohttp.BaseConnector.connect
+    classes = pyarrow.fs.S3FileSystem, S3FileSystem, fsspec.registry.get("az")
+    return environ, methods, classes, id(OLD_OBSTORE), boto3.DEFAULT_SESSION.get_credentials()
+
+
+@pytest.fixture(autouse=True)
+def production_is_left_alone(request):
+    hits, before = REQUESTS.hits, state_of_the_process()
+    yield
+    assert (REQUESTS.hits > hits) == ("production" in request.node.name)
+    assert state_of_the_process() == before
+
+
+def check(name, env):
+    n = next(NUMBERS) % 200 + 1
+    assert CLIENTS[name](n) == n
+    assert env.get_children("s3://prod") == [name]
+
+
+each_client = pytest.mark.parametrize("name", CLIENTS)
+
+
+@each_client
+def test_on_the_fake(name, fake_env):
+    check(name, fake_env)
+
+
+@each_client
+def test_again_beside_moto(name, fake_env):
+    with mock_aws():
+        queues = boto3.client("sqs", endpoint_url="https://sqs.us-east-1.amazonaws.com")
+        assert queues.create_queue(QueueName="jobs")["QueueUrl"]
+        check(name, fake_env)
+
+
+def test_other_services_stay_where_they_were(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("AWS_ENDPOINT_URL")
+        with use_env(FakeEnv()) as env, mock_aws():
+            assert boto3.client("sqs").create_queue(QueueName="jobs")["QueueUrl"]
+            boto3.client("s3").put_object(Bucket="prod", Key="a")
+            assert env.file_exists("s3://prod/a")
+    with use_env(FakeEnv()):
+        assert boto3.Session().client("sqs").meta.endpoint_url == ADDRESS
+
+
+@each_client
+def test_in_the_simulator(name):
+    with simulate(stuck_after=60) as env:
+        check(name, env)
+
+
+@each_client
+def test_explored(name):
+    assert explore(lambda env: check(name, env), runs=2, stuck_after=60).runs == 2
+
+
+def test_with_the_simulators_fixture(sim_env):
+    check("obstore", sim_env)
+
+
+def write_by_pyarrow(fs):
+    with fs.open_output_stream("prod/old") as file:
+        file.write(b"new")
+
+
+OLD_WRITES = {
+    "boto3": lambda: OLD_BOTO3.put_object(Bucket="prod", Key="old", Body=b"new"),
+    "s3fs": lambda: OLD_S3FS.ls("prod") or OLD_S3FS.pipe("prod/old", b"new"),
+    "env": lambda: OLD_ENV.write_file("s3://prod/old", b"new"),
+    "cloudpathlib": lambda: OLD_PATH.write_bytes(b"new"),
+    "pyarrow": lambda: write_by_pyarrow(OLD_PYARROW),
+    "pyarrow's class": lambda: write_by_pyarrow(S3FileSystem()),
+    "obstore": lambda: obstore.put(OLD_OBSTORE, "old", b"new"),
+    "boto3 with no keys": lambda: Aimed.boto3.put_object(Bucket="prod", Key="old", Body=b"new"),
+    "pyarrow for AWS": lambda: write_by_pyarrow(Aimed.pyarrow),
+    "obstore for AWS": lambda: Aimed.obstore.put("old", b"new"),
+}
+
+
+@pytest.mark.parametrize("name", OLD_WRITES)
+def test_an_older_client_reaches_the_fake(name, fake_env):
+    OLD_WRITES[name]()
+    assert fake_env.read_file("s3://prod/old") == b"new"
+
+
+def test_an_older_clients_signed_url_reaches_the_fake(fake_env):
+    fake_env.write_file("s3://prod/a", b"fake")
+    url = OLD_BOTO3.generate_presigned_url("get_object", {"Bucket": "prod", "Key": "a"})
+    assert requests.get(url).content == b"fake"
+
+
+async def get_by_aiohttp(url):
+    async with aiohttp.ClientSession() as session:
+        await session.get(url)
+
+
+def write_by_azures_client():
+    from azure.storage.blob import BlobClient
+
+    BlobClient("https://prod.blob.core.windows.net", "prod", "a").upload_blob(b"new")
+
+
+def write_by_googles_client():
+    from google.cloud import storage
+
+    storage.Client().bucket("prod").blob("a").upload_from_string("new")
+
+
+def write_by_gcsfs():
+    import gcsfs
+
+    gcsfs.GCSFileSystem(token="anon", skip_instance_cache=True).pipe("prod/a", b"new")
+
+
+def write_by_adlfs():
+    import adlfs
+
+    adlfs.AzureBlobFileSystem(account_name="prod").pipe("prod/a", b"new")
+
+
+REFUSED = {
+    "deltalake": lambda: deltalake.write_deltalake(
+        OLD_TABLE, pyarrow.table({"n": [1]}), mode="append"
+    ),
+    "an Env on GCS": lambda: Aimed.env.write_file("gs://prod/a", b"new"),
+    "a new Env on GCS": lambda: Env(storage_options={"gs": {"token": "anon"}}).read_file(
+        "gs://prod/a"
+    ),
+    "obstore on GCS": lambda: Aimed.gcs.put("a", b"new"),
+    "a new obstore on GCS": lambda: obstore.store.from_url("gs://prod").put("a", b"new"),
+    "a new obstore on Azure": lambda: obstore.store.AzureStore("prod", account_name="prod").put(
+        "a", b"new"
+    ),
+    "pyarrow on GCS": lambda: GcsFileSystem(anonymous=True).open_output_stream("prod/a").close(),
+    "gcsfs": write_by_gcsfs,
+    "adlfs": write_by_adlfs,
+    "google": write_by_googles_client,
+    "azure": write_by_azures_client,
+    "requests": lambda: requests.put("https://prod.s3.amazonaws.com/a"),
+    "urllib": lambda: urllib.request.urlopen("https://storage.googleapis.com/prod/a"),
+    "aiohttp": lambda: asyncio.run(get_by_aiohttp("https://prod.blob.core.windows.net/prod/a")),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_any_other_client_is_told_what_to_do(name, fake_env):
+    with pytest.raises(Exception) as caught:
+        REFUSED[name]()
+    error = caught.value
+    assert "real_cloud=True" in f"{error} {error.__cause__} {error.__context__}"
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_fsspec_reaches_the_fakes_other_stores(scheme, fake_env):
+    pandas.DataFrame({"n": [1]}).to_csv(f"{scheme}://prod/a.csv", index=False)
+    assert fake_env.read_file(f"{scheme}://prod/a.csv") == b"n\n1\n"
+
+
+def test_a_client_with_an_endpoint_of_its_own_keeps_it(fake_env):
+    other = FakeEnv()
+    with other.serve_s3() as server:
+        url = server.endpoint_url
+        boto3.client("s3", endpoint_url=url).put_object(Bucket="prod", Key="a")
+        obstore.store.S3Store("prod", endpoint=url).put("b", b"")
+        S3FileSystem(endpoint_override=url).open_output_stream("prod/c").close()
+        polars.DataFrame({"n": [1]}).write_csv("s3://prod/d", storage_options={"endpoint": url})
+    assert other.get_children("s3://prod") == ["a", "b", "c", "d"]
+    assert fake_env.get_children("s3://prod") == []
+
+
+def test_production_is_reached_again_after_a_block():
+    with use_env(FakeEnv()) as env:
+        for name in ("s3fs", "polars", "cloudpathlib"):
+            CLIENTS[name](7)
+        env.write_file("s3://prod/only-on-the-fake", b"")
+        assert "prod/only-on-the-fake" in s3fs.S3FileSystem().ls("prod", refresh=True)
+    assert "prod/only-on-the-fake" not in s3fs.S3FileSystem().ls("prod")
+    assert polars.read_parquet("s3://prod/polars/a.parquet").item() == 0
+    assert CloudPath("s3://prod/cloudpathlib/a").read_text() == "0"
+
+
+@pytest.mark.tfenv(real_cloud=True)
+def test_the_marker_lets_production_be_reached(fake_env):
+    assert boto3.client("s3").get_object(Bucket="prod", Key="boto3/b")["Body"].read() == b"0"
+
+
+def test_a_fault_fails_a_parquet_write_and_keeps_the_old_object(fake_env):
+    pandas.DataFrame({"n": [1]}).to_parquet("s3://prod/a.parquet")
+    fake_env.faults.add("write", "s3://prod/*", error=errno.EACCES)
+    with pytest.raises(OSError, match="ACCESS_DENIED"):
+        pandas.DataFrame({"n": [2]}).to_parquet("s3://prod/a.parquet")
+    assert pandas.read_parquet("s3://prod/a.parquet").n.tolist() == [1]
+
+
+def append(n):
+    deltalake.write_deltalake("s3://prod/table", pyarrow.table({"n": [n]}), mode="append")
+
+
+def rows():
+    return sorted(deltalake.DeltaTable("s3://prod/table").to_pyarrow_table()["n"].to_pylist())
+
+
+def test_deltalake_survives_a_lost_reply_to_its_commit(fake_env):
+    append(1)
+    fault = fake_env.faults.add("close", "*/_delta_log/*.json", when="after", nth=1)
+    append(2)
+    assert (fault.hits, rows()) == (1, [1, 2])
+
+
+def test_each_crash_state_of_an_append_opens(fake_env):
+    append(1)
+    with fake_env.record() as run:
+        append(2)
+        run.mark("committed")
+    seen = [(rows(), bool(state.marks)) for state in run.crash_states()]
+    assert seen == [([1], False), ([1], False), ([1, 2], False), ([1, 2], True)]
