@@ -59,6 +59,7 @@ BROKEN = [
     ("EntityTooLarge", request("PUT /bucket/a", f"Content-Length: {wire.MOST_BODY_BYTES + 1}")),
     ("EntityTooLarge", request("PUT /bucket/a", CHUNKED, body=b"ffffffffff\r\n")),
     ("IncompleteBody", request("PUT /bucket/a", "Content-Length: 9", body=b"new")),
+    ("IncompleteBody", request("PUT /bucket/a", "Content-Length: 3000000", body=bytes(2 << 20))),
     ("IncompleteBody", request("PUT /bucket/a", CHUNKED, body=b"3\r\nnew\r\n")),
     ("IncompleteBody", request("PUT /bucket/a", CHUNKED, body=b"2\r\nnew\r\n0\r\n\r\n")),
     ("IncompleteBody", request("PUT /bucket/a", *TRAILED, body=b"2\r\nne\r\n0\r\n\r\n")),

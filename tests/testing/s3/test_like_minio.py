@@ -105,7 +105,8 @@ class Machine:
         upload = self.rng.choice(self.uploads[-2:])
         address, number = {"Key": upload["key"], "UploadId": upload}, self.rng.randint(1, 3)
         parts = [{"PartNumber": n, "ETag": tag} for n, tag in sorted(upload["parts"].items())]
-        listed = self.rng.choice([parts, parts, parts[-1:], [{"PartNumber": 9, "ETag": '"0"'}]])
+        unknown = [{"PartNumber": 9, "ETag": '"0"'}]
+        listed = self.rng.choice([parts, parts, parts[-1:], unknown]) or unknown
         source = {"CopySource": {"Bucket": self.bucket, "Key": self.key()}, "PartNumber": number}
         body = self.rng.choice([LARGE, b"small"])
         rules = [
@@ -116,12 +117,14 @@ class Machine:
             *[("complete_multipart_upload", {"MultipartUpload": {"Parts": listed}}, "ETag Key")]
             * 2,
         ]
-        method, more, fields = self.rng.choice(rules)
+        # Which of two errors comes first, and how long a completion may be repeated, is not stated.
+        method, more, fields = self.rng.choice(rules[:4] + rules[5:7] if upload["ended"] else rules)
         return method, address | more, fields
 
     def bucket_call(self):
         method = self.rng.choice(["head_bucket", "list_multipart_uploads", "get_bucket_versioning"])
-        return method, {}, "Uploads Status"
+        # MinIO lists the uploads of one key only.
+        return method, {"Prefix": self.key()} if "uploads" in method else {}, "Uploads Status"
 
     def send(self, side, method, arguments, fields):
         client, arguments = self.clients[side], {"Bucket": self.bucket, **arguments}
@@ -148,6 +151,8 @@ class Machine:
         if ours != theirs:
             shown = {name: str(value)[:80] for name, value in arguments.items()}
             assert is_minios_own_way(method, arguments, ours, theirs), (method, shown, ours, theirs)
+        if other and not reply and method == "put_object":
+            self.clients[1].delete_object(Bucket=self.bucket, Key=arguments["Key"])
         if reply and other:
             self.note(method, arguments, reply, other)
         return method, ours if isinstance(ours, str) else "ok"
@@ -155,31 +160,42 @@ class Machine:
     def note(self, method, arguments, reply, other):
         if method == "create_multipart_upload":
             ids = reply["UploadId"], other["UploadId"]
-            self.uploads.append({"key": arguments["Key"], "ids": ids, "parts": {}})
+            self.uploads.append({"key": arguments["Key"], "ids": ids, "parts": {}, "ended": False})
         elif method.startswith("upload_part"):
             etag = reply.get("CopyPartResult", reply)["ETag"]
             arguments["UploadId"]["parts"][arguments["PartNumber"]] = etag
+        elif method.startswith(("abort", "complete")):
+            arguments["UploadId"]["ended"] = True
         elif "ETag" in reply:
             self.etags[arguments["Key"]] = reply["ETag"]
 
 
 def is_minios_own_way(method, arguments, ours, theirs):
-    print(
-        "DIFF",
-        method,
-        {name: str(value)[:60] for name, value in arguments.items()},
-        str(ours)[:400],
-        "<>",
-        str(theirs)[:400],
-    )
-    return True
+    """These are all the differences. In each, the fake goes by the documentation of S3 or of HTTP."""
+    if "IfMatch" in arguments and method == "put_object":
+        return ours == "NoSuchKey"  # MinIO writes, though there is no object to match.
+    if method == "abort_multipart_upload":
+        return (ours, theirs) == ("NoSuchUpload", [{}])
+    if "IfMatch" in arguments and "IfNoneMatch" in arguments:  # HTTP tries If-Match first.
+        return ours in ("412", "PreconditionFailed") and theirs == "304"
+    if "Range" in arguments:  # MinIO names the range 0 to -1 of an empty object.
+        return "bytes 0--1/0" in str(theirs) and ours == [theirs[0] | {"ContentRange": None}]
+    if "Delimiter" in arguments:  # MinIO repeats a common prefix that the marker is in.
+        start = arguments.get("StartAfter") or arguments.get("Marker", "")
+        return listed(ours) == [name for name in dict.fromkeys(listed(theirs)) if name > start]
+    return False
+
+
+def listed(pages):
+    groups = [(page["Contents"] or []) + (page["CommonPrefixes"] or []) for page in pages]
+    return sorted(each.get("Key") or each["Prefix"] for group in groups for each in group)
 
 
 def test_the_same_calls_have_the_same_results(minio_endpoint):
     config, seen = Config(retries={"total_max_attempts": 1}), set()
     with FakeEnv().serve_s3() as server:
         clients = [s3_client(url, config=config) for url in (server.endpoint_url, minio_endpoint)]
-        for seed in range(4):
+        for seed in range(6):
             machine = Machine(seed, clients)
             seen |= {machine.step() for _ in range(200)}
     assert len({method for method, outcome in seen if outcome == "ok"}) == 20

@@ -10,7 +10,7 @@ from tfenv.errors import AbortedError, NotFoundError
 from tfenv.fs._objects.store import Attributes, Condition, Expect, Object, Store
 from tfenv.fs._schemes import KeyRules
 from tfenv.testing._disk.store import FakeStore
-from tfenv.testing._s3 import wire
+from tfenv.testing._s3 import checksums, wire
 from tfenv.testing._s3.replies import Refusal, not_implemented
 
 T = TypeVar("T")
@@ -49,6 +49,9 @@ class Call:
             raise Refusal("InvalidArgument", "The source of a copy has a bucket and a key")
         source.check_bucket()
         return source
+
+    def md5(self, data: bytes) -> bytes:
+        return (data is self.body and self.request.known_md5) or checksums.md5(data)
 
     def etag(self, found: Object) -> str:
         return f'"{self.store.version_text(found)}"'

@@ -121,6 +121,7 @@ def check_body(headers: Mapping[str, str], body: bytes) -> None:
         if len(headers["content-md5"]) != 24:
             raise Refusal("InvalidDigest", "Content-MD5 is not a digest in base64")
         compare(Checksum("md5", headers["content-md5"]), body)
-    signed = headers.get("x-amz-content-sha256", "")
+    # No signature is checked, so its digest matters only if no other covers the body.
+    signed = "" if stated(headers) else headers.get("x-amz-content-sha256", "")
     if len(signed) == 64 and signed.lower() != hashlib.sha256(body).hexdigest():
         raise Refusal("XAmzContentSHA256Mismatch", "The signed SHA256 does not match the content")

@@ -84,7 +84,7 @@ def put_part(call: Call) -> Reply:
     checksums.compare(checksum := checksums.stated(call.headers), data)
     if upload.algorithm and not checksum:
         checksum = checksums.checksum_of(upload.algorithm, data)
-    part = _Part(data, checksums.md5(data), checksum, call.store.now())
+    part = _Part(data, call.md5(data), checksum, call.store.now())
     call.step("write", lambda: upload.parts.update({number: part}))
     if is_copy:
         return replies.xml("CopyPartResult", part.elements())

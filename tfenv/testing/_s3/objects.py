@@ -82,7 +82,7 @@ def put(call: Call) -> Reply:
 def _store(
     call: Call, data: bytes, given: Attributes, checksum: checksums.Checksum | None
 ) -> Object:
-    version = checksums.md5(data).hex()
+    version = call.md5(data).hex()
     kept = attributes.with_extras(given, arrival=Arrival(version, checksum))
     if data:
         return call.publish(data, kept, version, "open", "write", "close")

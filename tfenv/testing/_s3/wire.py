@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
+import queue
 import re
 import urllib.parse
 from collections.abc import Callable
 from typing import IO, NamedTuple
 from xml.etree import ElementTree
 
+from tfenv.testing import _endpoint_threads
 from tfenv.testing._s3.replies import Refusal, not_implemented
 
 MOST_HEAD_BYTES = 64 << 10
 MOST_BODY_BYTES = 1 << 30
 MOST_XML_BYTES = 8 << 20
+_PIECE_BYTES = 1 << 20
 
 _WORD = r"[-\w!#$%&'*+.^`|~]+"
 _REQUEST_LINE = re.compile(rf"(?a)({_WORD}) (/[!-~\x80-\xff]*) HTTP/1\.([01])")
@@ -29,6 +33,7 @@ class Request(NamedTuple):
     query: dict[str, str]
     headers: dict[str, str]
     body: bytes = b""
+    known_md5: bytes = b""
 
 
 def read_head(stream: IO[bytes]) -> Request:
@@ -42,7 +47,7 @@ def read_head(stream: IO[bytes]) -> Request:
     return Request(start[1], decoded(path), {decoded(k): decoded(v) for k, _, v in pairs}, headers)
 
 
-def read_body(stream: IO[bytes], head: Request, invite: Callable[[], object]) -> Request:
+def read_body(stream: io.BufferedReader, head: Request, invite: Callable[[], object]) -> Request:
     """Complete a request. `invite` tells a client that waits for leave to send its body."""
     headers = dict(head.headers)
     coding = headers.get("transfer-encoding", "").lower()
@@ -52,9 +57,13 @@ def read_body(stream: IO[bytes], head: Request, invite: Callable[[], object]) ->
     content_length = _length(headers, "x-amz-decoded-content-length")
     if headers.get("expect", "").lower() == "100-continue":
         invite()
+    is_streamed = headers.get("x-amz-content-sha256", "").startswith("STREAMING-")
+    if length > _PIECE_BYTES and not (coding or is_streamed):
+        body, md5 = _with_md5(stream, length)
+        return head._replace(body=body, known_md5=md5)
     body = _chunks(stream, headers) if coding else _exactly(stream, length)
-    encodings = [each.strip() for each in headers.get("content-encoding", "").split(",")]
-    if headers.get("x-amz-content-sha256", "").startswith("STREAMING-"):
+    if is_streamed:
+        encodings = [each.strip() for each in headers.get("content-encoding", "").split(",")]
         # The final blank line is added, since some clients leave it out.
         body = _chunks(inner := io.BytesIO(body + b"\r\n"), headers)
         if inner.read(5) not in (b"", b"\r\n", b"\r\n\r\n") or content_length != len(body):
@@ -131,8 +140,36 @@ def _within_limit(length: int) -> int:
 
 def _exactly(stream: IO[bytes], length: int) -> bytes:
     if len(data := stream.read(length)) < length:
-        raise Refusal("IncompleteBody", "The body is shorter than was stated")
+        raise _too_short_a_body()
     return data
+
+
+def _with_md5(stream: io.BufferedReader, length: int) -> tuple[bytes, bytes]:
+    """Read a large body while another thread digests it, which takes longer than the reading."""
+    md5, whole = hashlib.md5(usedforsecurity=False), io.BytesIO(bytes(length))
+    pieces, done = queue.SimpleQueue[memoryview | None](), queue.SimpleQueue[None]()
+
+    def digest() -> None:
+        while (piece := pieces.get()) is not None:
+            with piece:  # With no view left, `getvalue` need not copy.
+                md5.update(piece)
+        done.put(None)
+
+    _endpoint_threads.start(digest)
+    try:
+        for start in range(0, length, _PIECE_BYTES):
+            piece = whole.getbuffer()[start : start + _PIECE_BYTES]
+            if stream.readinto(piece) < len(piece):
+                raise _too_short_a_body()
+            pieces.put(piece)
+    finally:
+        pieces.put(None)
+        done.get()
+    return whole.getvalue(), md5.digest()
+
+
+def _too_short_a_body() -> Refusal:
+    return Refusal("IncompleteBody", "The body is shorter than was stated")
 
 
 def _chunks(stream: IO[bytes], headers: dict[str, str]) -> bytes:
