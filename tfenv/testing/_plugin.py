@@ -103,7 +103,7 @@ def pytest_lift_the_seal(item: pytest.Item) -> Generator[None, object, object]:
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
 def pytest_fail_for_mistakes(item: pytest.Item) -> Generator[None, None, None]:
     """Let the test itself fail for what its fake has noticed, and not its teardown."""
-    env = getattr(item, "funcargs", {}).get("fake_env")
+    env: Any = getattr(item, "funcargs", {}).get("fake_env")
     try:
         yield
     finally:

@@ -171,7 +171,7 @@ class Machine:
 
 
 def is_minios_own_way(method, arguments, ours, theirs):
-    """These are all the differences. In each, the fake goes by the documentation of S3 or of HTTP."""
+    """In each of these, the fake goes by the documentation of S3 or of HTTP."""
     if "IfMatch" in arguments and method == "put_object":
         return ours == "NoSuchKey"  # MinIO writes, though there is no object to match.
     if method == "abort_multipart_upload":
@@ -180,15 +180,16 @@ def is_minios_own_way(method, arguments, ours, theirs):
         return ours in ("412", "PreconditionFailed") and theirs == "304"
     if "Range" in arguments:  # MinIO names the range 0 to -1 of an empty object.
         return "bytes 0--1/0" in str(theirs) and ours == [theirs[0] | {"ContentRange": None}]
-    if "Delimiter" in arguments:  # MinIO repeats a common prefix that the marker is in.
+    if "PaginationConfig" in arguments:
+        # MinIO may end on an empty page, and repeats a common prefix that the marker is in.
         start = arguments.get("StartAfter") or arguments.get("Marker", "")
-        return listed(ours) == [name for name in dict.fromkeys(listed(theirs)) if name > start]
+        return listed(ours) == sorted({each for each in listed(theirs) if each[0] > start})
     return False
 
 
 def listed(pages):
     groups = [(page["Contents"] or []) + (page["CommonPrefixes"] or []) for page in pages]
-    return sorted(each.get("Key") or each["Prefix"] for group in groups for each in group)
+    return sorted(tuple(each.values()) for group in groups for each in group)
 
 
 def test_the_same_calls_have_the_same_results(minio_endpoint):

@@ -100,7 +100,7 @@ class Endpoint:
         with (
             contextlib.suppress(OSError),
             _Socket(fileno=descriptor) as connection,
-            connection.makefile("rb", _BUFFER_BYTES) as stream,
+            io.BufferedReader(connection.makefile("rb", 0), _BUFFER_BYTES) as stream,
         ):
             self._sockets.add(connection)
             try:

@@ -80,7 +80,7 @@ def _for_pyarrow(guard: Guard, fs: Any) -> object:
     if type(fs).__name__ != "S3FileSystem":
         return _Refusing(fs)
     kept = {k: v for k, v in options.items() if k.startswith(("allow_", "background_", "default_"))}
-    return _steered(type(fs))(**kept)
+    return _steered(fs.__class__)(**kept)
 
 
 def _for_obstore(guard: Guard, store: Any) -> object:
