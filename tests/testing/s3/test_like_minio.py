@@ -87,11 +87,9 @@ class Machine:
         arguments |= self.maybe(
             **{start: [k for k in KEYS if k.startswith(arguments["Prefix"])] or ["x"]}
         )
-        return (
-            method,
-            arguments | {"PaginationConfig": self.maybe(0.6, PageSize=[1, 2, 3])},
-            LISTING,
-        )
+        # With any delimiter but a slash, MinIO can give the same token for ever.
+        paging = {} if arguments.get("Delimiter") == "e" else self.maybe(0.6, PageSize=[1, 2, 3])
+        return method, arguments | {"PaginationConfig": paging}, LISTING
 
     def tagging(self):
         method = self.rng.choice(["get", "get", "put", "delete"])
