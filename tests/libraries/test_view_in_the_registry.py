@@ -24,7 +24,7 @@ def test_every_scheme_but_the_local_one_reaches_the_env_for_the_block(tmp_path):
     env.register_file_system("mine", FakeEnv().get_file_system("s3"))
     urls = ["s3a://b/k", "gcs://b/k", "abfs://c@one.dfs.core.windows.net/k", "memory://k"]
     urls += ["ssh://me@host:2222/d/k", "mine://b/k"]
-    with use_env(env):
+    with use_env(env, real_cloud=True):
         assert dict(fsspec.registry) == before
     with use_env(env, fsspec=True):
         for url in [*urls, f"{tmp_path}/real", f"file://{tmp_path}/url"]:

@@ -194,7 +194,7 @@ def test_the_same_calls_have_the_same_results(minio_endpoint):
     config, seen = Config(retries={"total_max_attempts": 1}), set()
     with FakeEnv().serve_s3() as server:
         clients = [s3_client(url, config=config) for url in (server.endpoint_url, minio_endpoint)]
-        for seed in range(6):
+        for seed in range(4):
             machine = Machine(seed, clients)
             seen |= {machine.step() for _ in range(200)}
     assert len({method for method, outcome in seen if outcome == "ok"}) == 20

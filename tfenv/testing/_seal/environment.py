@@ -17,8 +17,8 @@ _UNSET = (
 _AZURE_KEY = "dGZlbnYtZHVtbXk="
 
 Settings = Mapping[str, str | None]
-# For each variable that the last block changed, this has the value inside it and the one outside.
-_last_changes: dict[str, tuple[str, str | None]] = {}
+# For each variable that a block could not restore, this has its value inside and the one outside.
+_left_to_others: dict[str, tuple[str | None, str | None]] = {}
 
 
 def _refusing_other_clouds(url: str) -> dict[str, str]:
@@ -52,13 +52,17 @@ def leading_to(url: str) -> Iterator[Settings]:
         _set(settings)
         yield before
     finally:
-        _set(before)
-        _last_changes.update({k: (v, before[k]) for k, v in settings.items() if v is not None})
+        # What the block's own code has set is left to that code, which may be a wider fixture.
+        ours = {name for name, value in settings.items() if os.environ.get(name) == value}
+        _set({name: before[name] for name in ours})
+        _left_to_others.update({k: (settings[k], before[k]) for k in settings.keys() - ours})
 
 
 def restore_again() -> None:
-    _set({k: old for k, (ours, old) in _last_changes.items() if os.environ.get(k) == ours})
-    _last_changes.clear()
+    for name, (inside, outside) in [*_left_to_others.items()]:
+        if os.environ.get(name) == inside:
+            _set({name: outside})
+            del _left_to_others[name]
 
 
 def _set(settings: Settings) -> None:
