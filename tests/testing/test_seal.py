@@ -163,6 +163,18 @@ def test_a_forked_worker_reads_the_fake_and_cannot_write(fake_env, path):
     assert worker.exitcode == 0
 
 
+@pytest.mark.slow
+def test_a_fork_servers_workers_are_sealed_only_inside_a_block():
+    def workers_key():
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            return pool.apply(os.getenv, ["AWS_ACCESS_KEY_ID"])
+
+    assert workers_key() != "tfenv"
+    with use_env(FakeEnv()):
+        assert workers_key() == "tfenv"
+    assert workers_key() != "tfenv"
+
+
 def test_a_delay_and_a_retry_pass_inside_to_thread(fake_env):
     fake_env.clock.stall_timeout = 1
     retrying = RetryingFileSystem(fake_env.get_file_system("s3"), clock=fake_env.clock)

@@ -217,7 +217,8 @@ class WritableFile:
         try:
             self.close()
         except OSError as error:
-            report_lost_work(f"{self!r} was never closed, and could not be published: {error}")
+            message = f"{self!r} was never closed, and could not be published: {error}"
+            report_lost_work(message, self._witnesses)
             raise
 
     def _abandon(self) -> None:

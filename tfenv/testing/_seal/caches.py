@@ -12,6 +12,7 @@ from tfenv.testing._seal.patches import Patches
 
 # s3fs's instances wait here between blocks, since a new one takes a tenth of a second.
 _set_aside: dict[str, Any] = {}
+_fork_servers: dict[str, dict[str, object]] = {}  # The key is the endpoint that one leads to.
 _seen = weakref.WeakValueDictionary[int, Any]()
 
 
@@ -53,6 +54,14 @@ def forget_contents() -> None:
             kind._default_client.clear_cache()
 
 
+def _swap_fork_server(other: dict[str, object]) -> dict[str, object]:
+    """`multiprocessing` gives each worker the environment that its one fork server began with."""
+    state = getattr(_loaded("multiprocessing.forkserver", "_forkserver"), "__dict__", {})
+    old = {name: value for name, value in state.items() if name.startswith("_forkserver_")}
+    state.update({name: other.get(name) for name in old})
+    return old
+
+
 def _part_the_clients_of_polars(patches: Patches, url: str) -> None:
     """polars keeps a client for each bucket and source of keys, so that source must look new."""
     module = "polars.io.cloud.credential_provider._builder"
@@ -73,9 +82,11 @@ def kept_apart(patches: Patches, url: str) -> Iterator[None]:
     clients = {kind: kind._default_client for kind in _cloudpathlib_classes()}
     if session := _boto3_session():
         keys, session._credentials = session._credentials, None
+    fork_server = _swap_fork_server(_fork_servers.get(url, {}))
     try:
         yield
     finally:
+        _fork_servers[url] = _swap_fork_server(fork_server)
         forget_contents()
         _set_aside.clear()
         for token, fs in [*_s3fs_instances().items()]:

@@ -56,7 +56,9 @@ class Patches:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in self._awaited:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [
+            f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec")
+        ]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
