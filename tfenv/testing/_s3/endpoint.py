@@ -12,7 +12,7 @@ import os
 import socket
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfenv._fork import call_after_fork
 from tfenv.errors import OpError
@@ -110,7 +110,7 @@ class Endpoint:
             finally:
                 self._sockets.discard(connection)
 
-    def _exchange(self, connection: socket.socket, stream: io.BufferedReader) -> bool:
+    def _exchange(self, connection: socket.socket, stream: io.BufferedReader[Any]) -> bool:
         """Answer one request, and say whether another may follow."""
         connection.settimeout(None)
         if not stream.peek(1):
