@@ -34,6 +34,7 @@ _MOVED = {
     "tfenv.threads._crew": {"PoolShutDownError": "tfenv.threads._workers:PoolShutDownError"},
     f"{_CLIENTS}.s3.upload": {"_StartAgainError": "tfenv.errors:AbortedError"},
 }
+_FOR_ANY_SCHEME = ("deadline", "check_conflicts")
 _KIND_OF_PART = {
     "AzureStore": "az",
     "GcsStore": "gs",
@@ -115,10 +116,21 @@ def restore_objects(fs: object, state: dict[str, Any]) -> None:
 
 
 def restore_retrying(fs: Any, state: dict[str, Any]) -> None:
-    inner, (clock, deadline_nanos) = state["_inner"], state["_retrier"]
+    inner, (clock, deadline_nanos, *_) = state["_inner"], state["_retrier"]
     if type(inner).__name__ == "_RetriedCalls" and inner.settings is None:
         inner = inner._inner
     fs.__init__(inner, clock=clock, deadline=deadline_nanos / 1e9)
+
+
+def _heeded(storage_options: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Leave out the options that were ignored then, and would be refused or applied now."""
+    schemes = import_whole("tfenv.fs._schemes").SCHEMES
+    kept = {
+        key: {k: v for k, v in options.items() if key in schemes or k in _FOR_ANY_SCHEME}
+        for key, options in storage_options.items()
+        if "://" not in key
+    }
+    return {key: options for key, options in kept.items() if options}
 
 
 def settings_of_env(state: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +140,7 @@ def settings_of_env(state: dict[str, Any]) -> dict[str, Any]:
     return {
         "clock": state.pop("_clock"),
         "thread_options": state.pop("_thread_options"),
-        "storage_options": backends["_options"],
+        "storage_options": _heeded(backends["_options"]),
         # Of Azure's names, "az" served those that had nothing of their own, so it comes last.
         "registered": local | dict(sorted(files["_registered"].items())),
         "attributes": state,

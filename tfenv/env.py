@@ -11,15 +11,16 @@ from tfenv import clock as clocks
 from tfenv._interrupts import import_whole
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK, Clock, Duration
 from tfenv.errors import InvalidArgumentError, UnimplementedError
-from tfenv.fs._backends import RealBackends, StorageOptions, built_from
+from tfenv.fs._backends import RealBackends, built_from
 from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._files.handles import RandomAccessFile, WritableFile, open_writable
 from tfenv.fs._files.streams import open_stream
 from tfenv.fs._interface import FileStatistics, FileSystem, Progress, write_options
 from tfenv.fs._local import LocalFileSystem
-from tfenv.fs._ops import copies, listings, locks, temporaries, trees
+from tfenv.fs._ops import copies, listings, locks, ranges, temporaries, trees
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._registry import Backends, Registry
+from tfenv.fs._storage_options import StorageOptions
 from tfenv.host import Host
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Env:
     `thread_options` are used for threads that are given none. `storage_options` maps a scheme
     to its fsspec options, plus `deadline`, the seconds that a request may go without success,
     and `check_conflicts`, which if False lets a store's file and directory share a name.
+    A key such as `s3://bucket` gives the options of one bucket, laid over its scheme's.
 
     Durations are seconds or `timedelta`. Paths are `str`, `bytes` or `os.PathLike`, local or
     URLs, and literal. A `UPath`, `CloudPath` or `epath.Path` means its URL. Failures are
@@ -109,7 +111,7 @@ class Env:
 
     @property
     def aio(self) -> AsyncEnv:
-        """Awaitable forms of the calls that return no handle, and `async for` forms of iterators.
+        """Awaitable forms of `open` and the calls that return no handle, and `async for` listings.
 
         They run on worker threads, 64 at a time for each scheme, so they never block the loop.
         Cancelling one stops its request and frees what it held. A cancelled write leaves the
@@ -235,15 +237,18 @@ class Env:
         atomic: bool = False,
         content_type: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> WritableFile:
         """Create or replace a file.
 
         With `atomic`, readers see the whole old content until `close`, and then the whole new,
         which survives power loss. The file keeps its permission bits, and a link its target.
 
-        `content_type` and `metadata` are stored with an object, and ignored where files have none.
+        `content_type`, `metadata` and `headers` are stored with an object, and ignored where files
+        have none. The headers are `Cache-Control`, `Content-Disposition`, `Content-Encoding` and
+        `Content-Language`, and each is one line of ASCII.
         """
-        options = write_options(content_type, metadata)
+        options = write_options(content_type, metadata, headers=headers)
         return open_writable(*self._files.resolve(path), "w", options, atomic=atomic)
 
     def new_appendable_file(self, path: PathLike) -> WritableFile:
@@ -281,13 +286,14 @@ class Env:
         atomic: bool = False,
         content_type: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> Stream[Any]:
         """Open a standard `io` object, in mode `r`, `w`, `a` or `x`, with `+`, and `b` or `t`.
 
         A writer publishes as a `WritableFile` does, and has its `sync` and `abort`. It can seek
         and truncate wherever files are written in place. On a store only the `+` modes can,
         through a temporary file, and any other writer that is asked to move fails for good.
-        An append keeps an object's `content_type` and `metadata`, and lays any given over them.
+        An append keeps an object's type, metadata and headers, and lays any given over them.
         """
         fs, name = self._files.resolve(path)
         return open_stream(
@@ -302,6 +308,7 @@ class Env:
             atomic=atomic,
             content_type=content_type,
             metadata=metadata,
+            headers=headers,
         )
 
     def local_path(self, path: PathLike, mode: str = "r") -> contextlib.AbstractContextManager[str]:
@@ -328,10 +335,15 @@ class Env:
 
     # Whole files
 
-    def read_file(self, path: PathLike) -> bytes:
-        """Return all of a file."""
+    def read_file(self, path: PathLike, *, offset: int = 0, length: int | None = None) -> bytes:
+        """Return all of a file, or `length` bytes from `offset`, and fewer only at the end.
+
+        On a store, a range takes one request.
+        """
         fs, name = self._files.resolve(path)
-        return copies.read_file(fs, name)
+        if length is None and type(offset) is int and not offset:
+            return copies.read_file(fs, name)
+        return ranges.read_range(fs, name, offset, length)
 
     def write_file(
         self,
@@ -342,6 +354,7 @@ class Env:
         if_version: str | None = _ANY_VERSION,
         content_type: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         """Create or replace a file with `data`. The options are as for `new_writable_file`.
 
@@ -358,7 +371,7 @@ class Env:
                 filename=name,
             )
         version = None if if_version is _ANY_VERSION else if_version
-        options = write_options(content_type, metadata, version)
+        options = write_options(content_type, metadata, version, headers)
         copies.write_file(fs, name, data, "w", options, atomic=atomic or version is not None)
 
     def copy_file(
@@ -408,6 +421,29 @@ class Env:
     def file_info(self, path: PathLike) -> FileInfo:
         """Describe a file or directory as `stat` does, with its version, type and metadata."""
         return listings.file_info(*self._files.resolve(path), to_text(path))
+
+    def signed_url(
+        self,
+        path: PathLike,
+        *,
+        method: str = "GET",
+        expires: Duration = 3600,
+        content_type: str | None = None,
+    ) -> str:
+        """Return a link with which anyone may `GET` or `PUT` one object, until it `expires`.
+
+        A download is served with `content_type`, and an upload must send it. The object need not
+        exist, and an upload skips the checks before a write. A link from temporary credentials
+        ends when they do. Credentials that cannot sign are `UnauthenticatedError`, and a backend
+        other than S3, GCS or Azure is `UnimplementedError`.
+        """
+        fs, name = self._files.resolve(path)
+        if method not in ("GET", "PUT"):
+            raise InvalidArgumentError(f"method must be 'GET' or 'PUT', not {method!r}")
+        if not (seconds := clocks.to_nanos(expires, "expires") // NANOS_PER_SECOND):
+            raise InvalidArgumentError(f"expires must be a second or more, not {expires!r}")
+        write_options(content_type, None)  # This checks the type.
+        return fs.signed_url(name, method=method, expires=seconds, content_type=content_type)
 
     def temp_file_name(self, suffix: str = "") -> str:
         """Create an empty file that only this user may open, and return its name.

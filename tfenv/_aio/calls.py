@@ -49,6 +49,13 @@ async def call(
         del outcome  # An error's traceback keeps this frame, which would form a cycle.
 
 
+async def clean_up(queue: Queue, work: Callable[[], object], *, is_hurried: bool) -> None:
+    """Do `work` to its end, even if this task is cancelled, or `is_hurried` and stops waiting."""
+    with submitted(queue, work) as outcome, contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_SECONDS_TO_STOP if is_hurried else None):
+            await asyncio.shield(asyncio.wrap_future(outcome))
+
+
 async def iterate(
     queue: Queue, start: Callable[[], Iterator[T]], *, largest_batch: int
 ) -> AsyncGenerator[T, None]:

@@ -6,10 +6,21 @@ import asyncio
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, final
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    ParamSpec,
+    TypeVar,
+    Unpack,
+    cast,
+    final,
+    overload,
+)
 
 from tfenv import _cancellation
-from tfenv._aio import calls
+from tfenv._aio import calls, reads
+from tfenv._aio.files import AsyncFile, Opening
 from tfenv._aio.pools import Queue
 from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK, Duration, signed_nanos
 from tfenv.env import Env
@@ -17,6 +28,7 @@ from tfenv.fs._paths import PathLike, scheme_of, to_text
 
 if TYPE_CHECKING:
     from tfenv.fs import FileInfo
+    from tfenv.fs._files.annotations import BinaryMode, OpenOptions, TextMode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,6 +46,10 @@ def _awaitable(
     @functools.wraps(method)
     async def awaited(self: AsyncEnv, /, *args: P.args, **kwargs: P.kwargs) -> T:
         given: dict[str, Any] = dict(zip(names, args, strict=False)) | kwargs
+        if method is Env.read_file and len(args) + len(kwargs) == 1 and "path" in given:
+            path = given["path"]
+            if begun := reads.begin(self._env, path):
+                return cast(T, await reads.finish(begun, lambda: self._queue(path)))
         queue = self._queue(*(given[name] for name in _PATH_PARAMETERS if name in given))
         # The method is looked up on the Env, so that a subclass's or a mock's is the one to run.
         work: Callable[[], T] = functools.partial(
@@ -65,6 +81,7 @@ class AsyncEnv:
     is_directory = _awaitable(Env.is_directory)
     stat = _awaitable(Env.stat)
     file_info = _awaitable(Env.file_info)
+    signed_url = _awaitable(Env.signed_url)
     temp_file_name = _awaitable(Env.temp_file_name)
     get_children = _awaitable(Env.get_children)
     get_matching_paths = _awaitable(Env.get_matching_paths)
@@ -77,6 +94,45 @@ class AsyncEnv:
     fs_type = _awaitable(Env.fs_type)
     fs_info = _awaitable(Env.fs_info)
     mounts = _awaitable(Env.mounts)
+
+    @overload
+    def open(
+        self, path: PathLike, mode: TextMode = "r", **options: Unpack[OpenOptions]
+    ) -> Opening[str]: ...
+    @overload
+    def open(
+        self, path: PathLike, mode: BinaryMode, **options: Unpack[OpenOptions]
+    ) -> Opening[bytes]: ...
+    @overload
+    def open(self, path: PathLike, mode: str, **options: Unpack[OpenOptions]) -> Opening[Any]: ...
+    def open(self, path: PathLike, mode: str = "r", **options: Unpack[OpenOptions]) -> Opening[Any]:
+        """Do as `Env.open` does, for `async with` or `await`. The file's calls are awaitable.
+
+        On a store, an exception or a cancellation in the block publishes nothing.
+        """
+        return Opening(functools.partial(self._open, path, mode, options))
+
+    async def _open(self, path: PathLike, mode: str, options: OpenOptions) -> AsyncFile[Any]:
+        env, queue, opened = self._env, self._queue(path), list[AsyncFile[Any]]()
+
+        def work() -> None:
+            stages_writes = env._files.resolve(path)[0].capabilities.stages_writes
+            file = AsyncFile(
+                env.open(path, mode, **options),
+                queue,
+                newline=options.get("newline"),
+                is_buffered=options.get("buffering", -1) == -1,
+                is_staged=stages_writes or options.get("atomic", False),
+            )
+            opened.append(file)
+
+        try:
+            await calls.call(queue, work)
+        except asyncio.CancelledError as error:
+            for file in opened:  # One that opens any later is dropped, and so aborted too.
+                await file._release(error)
+            raise
+        return opened.pop()
 
     def list_files(self, top: PathLike) -> AsyncGenerator[FileInfo, None]:
         """Do as `Env.list_files` does, for `async for`."""

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import fsspec
 import fsspec.asyn
 
+from tfenv._view.options import check_for_filesystem, deciding, env_with
 from tfenv._view.spellings import Spelling
 from tfenv.env import Env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._local import LocalFileSystem
-from tfenv.fs._log import logger
 from tfenv.fs._ops.batches import map_side_by_side
-from tfenv.fs._paths import scheme_of, to_text
+from tfenv.fs._paths import scheme_of, split_scheme, to_text
+from tfenv.fs._schemes import family_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,28 +29,51 @@ R = TypeVar("R")
 _tokens = weakref.WeakKeyDictionary[Env, str]()
 
 
-class ViewBase(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """Each scheme has a subclass. One that is in fsspec's registry also has an Env of its own."""
+class _NamingOptions(type(fsspec.AbstractFileSystem)):  # type: ignore[misc]
+    """fsspec adds its configuration to a caller's options, and only the caller's may be heeded."""
+
+    def __call__(cls, **options: Any) -> Any:
+        return super().__call__(**{"tfenv_given": sorted(options), **options})
+
+
+class ViewBase(fsspec.AbstractFileSystem, metaclass=_NamingOptions):  # type: ignore[misc]
+    """Each scheme has a subclass. One that is in fsspec's registry also has an Env of its own.
+
+    `_shown` is that Env, and `_env` does the work. They differ if a library has given options.
+    """
 
     cachable = False
     protocol: ClassVar[tuple[str, ...]]
     _spelling_class: ClassVar[type[Spelling]]
-    _env: Env
+    _shown: Env
 
-    def __init__(self, *, tfenv_env: Env | None = None, **options: Any) -> None:
+    def __init__(
+        self, *, tfenv_env: Env | None = None, tfenv_given: Sequence[str] = (), **options: Any
+    ) -> None:
         super().__init__()
-        self._env = tfenv_env or self._env
+        self._shown, self._family = tfenv_env or self._shown, family_of(self.protocol[0])
         names = self._spelling_class.address_options
         self._address = {name: options[name] for name in names if options.get(name)}
-        is_real = isinstance(backend_of(self._env.get_file_system("file")), LocalFileSystem)
+        self._given = deciding({k: v for k, v in options.items() if k in tfenv_given}, names)
+        # Credentials that come with the name of an account are for that account alone.
+        wanted = self._given and {**self._address, **self._given}
+        self._other_env = env_with(self._shown, self._family, wanted)
+        is_real = isinstance(backend_of(self._shown.get_file_system("file")), LocalFileSystem)
         self._spelling = self._spelling_class(self.protocol, {**self._address, "is_real": is_real})
-        self._token = _tokens.setdefault(self._env, uuid.uuid4().hex)
+        self._token = _tokens.setdefault(self._shown, uuid.uuid4().hex)
         self.__dict__["_strip_protocol"] = self._name
+
+    @property
+    def _env(self) -> Env:
+        other = self._other_env
+        return (
+            other if other and not self._shown._files.is_registered(self._family) else self._shown
+        )
 
     @property
     def _fs_token(self) -> str:
         # fsspec and dask compare filesystems by this, and two Envs may hold different files.
-        return str(fsspec.utils.tokenize(self._token, self.protocol[0], self._address))
+        return str(fsspec.utils.tokenize(self._token, self.protocol[0], self._address, self._given))
 
     @property
     def fsid(self) -> str:
@@ -94,7 +117,9 @@ class ViewBase(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 "An Env cannot be called on fsspec's event loop, as fsspec.generic does;"
                 " for rsync, use copy_tree(update=True)"
             )
-        return self._spelling.url(self._name(path))
+        url = self._spelling.url(self._name(path))
+        check_for_filesystem(self._shown, self._family, self._given, split_scheme(url)[1])
+        return url
 
     def _resolve(self, path: Any) -> tuple[FileSystem, str]:
         return self._env._files.resolve(self._url(path))
@@ -103,22 +128,8 @@ class ViewBase(fsspec.AbstractFileSystem):  # type: ignore[misc]
         url = self._url(name)
         return url if scheme_of(url) else f"file://{url}"
 
-    def _warn_of_ignored(self, options: Iterable[str]) -> None:
-        if names := ", ".join(sorted(options)):
-            _warn_once(self.protocol[0], names)
-
     def _side_by_side(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return map_side_by_side(work, items, self._env._new_batch)
-
-
-@functools.cache
-def _warn_once(scheme: str, names: str) -> None:
-    logger.warning(
-        "%s:// goes through an Env, which ignores the options %s that were given to fsspec;"
-        " set what you need in the Env's storage_options",
-        scheme,
-        names,
-    )
 
 
 def is_one_path(path: object) -> bool:

@@ -22,7 +22,9 @@ _stacks: dict[str, list[type | None]] = {}
 
 def in_fsspec_registry(env: Env) -> contextlib.AbstractContextManager[None]:
     views = {
-        scheme: type(EnvFileSystem.__name__, (class_for(scheme),), {"_env": env, "cachable": True})
+        scheme: type(
+            EnvFileSystem.__name__, (class_for(scheme),), {"_shown": env, "cachable": True}
+        )
         for scheme in env.registered_schemes()
         if scheme != "file"
     }
@@ -30,7 +32,7 @@ def in_fsspec_registry(env: Env) -> contextlib.AbstractContextManager[None]:
 
 
 def is_in_fsspec_registry(env: Env) -> bool:
-    return getattr(_classes.get("s3"), "_env", None) is env
+    return getattr(_classes.get("s3"), "_shown", None) is env
 
 
 @contextlib.contextmanager

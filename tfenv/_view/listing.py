@@ -44,6 +44,7 @@ def _as_dict(name: str, info: FileInfo, *, is_link: bool = False) -> Info:
     if info.mtime_nsec is not None:
         found["mtime"] = info.mtime_nsec / NANOS_PER_SECOND
     known = {"version": info.version, "content_type": info.content_type, "metadata": info.metadata}
+    known["headers"] = info.headers
     if _paths.scheme_of(info.path) in ("s3", "s3a") and not info.is_directory:
         # Code that was written for s3fs looks these up by S3's own names.
         modified = datetime.fromtimestamp(found.get("mtime", 0), UTC)

@@ -12,6 +12,7 @@ from tfenv._view import promised
 from tfenv._view.files import CompressingWriter, ViewReader, ViewTextWriter, ViewWriter
 from tfenv._view.last_find import open_reader
 from tfenv._view.listing import Listing
+from tfenv._view.options import attributes
 from tfenv._view.transactions import Held, Holding, Postponed, SingleTransaction
 from tfenv.errors import AlreadyExistsError, NotFoundError, UnimplementedError, from_errno
 from tfenv.fs import _paths
@@ -23,11 +24,6 @@ T = TypeVar("T")
 
 _BINARY: dict[str, Any] = {"encoding": "utf-8", "errors": None, "newline": None, "buffering": -1}
 _TEXT_OPTIONS = ("encoding", "errors", "newline")
-# Each of these is either heeded, or only tunes how another filesystem would move the same bytes.
-_KNOWN_OPTIONS = frozenset(
-    {"content_type", "ContentType", "metadata", "Metadata", "autocommit", "cache_type"}
-    | {"size", "block_size", "chunksize", "batch_size", "max_concurrency", "fill_cache"}
-)
 
 
 def with_parents(fs: FileSystem, path: str, create: Callable[[], T]) -> T:
@@ -39,14 +35,6 @@ def with_parents(fs: FileSystem, path: str, create: Callable[[], T]) -> T:
             raise
     trees.create_dirs(fs, _paths.parent(path))
     return create()
-
-
-def _attributes(options: dict[str, Any]) -> dict[str, Any]:
-    """Take a write's attributes, by tfenv's and gcsfs's names or by those of s3fs."""
-    return {
-        "content_type": options.get("content_type") or options.get("ContentType"),
-        "metadata": options.get("metadata") or options.get("Metadata"),
-    }
 
 
 class SingleFiles(Listing):
@@ -65,7 +53,6 @@ class SingleFiles(Listing):
         if options.get("version_id"):
             raise UnimplementedError("Only an object's current version can be opened")
         text = {name: options.pop(name) for name in _TEXT_OPTIONS if name in options}
-        self._warn_of_unknown(options)
         if "r" in mode and "+" not in mode:
             return super().open(
                 path, mode, block_size, cache_options, compression, **options, **text
@@ -73,9 +60,6 @@ class SingleFiles(Listing):
         file: Any = super().open(path, mode.replace("t", "").replace("b", "") + "b", **options)
         file = CompressingWriter(file, compression) if compression else file
         return file if "b" in mode else ViewTextWriter(file, **text, write_through=True)
-
-    def _warn_of_unknown(self, options: dict[str, Any]) -> None:
-        self._warn_of_ignored(name for name in options.keys() - _KNOWN_OPTIONS if options[name])
 
     def _open(
         self,
@@ -102,14 +86,14 @@ class SingleFiles(Listing):
                 self._env._files.new_scratch_file,
                 atomic="+" in mode,
                 **_BINARY,
-                **_attributes(options),
+                **attributes(options),
             )
             return cast("IO[bytes]", ViewWriter(self, name, writer, autocommit=False, held=held))
         # A change to an object is held back until it is closed in any case.
         is_held = not autocommit and not fs.capabilities.stages_writes
 
         def create() -> Any:
-            return self._env.open(url, mode, atomic=is_held, **_attributes(options))
+            return self._env.open(url, mode, atomic=is_held, **attributes(options))
 
         writer = create() if "r" in mode else with_parents(fs, url, create)
         file = ViewWriter(self, name, writer, autocommit=autocommit)
@@ -122,8 +106,9 @@ class SingleFiles(Listing):
     ) -> bytes:
         if options.get("version_id"):
             raise UnimplementedError("Only an object's current version can be read")
-        if not start and end is None:
-            return self._env.read_file(self._url(path))
+        if (offset := start or 0) >= 0 and (end is None or end >= 0):
+            length = None if end is None else max(end - offset, 0)
+            return self._env.read_file(self._url(path), offset=offset, length=length)
         with self._env.new_random_access_file(self._url(path)) as file:
             first, last, _ = slice(start, end).indices(file.size())
             return file.read(first, max(last - first, 0))
@@ -133,10 +118,9 @@ class SingleFiles(Listing):
             with self.open(path, "xb" if mode == "create" else "wb", **options) as file:
                 file.write(value)
             return
-        self._warn_of_unknown(options)
         fs, url = self._resolve(path)
         action: WriteMode = "x" if mode == "create" else "w"
-        asked = write_options(**_attributes(options))
+        asked = write_options(**attributes(options))
         with_parents(fs, url, lambda: copies.write_file(fs, url, value, action, asked))
 
     def touch(self, path: Any, truncate: bool = True, **options: Any) -> None:

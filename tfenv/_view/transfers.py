@@ -10,7 +10,8 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.utils import isfilelike, other_paths
 
 from tfenv._view.base import is_one_path
-from tfenv._view.single import SingleFiles, _attributes
+from tfenv._view.options import attributes
+from tfenv._view.single import SingleFiles
 from tfenv._view.transactions import Holding
 from tfenv.env import Env
 from tfenv.errors import FailedPreconditionError, NotFoundError
@@ -199,11 +200,10 @@ class Transfers(SingleFiles):
         if is_failing_block_of_fsspec():  # `simplecache::` uploads even what was cut short.
             return
         overwrite = options.pop("mode", "overwrite") != "create"
-        self._warn_of_unknown(options)
         if self._intrans and pairs:
             holding = Holding(pairs[0].dst_fs, self.transaction.files.append)
             pairs = [pair._replace(dst_fs=holding) for pair in pairs]
-        asked = write_options(**_attributes(options))
+        asked = write_options(**attributes(options))
         self._copy_pairs(pairs, overwrite=overwrite, options=asked, **details)
 
     def mv(

@@ -3,34 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tfenv._interrupts import import_whole
 from tfenv.clock import Clock
-from tfenv.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from tfenv.errors import FailedPreconditionError, UnimplementedError
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops import temporaries
-from tfenv.fs._schemes import SCHEMES, family_of
+from tfenv.fs._schemes import SCHEMES
+from tfenv.fs._storage_options import StorageOptions, checked
 from tfenv.host import Host
 
 if TYPE_CHECKING:
     from tfenv.fs._built_in import Settings
     from tfenv.fs._interface import FileSystem, Writer
     from tfenv.fs._types import FsInfo
-
-StorageOptions = Mapping[str, Mapping[str, Any]]
-
-
-def by_family(storage_options: StorageOptions) -> StorageOptions:
-    """Check a caller's options, and copy them under the main name of each scheme."""
-    if not isinstance(storage_options, Mapping) or not all(
-        isinstance(options, Mapping) for options in storage_options.values()
-    ):
-        raise InvalidArgumentError(
-            "storage_options must map each scheme to its options, as in {'s3': {'anon': True}}"
-        )
-    return {family_of(scheme.lower()): dict(options) for scheme, options in storage_options.items()}
 
 
 def built_from(settings: Settings) -> FileSystem:
@@ -48,7 +35,7 @@ class RealBackends:
     def __init__(self, clock: Clock, storage_options: StorageOptions) -> None:
         self.local = LocalFileSystem()
         self._clock = clock
-        self.options = by_family(storage_options)
+        self.options = checked(storage_options)
 
     def open(self, scheme: str) -> FileSystem:
         if scheme not in self.schemes():
@@ -67,13 +54,13 @@ class RealBackends:
                 f" call get_file_system({scheme!r}) before then"
             ) from error
 
-        return open_scheme(scheme, self.options.get(scheme, {}), self._clock)
+        return open_scheme(scheme, self.options, self._clock)
 
     def adapt(self, scheme: str, fs: object) -> FileSystem:
         import_whole("tfenv.fs._clients")
         from tfenv.fs._clients import adapt
 
-        return adapt(scheme, fs, self.options.get(family_of(scheme), {}), self._clock)
+        return adapt(scheme, fs, self.options, self._clock)
 
     def schemes(self) -> list[str]:
         import_whole("importlib.util")

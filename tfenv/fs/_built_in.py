@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # These plain values are all that builds a backend, and all that a pickle holds of one. The keys
 # are `scheme`, `kind` (a row of `SCHEMES`, or "fsspec"), `options`, `clock`, and `client`, which is
-# the fsspec filesystem to use, or None.
+# the fsspec filesystem to use, or None. `buckets` is there if any have options of their own.
 Settings = dict[str, Any]
 
 

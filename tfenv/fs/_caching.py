@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import Interceptor
 from tfenv.fs._interface import FileStatistics, FileSystem, Reader
-from tfenv.fs._ops import copies
+from tfenv.fs._ops import copies, ranges
 from tfenv.fs._ops.times import is_settled
 
 T = TypeVar("T")
@@ -182,6 +183,15 @@ class CachingFileSystem(Interceptor):
             with contextlib.suppress(AbortedError):
                 return copies.read_through_reader(self, path)
         return copies.read_file(self._inner, path)
+
+    def try_read_range(self, path: str, offset: int, length: int | None) -> bytes | None:
+        if self._block_size:
+            with (
+                contextlib.suppress(AbortedError),
+                contextlib.closing(self.open_read(path)) as file,
+            ):
+                return file.read(offset, sys.maxsize if length is None else length)
+        return ranges.read_range(self._inner, path, offset, length)
 
 
 class _CachingReader:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
-from tfenv.errors import InvalidArgumentError, PermissionDeniedError
+from tfenv.errors import InvalidArgumentError, PermissionDeniedError, UnimplementedError
 from tfenv.fs._interface import ABSENT, FileSystem, editor_of, passing
 from tfenv.fs._ops import atomic, copies
 
@@ -108,6 +108,18 @@ class ForwardingFileSystem(FileSystem):
     def lock(self, path: str, *, blocking: bool) -> Callable[[], None] | None:
         return self._forward("lock", lambda: self._inner.lock(path, blocking=blocking), path)
 
+    def signed_url(self, path: str, *, method: str, expires: int, content_type: str | None) -> str:
+        if overrides(self, passed := "open_read" if method == "GET" else "open_write"):
+            raise UnimplementedError(
+                f"A link would go round {type(self).__name__}.{passed}; to allow that, override"
+                " signed_url too, and call it on the inner filesystem",
+                filename=path,
+            )
+        call = functools.partial(
+            self._inner.signed_url, path, method=method, expires=expires, content_type=content_type
+        )
+        return self._forward("signed_url", call, path)
+
     def read_link(self, path: str) -> str | None:
         return self._forward("read_link", lambda: self._inner.read_link(path), path)
 
@@ -153,6 +165,12 @@ class ForwardingFileSystem(FileSystem):
         if overrides(self, "open_read"):
             return None
         return self._forward("try_read", lambda: copies.read_file(self._inner, path), path)
+
+    def try_read_range(self, path: str, offset: int, length: int | None) -> bytes | None:
+        if overrides(self, "open_read", "try_read"):
+            return None
+        call = functools.partial(self._inner.try_read_range, path, offset, length)
+        return self._forward("try_read_range", call, path)
 
     def try_map(self, path: str) -> memoryview | None:
         if overrides(self, "open_read", "try_read"):

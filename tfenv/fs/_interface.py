@@ -59,7 +59,7 @@ class Capabilities(NamedTuple):
         stages_writes: Every writer is `staged`, and publishes all at once and durably. An atomic
             write then opens its destination, and needs no temporary file and no rename.
         checks_versions: With `stages_writes`, `open_write` honours `if_version` by itself.
-        keeps_attributes: Files have a content type and metadata.
+        keeps_attributes: Files have a content type, metadata and headers.
         is_store: Names are flat keys. A file needs no directory above it, may share its name with
             one, and may have an empty segment in its key.
     """
@@ -77,16 +77,23 @@ Details = dict[DirEntry, "FileInfo | None"]
 
 
 def write_options(
-    content_type: str | None, metadata: Mapping[str, str] | None, if_version: str | None = None
+    content_type: str | None,
+    metadata: Mapping[str, str] | None,
+    if_version: str | None = None,
+    headers: Mapping[str, str] | None = None,
 ) -> WriteOptions | None:
     """Check what a caller has asked of a write. Return None if that is nothing."""
-    if content_type is None and metadata is None and if_version is None:
+    if content_type is None and metadata is None and if_version is None and headers is None:
         return None
     import_whole("tfenv.fs._write_options")
     from tfenv.fs._write_options import WriteOptions
 
-    metadata = {} if metadata is None else metadata
-    return WriteOptions(content_type=content_type, metadata=metadata, if_version=if_version)
+    return WriteOptions(
+        content_type=content_type,
+        metadata={} if metadata is None else metadata,
+        headers={} if headers is None else headers,
+        if_version=if_version,
+    )
 
 
 def passing(
@@ -267,6 +274,10 @@ class FileSystem(ABC):
         """
         raise UnimplementedError("This filesystem has no locks", errno=errno.ENOTSUP, filename=path)
 
+    def signed_url(self, path: str, *, method: str, expires: int, content_type: str | None) -> str:
+        """Make the link that `Env.signed_url` describes, which lasts for `expires` seconds."""
+        raise UnimplementedError("Only S3, GCS and Azure have signed links", filename=path)
+
     def read_link(self, path: str) -> str | None:
         """Return a link's target, relative to its directory or as a whole path or URL.
 
@@ -328,6 +339,10 @@ class FileSystem(ABC):
 
     def try_read(self, path: str) -> bytes | None:
         """Return all of a file."""
+        return None
+
+    def try_read_range(self, path: str, offset: int, length: int | None) -> bytes | None:
+        """Return `length` bytes from `offset`, or with None the rest, as `Reader.read` would."""
         return None
 
     def try_map(self, path: str) -> memoryview | None:

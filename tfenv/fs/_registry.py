@@ -82,8 +82,12 @@ class Registry:
         family = self._checked_family(scheme)
         if family == "file":
             return self.local
-        fs = self._registered.get(scheme.lower(), self._opened.get(family))
+        fs = self.built(scheme.lower())
         return self._opened.setdefault(family, self._backends.open(family)) if fs is None else fs
+
+    def built(self, scheme: str) -> FileSystem | None:
+        """Return what serves a URL's scheme, unless that has yet to be built."""
+        return self._registered.get(scheme, self._opened.get(family_of(scheme)))
 
     def register(self, scheme: str, fs: object) -> None:
         family, name = self._checked_family(scheme), scheme.lower()
@@ -110,6 +114,9 @@ class Registry:
     def given(self) -> dict[str, FileSystem]:
         """Return what has been registered, by the name that it was registered under."""
         return dict(self._given)
+
+    def is_registered(self, family: str) -> bool:
+        return family in self._registered
 
     def has_registered(self) -> bool:
         return bool(self._registered) or self.local is not self._backends.local

@@ -32,11 +32,12 @@ class Retrier(NamedTuple):
 
     clock: Clock | None
     deadline_nanos: int
+    part_of: Retrier | None = None  # One bucket's policy is replaced along with its scheme's.
 
     def current(self) -> Retrier:
         """Return this, a backend's own policy, unless a wrapper has replaced it for this call."""
         replaced, chosen = _replacement.get()
-        return chosen if chosen and replaced is self else self
+        return chosen if chosen and replaced is (self.part_of or self) else self
 
     def call_in_place_of(self, own: Retrier, call: Callable[[], T]) -> T:
         """Make a call in which this policy replaces a backend's own, unless another has."""

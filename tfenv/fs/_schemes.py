@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfenv._interrupts import import_whole
-from tfenv.errors import InvalidArgumentError
+from tfenv.errors import InvalidArgumentError, UnimplementedError
+
+# S3 and GCS end every link within this time, and Azure those that no account key has signed.
+WEEK_SECONDS = 7 * 24 * 3600
 
 
 class MetadataRules(NamedTuple):
@@ -54,6 +57,11 @@ class KeyRules(NamedTuple):
             if text in key:
                 raise InvalidArgumentError(f"A key on this store cannot hold {described}")
 
+    def check_link(self, method: str, expires: int, content_type: str | None) -> None:
+        if expires > WEEK_SECONDS:
+            reason = f"A link on this store lasts at most 7 days ({WEEK_SECONDS:,} seconds)"
+            raise InvalidArgumentError(reason)
+
 
 class Scheme(NamedTuple):
     """One backend. Its URLs begin with a bucket if it has `key_rules`, or else perhaps a host.
@@ -90,6 +98,15 @@ class _AzureKeyRules(KeyRules):
                 "A name on this store cannot end in a dot, which Azure drops"
             )
         super().check(key)
+
+    def check_link(self, method: str, expires: int, content_type: str | None) -> None:
+        if expires > 100 * 52 * WEEK_SECONDS:
+            raise InvalidArgumentError("A link on this store lasts less than 100 years")
+        if method == "PUT" and content_type:
+            raise UnimplementedError(
+                "An Azure link cannot hold an upload to a content_type; leave it out, and check"
+                " the type with file_info afterwards"
+            )
 
 
 _AZURE_KEYS = _AzureKeyRules(

@@ -19,6 +19,7 @@ TOKEN_KEY = "tfenv-write"
 NO_TYPES = ("application/octet-stream", "binary/octet-stream")
 # Every store keeps these headers with an object, and serves it with them.
 HEADERS = ("Cache-Control", "Content-Disposition", "Content-Encoding", "Content-Language")
+_FILE_NAMES = "; give any other file name as filename*=UTF-8'' and then its urllib.parse.quote"
 
 
 @final
@@ -116,7 +117,8 @@ def _checked_headers(given: Mapping[str, str]) -> dict[str, str]:
         if name not in HEADERS:
             raise InvalidArgumentError(f"A store keeps {', '.join(HEADERS)}, and not {name!r}")
         if not (_is_name(value) and value.isascii()):
-            raise InvalidArgumentError(f"{name} must be one line of ASCII, not {value!r}")
+            reason = f"{name} must be one line of ASCII, not {value!r}"
+            raise InvalidArgumentError(reason + _FILE_NAMES * (name == "Content-Disposition"))
     return headers
 
 

@@ -16,10 +16,11 @@ from tfenv._interrupts import import_whole
 from tfenv.clock import Clock, Duration
 from tfenv.env import Env, use_env
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, naming
-from tfenv.fs._backends import StorageOptions, by_family
+from tfenv.fs._interface import write_options
 from tfenv.fs._ops import finalizers
 from tfenv.fs._ops.copies import as_bytes
 from tfenv.fs._paths import PathLike, to_text
+from tfenv.fs._storage_options import StorageOptions, checked
 from tfenv.fs._write_options import WriteOptions
 from tfenv.host import Host
 from tfenv.testing import _endpoint_threads
@@ -38,6 +39,8 @@ from tfenv.testing._source import Site, frame_of, site_of
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
+    from tfenv.fs._objects.store import Link
+    from tfenv.testing._disk.store import FakeStore
     from tfenv.testing._s3.endpoint import Served
     from tfenv.testing._s3.serving import S3Server
 
@@ -50,6 +53,13 @@ _UNUSED_RESTART = (
     "The result of crash() was never used, at {}. It returns the restarted machine, and leaves this"
     " one unharmed: read from the result, or run the recovery inside `with use_env(env.crash()):`"
 )
+
+
+def _signed_url(store: FakeStore, name: str, link: Link) -> str:
+    import_whole("tfenv.testing._s3.serving")
+    from tfenv.testing._s3.serving import main_endpoint
+
+    return main_endpoint().signed_url(store, name, link)
 
 
 class _UntilFirstUse:
@@ -133,7 +143,7 @@ class FakeEnv(Env):
         if memory_limit is not None:
             memory_limit = whole_number(memory_limit, "memory_limit", at_least=1)
         host = _FakeHost(str(seed), cpu_count, memory_limit)
-        self._boot(FakeClock(now), host, by_family(storage_options or {}))
+        self._boot(FakeClock(now), host, checked(storage_options or {}))
 
     @classmethod
     def _on_clock(cls, clock: Clock, *, seed: int) -> FakeEnv:
@@ -160,7 +170,7 @@ class FakeEnv(Env):
             disk.model.existed((root, temp.name), temp)
         self._faults = Faults(disk.lock, clock, host.seed)
         self._backends = FakeBackends(
-            disk, self._faults, clock, host.unique_token, options, host.boot
+            disk, self._faults, clock, host.unique_token, options, host.boot, _signed_url
         )
         self._assemble(clock, host, self._backends)
         return self
@@ -289,6 +299,7 @@ class FakeEnv(Env):
         *,
         content_type: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         """Store an object under that very key, as another client of the bucket would.
 
@@ -296,9 +307,7 @@ class FakeEnv(Env):
         fires and no wrapper sees it. Only what the service itself refuses is refused.
         """
         url = to_text(url)
-        options = WriteOptions(
-            content_type=content_type, metadata={} if metadata is None else metadata
-        )
+        options = write_options(content_type, metadata, headers=headers) or WriteOptions()
         with naming(url):
             self._backends.put_object(url, bytes(as_bytes(data)), options)
 

@@ -85,6 +85,10 @@ class PerProcess(Generic[T]):
         self._build = build
         self._by_pid: dict[int, T] = {}
 
+    @property
+    def is_built(self) -> bool:
+        return os.getpid() in self._by_pid
+
     def get(self) -> T:
         pid = os.getpid()
         if pid not in self._by_pid:

@@ -3,19 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import itertools
+import re
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tfenv.errors import AbortedError, InternalError, NotFoundError, OpError, UnavailableError
-from tfenv.fs._clients.requests import Requests, Send
+from tfenv.errors import (
+    AbortedError,
+    InternalError,
+    NotFoundError,
+    OpError,
+    UnavailableError,
+    from_errno,
+)
+from tfenv.fs._clients.requests import Request, Requests, Send
 from tfenv.fs._objects.metadata import metadata_as_headers as metadata_as_headers
 from tfenv.fs._objects.metadata import metadata_from_headers as metadata_from_headers
 from tfenv.fs._objects.pending import Later, Pending, overlap
 from tfenv.fs._objects.reader import joined
-from tfenv.fs._objects.store import Condition, Expect, Object, Page, Store, conflict, failures_of
+from tfenv.fs._objects.store import (
+    BegunRead,
+    Condition,
+    Expect,
+    Object,
+    Page,
+    Store,
+    conflict,
+    failures_of,
+)
 from tfenv.fs._ops.copies import CHUNK_BYTES
 from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._types import FsInfo
@@ -23,6 +42,10 @@ from tfenv.fs._write_options import HEADERS
 
 # One connection to a service carries about 100 MB a second, so more than this is read by ranges.
 _LARGEST_SINGLE_READ = 4 * CHUNK_BYTES
+_PAST_THE_END = 416
+
+# This is a reply's `Content-Range`, or None if it has the whole object, and its bytes.
+Part = tuple[str | None, bytes]
 
 
 class _Cursor(NamedTuple):
@@ -69,6 +92,10 @@ class CloudStore(Store):
     def whole_request(self, name: str, *, splits: bool) -> Send[tuple[Object, bytes]]:
         """Build a request for any version's content. If it `splits`, `bytes_to_take` is enough."""
 
+    @abstractmethod
+    def part_request(self, name: str, span: str) -> Send[Part]:
+        """Build a request for any version's bytes in `span`, the value of a `Range` header."""
+
     def head(self, name: str) -> Object:
         return self.start_head(name).result()
 
@@ -110,7 +137,19 @@ class CloudStore(Store):
         return Later(finish, request.cancel)
 
     def read_all(self, name: str) -> bytes:
-        found, first = self.requests.run(self.whole_request(name, splits=True))
+        return self.finish_read(name, self.requests.start(self.whole_request(name, splits=True)))
+
+    @property
+    def is_ready(self) -> bool:
+        return self.requests.client.is_built
+
+    def begin_read(self, name: str) -> BegunRead:
+        request = self.requests.start(self.whole_request(name, splits=True))
+        finish = functools.partial(self.finish_read, name, request)
+        return BegunRead(request.first_attempt, request.patience, finish)
+
+    def finish_read(self, name: str, request: Request[tuple[Object, bytes]]) -> bytes:
+        found, first = request.result()
         if len(first) >= found.length:
             return first
         with contextlib.suppress(AbortedError):
@@ -123,6 +162,30 @@ class CloudStore(Store):
 
     def version_named(self, text: str) -> object:
         return f'"{text}"'
+
+    def read_range(self, name: str, start: int, end: int | None) -> bytes:
+        get = self.part_request(name, f"bytes={start}-{'' if end is None else end - 1}")
+
+        async def send(fs: Any, activity: Any) -> bytes:
+            content_range, data = await get(fs, activity)
+            if content_range is None:  # GCS sends the whole of some gzip-encoded objects.
+                return data[start:end]
+            sent = re.fullmatch(r"bytes (\d+)-.*/(\d+)", content_range)
+            if sent and int(sent[2]) <= start:  # Emulators say this in place of a 416.
+                return b""
+            if not sent or int(sent[1]) != start:
+                raise InternalError(f"The server sent another range: {content_range[:50]!r}")
+            return whole_range(data, start, min(end or sys.maxsize, int(sent[2])))
+
+        try:
+            if data := self.requests.run(send):
+                return data
+        except AbortedError as error:
+            if error._reply.status != _PAST_THE_END:
+                raise
+        if self.head(name).is_directory:  # SeaweedFS and Azure serve one as an empty object.
+            raise from_errno(errno.EISDIR)
+        return b""
 
     def describe(self) -> FsInfo:
         return FsInfo(type=self._scheme, is_network=True, durable_sync=True, exclusive_create=True)

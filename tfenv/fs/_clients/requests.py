@@ -97,6 +97,16 @@ class Request(Generic[T]):
         attempt = activity.run(functools.partial(self._send, fs, activity), self._requests.classify)
         return asyncio.run_coroutine_threadsafe(attempt, fs.loop)
 
+    @property
+    def first_attempt(self) -> concurrent.futures.Future[T]:
+        """What a caller that must not block may wait for, before it asks for the `result`."""
+        assert self._future
+        return self._future
+
+    def patience(self) -> float:
+        """Say how much longer that caller may wait, which is a tenth of the silence allowed."""
+        return self._activity.seconds_left() - 0.9 * self._stall_seconds
+
     def attempt(self) -> T:
         future, self._future = self._future, None
         try:

@@ -20,6 +20,7 @@ class OpenOptions(TypedDict, total=False):
     atomic: bool
     content_type: str | None
     metadata: Mapping[str, str] | None
+    headers: Mapping[str, str] | None
 
 
 class Stream(IO[AnyStr]):

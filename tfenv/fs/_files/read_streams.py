@@ -162,6 +162,7 @@ class _RemoteReader(_RawReader):
                 self._next_block_bytes = _JUMP_BLOCK_BYTES
             # The buffer above splits a large read in two, and one request should serve both.
             wanted = max(self._next_block_bytes, n + _REMOTE_BUFFER_BYTES)
+            self._block = memoryview(b"")  # Two blocks at once would double the memory.
             self._block = memoryview(self._file.read(self._position, wanted))
             self._block_start, start = self._position, 0
             self._next_block_bytes = min(self._next_block_bytes * self._growth, CHUNK_BYTES)

@@ -33,6 +33,7 @@ def open_stream(
     atomic: bool,
     content_type: str | None,
     metadata: Mapping[str, str] | None,
+    headers: Mapping[str, str] | None,
 ) -> Stream[Any]:
     if not isinstance(mode, str):
         raise InvalidArgumentError(f"mode must be text, such as 'rb', not {mode!r}")
@@ -49,14 +50,15 @@ def open_stream(
     if action == "r" and not updates:
         if atomic:
             raise InvalidArgumentError("Only a write can be atomic", filename=path)
-        if content_type is not None or metadata is not None:
-            raise InvalidArgumentError("Only a write takes content_type or metadata", filename=path)
+        if content_type is not None or metadata is not None or headers is not None:
+            reason = "Only a write takes content_type, metadata or headers"
+            raise InvalidArgumentError(reason, filename=path)
         reader = binary_reader(fs.open_read(path), path, buffer_bytes, for_text=not binary)
         if binary:
             return cast("Stream[bytes]", reader)
         text = io.TextIOWrapper(reader, encoding, errors, newline, buffering == 1)
     else:
-        options = write_options(content_type, metadata)
+        options = write_options(content_type, metadata, headers=headers)
         if updates:
             import_whole("tfenv.fs._files.updates")
             from tfenv.fs._files.updates import open_update

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+from collections.abc import Callable
 
 from tfenv.cache import ExpiringLRUCache
 from tfenv.clock import SYSTEM_CLOCK
@@ -31,8 +32,9 @@ class ConflictChecks:
     folder again costs one listing.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, are_wanted_at: Callable[[str], bool]) -> None:
         self._store = store
+        self._are_wanted_at = are_wanted_at
         self._not_files = None
         if store.is_remote:
             self._not_files = ExpiringLRUCache[str, bool](
@@ -50,7 +52,11 @@ class ConflictChecks:
             raise from_errno(taken)
         self.forget(name)
         current = _found(store.start_head(name)) if mode == "a" else None
-        if current is None and store.checks_conflicts and (not options or options.check_conflicts):
+        if (
+            current is None
+            and (not options or options.check_conflicts)
+            and self._are_wanted_at(name)
+        ):
             below = store.start_listing(name + "/", recursive=False, limit=1)
             own = store.start_head(name) if mode == "x" else None
             try:
@@ -91,7 +97,7 @@ class ConflictChecks:
             for each in names.ancestors(name)
             if not names.is_root(store, each) and not (known is not None and known.lookup(each))
         ]
-        if not unknown or not store.checks_conflicts:
+        if not unknown or not self._are_wanted_at(name):
             return
         with contextlib.closing(overlap(map(store.start_head, unknown), _HEADS_AT_ONCE)) as heads:
             for ancestor, head in zip(unknown, heads, strict=True):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 from tfenv import _old_pickles
 from tfenv.errors import (
@@ -15,6 +15,7 @@ from tfenv.errors import (
     from_errno,
     naming,
 )
+from tfenv.fs import _paths
 from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._interface import Capabilities, Details, DirEntry, FileStatistics, Progress, WriteMode
 from tfenv.fs._objects import deletions, listings, names, renames
@@ -22,9 +23,19 @@ from tfenv.fs._objects.changes import Changes
 from tfenv.fs._objects.checks import ConflictChecks
 from tfenv.fs._objects.lister import Lister
 from tfenv.fs._objects.reader import ObjectReader
-from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Expect, Object, Store, without_time
+from tfenv.fs._objects.store import (
+    NO_ATTRIBUTES,
+    Attributes,
+    BegunRead,
+    Expect,
+    Link,
+    Object,
+    Store,
+    without_time,
+)
 from tfenv.fs._objects.writer import ObjectWriter
 from tfenv.fs._ops.copies import ignore_progress
+from tfenv.fs._storage_options import StorageOptions, key_among
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
@@ -35,11 +46,11 @@ if TYPE_CHECKING:
 class ObjectFileSystem(BuiltIn):
     """Files and directories over a `Store`. A directory is a prefix in use, or a marker."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, checks_conflicts_at: Callable[[str], bool]) -> None:
         self.store = store
         self.own_retrier = store.own_retrier
         self.changes = Changes()
-        self._checks = ConflictChecks(store)
+        self._checks = ConflictChecks(store, checks_conflicts_at)
         self._capabilities = Capabilities(
             stages_writes=True,
             checks_versions=store.describe().exclusive_create,
@@ -157,16 +168,54 @@ class ObjectFileSystem(BuiltIn):
         with naming(path):
             return names.name_of(self.store, path)
 
+    def signed_url(self, path: str, *, method: str, expires: int, content_type: str | None) -> str:
+        link, rules = Link(method, expires, content_type), self.store.key_rules
+        if rules is None:
+            return super().signed_url(path, **link._asdict())
+        with naming(path):
+            name = names.name_of(self.store, path)
+            if path.endswith("/") or names.is_root(self.store, name):
+                raise from_errno(errno.EISDIR)
+            rules.check_link(*link)
+            return self.store.signed_url(name, link)
+
     def try_read(self, path: str) -> bytes:
+        return self._read(path, lambda store, name: store.read_all(name))
+
+    def begin_read(self, path: str) -> BegunRead | None:
+        """Begin what `try_read` does, for an event loop, if that needs no wait."""
+        name = _paths.split_scheme(path)[1]
+        bucket, _, key = name.partition("/")
+        is_plain = "@" not in bucket and all(
+            each not in names.NOT_NAMES for each in name.split("/")
+        )
+        if not (key and is_plain and self.store.store_of(name).is_ready):
+            return None
+        with naming(path):
+            begun = self.store.store_of(name).begin_read(names.tidied_name(self.store, path))
+        unfinished = [begun.finish]
+
+        def read(store: Store, name: str) -> bytes:
+            return unfinished.pop()() if unfinished else store.read_all(name)
+
+        return begun._replace(finish=lambda: self._read(path, read))
+
+    def try_read_range(self, path: str, offset: int, length: int | None) -> bytes | None:
+        if length == 0:  # No request can ask for nothing.
+            return None
+        end = None if length is None else offset + length
+        return self._read(path, lambda store, name: store.read_range(name, offset, end))
+
+    def _read(self, path: str, read: Callable[[Store, str], bytes]) -> bytes:
         store, as_directory = self.store, path.endswith("/")
         with naming(path):
             name, opening = names.name_of(store, path), store.for_operation("open", path)
             if not as_directory and not names.is_root(store, name):
                 with contextlib.suppress(NotFoundError):
-                    return opening.read_all(name)
+                    return read(opening, name)
             # This raises the error that fits, unless the object has appeared meanwhile.
             names.find_file(opening, name, as_directory=as_directory)
-            return opening.read_all(name)
+            return read(opening, name)
 
     def try_copy(
         self,
@@ -215,9 +264,11 @@ class ObjectFileSystem(BuiltIn):
 
     def try_open_listed(self, info: FileInfo) -> ObjectReader | None:
         with naming(info.path):
-            if not (version := info.version and self.store.version_named(info.version)):
+            name = names.name_of(self.store, info.path)
+            store = self.store.store_of(name)
+            if not (version := info.version and store.version_named(info.version)):
                 return None
-            found = Object(names.name_of(self.store, info.path), info.length, 0, version)
+            found = Object(name, info.length, 0, version)
         return ObjectReader(self.store, found, info.path, b"")
 
     def try_info_of_directory(self, path: str) -> FileInfo | None:
@@ -255,10 +306,10 @@ class ObjectFileSystem(BuiltIn):
         return Attributes(options.content_type or kept.content_type, metadata, headers, kept.extras)
 
 
-def object_file_system(store: Store, options: Mapping[str, Any]) -> ObjectFileSystem:
-    """Build the filesystem over a new store, given the storage options of its scheme."""
-    store.checks_conflicts = options.get("check_conflicts", True)
-    if not isinstance(store.checks_conflicts, bool):
-        reason = f"check_conflicts must be True or False, not {store.checks_conflicts!r}"
-        raise InvalidArgumentError(reason)
-    return ObjectFileSystem(store)
+def object_file_system(store: Store, by_bucket: StorageOptions) -> ObjectFileSystem:
+    """Build the filesystem over a store, given each bucket's options, and under "" the rest's."""
+    checks = {key: options.get("check_conflicts", True) for key, options in by_bucket.items()}
+    for given in checks.values():
+        if not isinstance(given, bool):
+            raise InvalidArgumentError(f"check_conflicts must be True or False, not {given!r}")
+    return ObjectFileSystem(store, lambda name: checks[key_among(checks, name)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import threading
+import weakref
 from collections.abc import Iterable
 
 from tfenv import _fork
@@ -25,11 +26,16 @@ def joined(chunks: Iterable[bytes]) -> bytes:
     return whole.getvalue()
 
 
+# The readers that have begun to read in whole chunks, and have not yet reached the end.
+_scanning = weakref.WeakValueDictionary[int, "ObjectReader"]()
+
+
 class ObjectReader:
     """A `Reader` that stays on one version, whose `first` bytes came as it was opened.
 
     Copies and streams read a long way in whole chunks. When such a read carries on from the
-    last, the next few chunks are started before they are asked for.
+    last, the next few chunks are started before they are asked for. All the readers of a process
+    share that allowance equally, so that many downloads at once need little more memory than one.
     """
 
     def __init__(self, store: Store, found: Object, path: str, first: bytes) -> None:
@@ -39,14 +45,14 @@ class ObjectReader:
         self._path = path
         self.pinned_version = store.version_text(found) or found.version
         self.pinned_info = None if found.attributes is None else info_of(store, found, path)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer may close a reader while its lock is held.
         self._last_end = 0
         self._ahead: dict[int, Pending[bytes]] = {}
         _fork.call_after_fork(ObjectReader._leave_requests_to_parent, self)
 
     def _leave_requests_to_parent(self) -> None:
         _fork.inherited.extend(self._ahead.values())
-        self._lock, self._ahead = threading.Lock(), {}
+        self._lock, self._ahead = threading.RLock(), {}
 
     def read(self, offset: int, n: int) -> bytes:
         store, found = self._store, self._found
@@ -65,9 +71,9 @@ class ObjectReader:
             return store.for_operation("read", self._path).read(found, offset, end)
 
     def _start_chunk(self, offset: int) -> Pending[bytes]:
-        length = self._found.length
+        length, share = self._found.length, self._take_share(offset)
         with self._lock:
-            count = READS_AT_ONCE if offset == self._last_end else 1
+            count = 1 + share if offset == self._last_end else 1
             starts = range(offset, min(offset + count * CHUNK_BYTES, length), CHUNK_BYTES)
             started, self._ahead, self._last_end = self._ahead, {}, offset + CHUNK_BYTES
             for start in starts:
@@ -78,9 +84,27 @@ class ObjectReader:
                 unwanted.cancel()
             return self._ahead.pop(offset)
 
+    def _take_share(self, offset: int) -> int:
+        """Return how many chunks a reader may now hold ahead, and take any more from the others."""
+        _scanning[id(self)] = self
+        # `valuerefs` copies the values in one step, so it is safe while other threads add some.
+        readers = [reader for reference in _scanning.valuerefs() if (reader := reference())]
+        share = (READS_AT_ONCE - 1) // max(len(readers), 1)
+        for reader in readers:
+            if reader is not self and len(reader._ahead) > share:
+                reader._keep_ahead(share)
+        if offset + CHUNK_BYTES >= self._found.length:
+            _scanning.pop(id(self), None)
+        return share
+
+    def _keep_ahead(self, count: int) -> None:
+        with self._lock:
+            while len(self._ahead) > count:
+                self._ahead.popitem()[1].cancel()
+
     def size(self) -> int:
         return self._found.length
 
     def close(self) -> None:
-        while self._ahead:
-            self._ahead.popitem()[1].cancel()
+        _scanning.pop(id(self), None)
+        self._keep_ahead(0)

@@ -14,6 +14,8 @@ from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
 from tfenv.fs._retrier import TRANSIENT
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from tfenv.fs._interface import Progress
     from tfenv.fs._retrier import Retrier
     from tfenv.fs._schemes import KeyRules
@@ -70,6 +72,32 @@ class Page(NamedTuple):
 
     objects: list[Object]
     token: object = None
+
+
+class Link(NamedTuple):
+    """What a signed link allows, as in `FileSystem.signed_url`."""
+
+    method: str
+    expires: int
+    content_type: str | None
+
+
+class BegunRead(NamedTuple):
+    """A read of a whole object, whose first `answer` is on its way. `finish` may block.
+
+    Only that watches for a silent server, so it must be called once `patience` gives no seconds.
+    """
+
+    answer: Future[tuple[Object, bytes]]
+    patience: Callable[[], float]
+    finish: Callable[[], bytes]
+
+    def content(self) -> bytes | None:
+        """Return the object if it has all come, and otherwise None, for `finish` to see to."""
+        if not self.answer.done() or self.answer.cancelled() or self.answer.exception():
+            return None
+        found, first = self.answer.result()
+        return first if 0 < found.length <= len(first) else None
 
 
 class Expect(enum.Enum):
@@ -143,7 +171,6 @@ class Store(ABC):
     has_buckets = True
     # A store with key rules takes keys as they are spelled, and keeps attributes.
     key_rules: KeyRules | None = None
-    checks_conflicts = True
     # This says that requests take time, and that those which were started run side by side.
     is_remote = False
     keeps_times = True
@@ -194,6 +221,10 @@ class Store(ABC):
     def version_named(self, text: str) -> object:
         """Undo `version_text`, or return None if the text is not enough to read that version."""
         return None
+
+    def store_of(self, about: str | Object) -> Store:
+        """Return the store that holds this name, which is another if its bucket has options."""
+        return self
 
     def for_operation(self, operation: str, *paths: str) -> Store:
         """Return the store for the requests that do the work of one operation on a caller's paths.
@@ -265,6 +296,25 @@ class Store(ABC):
     def read_all(self, name: str) -> bytes:
         found = self.head(name)
         return self.read(found, 0, found.length) if found.length else b""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `begin_read` may be called, which then waits for nothing."""
+        return False
+
+    def begin_read(self, name: str) -> BegunRead:
+        """Begin what `read_all` does."""
+        raise NotImplementedError
+
+    def read_range(self, name: str, start: int, end: int | None) -> bytes:
+        """Return what any version has of a range that is not empty. None is the object's end."""
+        found = self.head(name)
+        end = found.length if end is None else min(end, found.length)
+        return self.read(found, start, end) if start < end else b""
+
+    def signed_url(self, name: str, link: Link) -> str:
+        """Sign a link that the key rules allow. Every store that has such rules does this."""
+        raise NotImplementedError
 
     def copy(self, source: Object, name: str, condition: Condition, progress: Progress) -> None:
         """Copy an object with its attributes. An error from `progress` cancels the copy."""

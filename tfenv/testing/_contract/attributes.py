@@ -1,7 +1,8 @@
-"""The rules of content types and metadata, which are either kept throughout or ignored."""
+"""The rules of content types, metadata and headers, which are either kept throughout or ignored."""
 
 from __future__ import annotations
 
+import gzip
 from collections.abc import Mapping
 from typing import TypedDict
 
@@ -20,6 +21,12 @@ class _Given(TypedDict):
 
 # Every store takes keys like these, and gives them back as they were.
 _GIVEN = _Given(content_type="text/x-contract", metadata={"run_id": "7", "made_by": "A b=c, d"})
+_HEADERS = {
+    "Cache-Control": "public, max-age=60",
+    "Content-Disposition": "attachment; filename=\"a b.csv\"; filename*=UTF-8''Zo%C3%AB.csv",
+    "Content-Encoding": "gzip",
+    "Content-Language": "en-GB",
+}
 _WRITES = ["plain", "empty", "large", "atomic", "handle", "synced", "w", "x", "a", "conditional"]
 
 
@@ -38,6 +45,7 @@ class _Checker:
         shown = env.file_info(f"{root}/probe")
         env.delete_file(f"{root}/probe")
         owes_both = backend is not None and backend.capabilities.keeps_attributes
+        self._owes_headers = owes_both
         self._keeps_type = owes_both or shown.content_type == _GIVEN["content_type"]
         self._keeps_metadata = owes_both or bool(shown.metadata)
 
@@ -47,6 +55,10 @@ class _Checker:
         assert info.metadata == (metadata if self._keeps_metadata else {})
         if self._keeps_type:
             assert info.content_type == content_type
+
+    def expect_headers(self, path: str, headers: Mapping[str, str]) -> None:
+        shown = self._env.file_info(path).headers
+        assert shown == headers or not (shown or self._owes_headers)
 
 
 class AttributeRules(Fixtures):
@@ -134,6 +146,34 @@ class AttributeRules(Fixtures):
         checker.expect(path, "text/other", metadata)
         assert env.read_file(path) == noise(length) + b"12"
 
+    @pytest.mark.parametrize("way", ["small", "large", "handle", "w", "w+"])
+    def test_headers_are_kept(self, env: Env, root: str, way: str) -> None:
+        checker, path = _Checker(env, root), f"{root}/f"
+        data = gzip.compress(noise(9_000_000 if way == "large" else 10), 0)
+        if way == "handle":
+            with env.new_writable_file(path, atomic=True, headers=_HEADERS) as file:
+                file.append(data)
+        elif way in ("w", "w+"):
+            with env.open(path, way + "b", headers=_HEADERS) as stream:
+                stream.write(data)
+        else:
+            env.write_file(path, data, headers={k.lower(): v for k, v in _HEADERS.items()})
+        checker.expect_headers(path, _HEADERS)
+        assert env.read_file(path) == data
+        assert env.read_file(path, offset=3, length=9) == data[3:12]
+
+    def test_headers_last_until_the_file_is_replaced(self, env: Env, root: str) -> None:
+        checker, path = _Checker(env, root), f"{root}/h"
+        env.write_file(f"{root}/f", b"x", headers=_HEADERS)
+        env.copy_file(f"{root}/f", f"{root}/g", overwrite=False)
+        env.rename_file(f"{root}/g", path)
+        checker.expect_headers(path, _HEADERS)
+        for mode, value in [("ab", "no-store"), ("r+b", "no-cache")]:
+            env.open(path, mode, headers={"Cache-Control": value}).close()
+            checker.expect_headers(path, {**_HEADERS, "Cache-Control": value})
+        env.write_file(path, b"new")
+        checker.expect_headers(path, {})
+
     def test_listed_attributes_are_right_or_absent(self, env: Env, root: str) -> None:
         _Checker(env, root)
         with env.open(f"{root}/f", "xb", **_GIVEN) as stream:
@@ -147,6 +187,9 @@ class AttributeRules(Fixtures):
         env.write_file(f"{root}/f", b"kept")
         with pytest.raises(errors.InvalidArgumentError, match="content_type"):
             env.write_file(f"{root}/f", b"new", content_type="text/plain\r\nx: y")
+        for name, value in [("Cache-Control", "a\r\nx: y"), ("Cache-Control", "a\n"), ("X", "y")]:
+            with pytest.raises(errors.InvalidArgumentError, match=name):
+                env.write_file(f"{root}/f", b"new", headers={name: value})
         for key in ("", "tfenv-write", "tfenv_write"):
             with pytest.raises(errors.InvalidArgumentError, match="metadata key"):
                 env.write_file(f"{root}/f", b"new", metadata={key: "x"})

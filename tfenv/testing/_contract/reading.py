@@ -37,6 +37,22 @@ class ReadingRules(Fixtures):
         with pytest.raises(errors.FailedPreconditionError, match="closed"):
             file.read(0, 1)
 
+    def test_range_of_a_file(self, env: Env, source: str, put: Put) -> None:
+        put("d/f", b"0123456789")
+        put("d/empty", b"")
+        spans = [(2, 3), (0, 1), (4, 0), (4, None), (8, 5), (10, 1), (99, None), (0, 1 << 70)]
+        for offset, length in [*spans, (1 << 70, 1)]:
+            data = env.read_file(f"{source}/d/f", offset=offset, length=length)
+            assert data == b"0123456789"[offset:][:length]
+        assert env.read_file(f"{source}/d/empty", length=5) == b""
+        for length in (0, 1):
+            with pytest.raises(errors.NotFoundError, match="absent"):
+                env.read_file(f"{source}/absent", length=length)
+            with pytest.raises(IsADirectoryError):
+                env.read_file(f"{source}/d", length=length)
+        with pytest.raises(errors.InvalidArgumentError, match="offset"):
+            env.read_file(f"{source}/d/f", offset=-1)
+
     def test_threads_share_a_reader(self, env: Env, source: str, put: Put) -> None:
         data = noise(200_000)
         put("f", data)

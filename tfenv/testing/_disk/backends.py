@@ -9,7 +9,6 @@ from tfenv._interrupts import import_whole
 from tfenv.clock import Clock
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs import _paths
-from tfenv.fs._backends import StorageOptions
 from tfenv.fs._forwarding import Interceptor
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._log import logged_request
@@ -17,6 +16,7 @@ from tfenv.fs._objects import object_file_system
 from tfenv.fs._objects.store import Attributes
 from tfenv.fs._ops import trees
 from tfenv.fs._schemes import SCHEMES, family_of
+from tfenv.fs._storage_options import StorageOptions, buckets_of, by_bucket
 from tfenv.fs._write_options import WriteOptions
 from tfenv.testing._disk.disk import Disk
 from tfenv.testing._disk.faults import Faults
@@ -24,7 +24,7 @@ from tfenv.testing._disk.faulty import FaultyFileSystem
 from tfenv.testing._disk.nodes import FakeDevice, File, Mount
 from tfenv.testing._disk.posix import FakeSftpFileSystem, PosixFileSystem
 from tfenv.testing._disk.posix_files import PosixWriter
-from tfenv.testing._disk.store import FakeStore
+from tfenv.testing._disk.store import FakeStore, Sign
 
 T = TypeVar("T")
 
@@ -48,11 +48,13 @@ class FakeBackends:
         new_token: Callable[[], str],
         options: StorageOptions,
         boot: int,
+        sign: Sign,
     ) -> None:
         self._disk = disk
         self._faults = faults
         self._clock = clock
         self._boot = boot
+        self._sign = sign
         self._new_token = new_token
         self._stores: dict[str, FakeStore] = {}
         self.options = options
@@ -64,7 +66,10 @@ class FakeBackends:
         if scheme == "sftp":
             server = FakeSftpFileSystem(self._disk)
             return _LoggedCalls(FaultyFileSystem(server, self._faults, self._new_token))
-        return object_file_system(self.store(scheme), self.options.get(scheme, {}))
+        return object_file_system(self.store(scheme), self._by_bucket(scheme))
+
+    def _by_bucket(self, scheme: str) -> StorageOptions:
+        return by_bucket(scheme, self.options.get(scheme, {}), buckets_of(self.options, scheme))
 
     def put_object(self, url: str, data: bytes, options: WriteOptions) -> None:
         scheme = family_of(_paths.scheme_of(url))
@@ -85,9 +90,9 @@ class FakeBackends:
         # A store keeps an index of its names, so a scheme must have only one.
         with self._disk.lock:
             if scheme not in self._stores:
-                options = self.options.get(scheme, {})
+                options = self._by_bucket(scheme)
                 self._stores[scheme] = FakeStore(
-                    self._disk, self._faults, scheme, self._boot, options
+                    self._disk, self._faults, scheme, self._boot, options, self._sign
                 )
             return self._stores[scheme]
 
@@ -100,7 +105,7 @@ class FakeBackends:
         import_whole("tfenv.fs._clients")
         from tfenv.fs import _clients
 
-        return _clients.adapt(scheme, fs, self.options.get(scheme, {}), self._clock)
+        return _clients.adapt(scheme, fs, self.options, self._clock)
 
     def schemes(self) -> list[str]:
         return list(SCHEMES)

@@ -57,8 +57,11 @@ class FaultyRequests(Store):
         return self._request("read", read) if self._operation == "read" else read()
 
     def read_all(self, name: str) -> bytes:
+        return self.read_range(name, 0, None)
+
+    def read_range(self, name: str, start: int, end: int | None) -> bytes:
         self.head(name)
-        return self._request("read", lambda: self._store.read_all(name))
+        return self._request("read", lambda: self._store.read_range(name, start, end))
 
     def upload(self, name: str, condition: Condition, attributes: Attributes) -> Upload:
         return self._look(lambda: self._store.upload(name, condition, attributes))

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from tfenv._interrupts import import_whole
 from tfenv.errors import OpError, from_errno
@@ -19,6 +19,7 @@ from tfenv.fs._objects.store import (
     Attributes,
     Condition,
     Expect,
+    Link,
     Object,
     Page,
     Store,
@@ -27,6 +28,7 @@ from tfenv.fs._objects.store import (
 )
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
+from tfenv.fs._storage_options import StorageOptions, azure_account, key_among
 from tfenv.testing._disk.bucket_names import checked_bucket
 from tfenv.testing._disk.disk import Disk, DiskLock
 from tfenv.testing._disk.faults import Faults
@@ -35,6 +37,8 @@ from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, File
 
 if TYPE_CHECKING:
     from tfenv.fs import FsInfo
+
+Sign = Callable[["FakeStore", str, Link], str]
 
 _AFTER_SLASH = chr(ord("/") + 1)
 _KEYS_PER_PAGE = 1000
@@ -66,7 +70,13 @@ class FakeStore(Store):
     """
 
     def __init__(
-        self, disk: Disk, faults: Faults, scheme: str, boot: int, options: Mapping[str, Any]
+        self,
+        disk: Disk,
+        faults: Faults,
+        scheme: str,
+        boot: int,
+        by_bucket: StorageOptions,
+        sign: Sign,
     ) -> None:
         self.key_rules = SCHEMES[scheme].key_rules if scheme in SCHEMES else None
         self.has_buckets = self.key_rules is not None
@@ -75,8 +85,9 @@ class FakeStore(Store):
         self.now = disk.now
         self._disk = disk
         self.faults = faults
+        self._sign = sign
         self.scheme = scheme
-        self._account = _azure_account(options) if scheme == "az" else None
+        self._accounts = {key: azure_account(options) for key, options in by_bucket.items()}
         self._new_versions = map(f"{boot}-{{}}".format, itertools.count(1))
         with disk.lock:
             self._root = disk.root(f"{scheme}://", scheme)
@@ -115,8 +126,11 @@ class FakeStore(Store):
             return bytes(self._existing(found.name).data[start:end])
 
     def read_all(self, name: str) -> bytes:
+        return self.read_range(name, 0, None)
+
+    def read_range(self, name: str, start: int, end: int | None) -> bytes:
         with self._request("read", name) as entry:
-            data = bytes(self._existing(name).data)
+            data = bytes(self._existing(name).data[start:end])
             if entry:
                 entry.byte_count = len(data)
             return data
@@ -192,6 +206,9 @@ class FakeStore(Store):
                     del self._names[bisect.bisect_left(self._names, name)]
         return failures
 
+    def signed_url(self, name: str, link: Link) -> str:
+        return self._sign(self, name, link)
+
     def version_text(self, found: Object) -> str:
         return _version_of(cast(File, found.version))
 
@@ -201,7 +218,8 @@ class FakeStore(Store):
         container, _, host = text.partition("@")
         checked_bucket("az", container)
         account = host.partition(".")[0].lower()
-        return container if account in ("", self._account) else f"{container}@{account}"
+        usual = self._accounts[key_among(self._accounts, container)]
+        return container if account in ("", usual) else f"{container}@{account}"
 
     def _request(
         self, operation: str, name: str, byte_count: int = 0
@@ -245,13 +263,6 @@ class FakeStore(Store):
 def _logged_hold(lock: DiskLock, entry: logged_request) -> Iterator[logged_request]:
     with entry, lock:
         yield entry
-
-
-def _azure_account(options: Mapping[str, Any]) -> str:
-    """Return the account that a URL means if it names none."""
-    settings = (part.partition("=") for part in (options.get("connection_string") or "").split(";"))
-    named = [value for key, _, value in settings if key.lower() == "accountname"]
-    return str(named[0] if named else options.get("account_name") or "").lower()
 
 
 def _stored(file: File) -> _Stored:

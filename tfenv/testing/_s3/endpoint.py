@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 from tfenv._fork import call_after_fork
 from tfenv.errors import OpError
 from tfenv.fs._log import logger
+from tfenv.fs._objects.store import Link
 from tfenv.testing import _endpoint_threads
 from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.store import FakeStore
-from tfenv.testing._s3 import replies, routes, wire
+from tfenv.testing._s3 import links, replies, routes, wire
 from tfenv.testing._s3.replies import Refusal, Reply
 
 # No bucket's name begins with an underscore, so these paths are free.
@@ -76,14 +77,11 @@ class Endpoint:
         _endpoint_threads.start(functools.partial(self._accept, listener))
         call_after_fork(Endpoint._leave_to_parent, self)
 
-    def address_of(self, store: FakeStore) -> str:
-        """Return a URL below which `/bucket/key` is in this store, of any scheme, while it lives.
-
-        With the parameter `routes.EXPIRY`, such a URL expires on the store's clock.
-        """
+    def signed_url(self, store: FakeStore, name: str, link: Link) -> str:
+        """Return a link into a store of any scheme, which expires on that store's clock."""
         number = self._numbers.setdefault(store, str(next(self._serials)))
         self._stores[number] = store
-        return f"{self.url}{_ONE_STORE}{number}"
+        return links.signed(f"{self.url}{_ONE_STORE}{number}", store, name, link)
 
     def _leave_to_parent(self) -> None:
         while self._sockets:
@@ -143,7 +141,8 @@ class Endpoint:
                 return Reply(403, {"Content-Type": "application/json"}, _SEALED)
             if request.path.startswith(_ONE_STORE):
                 number, _, path = request.path.removeprefix(_ONE_STORE).partition("/")
-                store = self._stores.get(number)
+                if store := self._stores.get(number):
+                    links.check(self.url, store, request)
             if store is None:
                 raise Refusal("AccessDenied", _NOTHING_SERVED)
             if served:

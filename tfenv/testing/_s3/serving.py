@@ -57,7 +57,7 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 def main_endpoint() -> Endpoint:
-    """Return the endpoint that serves the default Env, and any store by `address_of`."""
+    """Return the endpoint that serves the default Env, and the signed links of any fake."""
     return _main.get(os.getpid()) or _main.setdefault(os.getpid(), Endpoint())
 
 

@@ -116,6 +116,6 @@ def _served_env(view: object) -> Env:
 @functools.cache
 def _views() -> dict[str, type]:
     """Return fsspec's classes for GCS and Azure, which show whichever fake is being served."""
-    members: dict[str, Any] = {"_env": property(_served_env, lambda view, env: None)}
+    members: dict[str, Any] = {"_shown": property(_served_env, lambda view, env: None)}
     schemes = [name for family in ("gs", "az") for name in (family, *SCHEMES[family].aliases)]
     return {name: type(EnvFileSystem.__name__, (class_for(name),), members) for name in schemes}

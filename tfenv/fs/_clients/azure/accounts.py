@@ -63,6 +63,8 @@ class Account:
         self.name: str | None = service.account_name or fs.account_name
         self.cloud = split_host(urlsplit(endpoint).hostname or "")[1]
         self._credential = credential = service.credential
+        self.key: str | None = getattr(credential, "account_key", None)
+        self.delegated_key: Any = None  # Without the account's own key, this signs links.
         self._tokens = token_policy(credential) if hasattr(credential, "get_token") else None
         if self.has_identity and not self._tokens:
             require("azure-storage-blob", credential, "on_request")

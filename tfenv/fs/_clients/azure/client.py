@@ -68,7 +68,7 @@ class Client:
             if name and (name != own.name or (cloud and own.cloud and cloud != own.cloud)):
                 raise InvalidArgumentError(
                     f"The URL names the account at {host!r}, but the options are for {own.name!r}"
-                    f" at {own.endpoint!r}; register a filesystem for each account"
+                    f" at {own.endpoint!r}; give the container options of its own"
                 )
             return container
         if not name or cloud not in (None, PUBLIC_CLOUD):
@@ -82,6 +82,8 @@ class Client:
         return f"{container}@{name}"
 
     def account_of(self, name: str) -> Account:
+        if self._is_for_one_account:
+            return self._accounts[""]
         bucket = name.partition("/")[0]
         # A file that was opened before a fork has a bucket that this process has not seen.
         if (account := bucket.partition("@")[2]) not in self._accounts:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tfenv.errors import OpError, PermissionDeniedError, from_errno
 from tfenv.fs._clients.activity import Activity, receive
-from tfenv.fs._clients.azure import directories
+from tfenv.fs._clients.azure import directories, links
 from tfenv.fs._clients.azure.blobs import condition_headers, describe
 from tfenv.fs._clients.azure.calls import Call, get_properties
 from tfenv.fs._clients.azure.client import Client
@@ -18,11 +18,11 @@ from tfenv.fs._clients.azure.copies import ServerCopy, tags_of
 from tfenv.fs._clients.azure.failures import classify
 from tfenv.fs._clients.azure.upload import BlockUpload
 from tfenv.fs._clients.client import PerProcess, translating
-from tfenv.fs._clients.cloud import CloudStore, bytes_to_take, delete_singly
+from tfenv.fs._clients.cloud import CloudStore, Part, bytes_to_take, delete_singly
 from tfenv.fs._clients.requests import Requests, Send
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.pending import overlap, results
-from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Page
+from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Link, Object, Page
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
@@ -84,6 +84,18 @@ class AzureStore(CloudStore):
                 return found, await receive(response.content.read, activity, wanted)
 
         return send
+
+    def part_request(self, name: str, span: str) -> Send[Part]:
+        call = Call("GetBlob", "GET", name, headers={"x-ms-range": span})
+
+        async def send(client: Client, activity: Activity) -> Part:
+            reply = await call(client, activity)
+            return reply.headers.get("Content-Range"), reply.body
+
+        return send
+
+    def signed_url(self, name: str, link: Link) -> str:
+        return self.requests.run(functools.partial(links.sign, name, link))
 
     def upload(self, name: str, condition: Condition, attributes: Attributes) -> BlockUpload:
         return BlockUpload(self.requests, name, condition, attributes)

@@ -28,11 +28,11 @@ class Tokens:
         if not credentials.valid:
             async with self._refreshing:
                 if not credentials.valid:
-                    await asyncio.to_thread(credentials.refresh, _SingleAttempt(stall_seconds))
+                    await asyncio.to_thread(credentials.refresh, SingleAttempt(stall_seconds))
         credentials.apply(headers)
 
 
-class _SingleAttempt(Request):
+class SingleAttempt(Request):
     """A transport that leaves retries and time limits to tfenv."""
 
     def __init__(self, stall_seconds: float) -> None:

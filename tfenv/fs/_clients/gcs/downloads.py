@@ -10,7 +10,7 @@ import aiohttp
 
 from tfenv.errors import DataLossError
 from tfenv.fs._clients.activity import Activity, receive
-from tfenv.fs._clients.cloud import bytes_to_take
+from tfenv.fs._clients.cloud import Part, bytes_to_take
 from tfenv.fs._clients.gcs.calls import Call, path_of
 from tfenv.fs._clients.gcs.checksums import ReadCheck
 from tfenv.fs._clients.gcs.resources import Version, understanding
@@ -34,6 +34,14 @@ def range_request(found: Object, start: int, end: int) -> Send[bytes]:
         # GCS answers with the whole of some gzip-encoded objects, whatever the range.
         is_whole = response.status != _PARTIAL and len(content) == found.length
         return content[start:end] if is_whole else content
+
+    return send
+
+
+def part_request(name: str, span: str) -> Send[Part]:
+    async def send(fs: Any, activity: Activity) -> Part:
+        async with _download(name, None, {"Range": span}).open(fs, activity) as response:
+            return response.headers.get("Content-Range"), await _stored_bytes(response, activity)
 
     return send
 

@@ -10,8 +10,8 @@ from typing import Any
 from tfenv.errors import NotFoundError, OpError, PermissionDeniedError
 from tfenv.fs._clients.activity import Activity
 from tfenv.fs._clients.client import PerProcess
-from tfenv.fs._clients.cloud import CloudStore, delete_singly
-from tfenv.fs._clients.gcs import downloads, folders
+from tfenv.fs._clients.cloud import CloudStore, Part, delete_singly
+from tfenv.fs._clients.gcs import downloads, folders, links
 from tfenv.fs._clients.gcs.calls import Call, classify, client_of, connect, path_of
 from tfenv.fs._clients.gcs.resources import Version, describe, parsed, read_page
 from tfenv.fs._clients.gcs.rewrite import BYTES_PER_CALL, Rewrite
@@ -20,7 +20,7 @@ from tfenv.fs._clients.gcs.upload import GcsUpload
 from tfenv.fs._clients.requests import Requests, Send
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.pending import Later, Pending, results
-from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Object, Page
+from tfenv.fs._objects.store import NO_ATTRIBUTES, Attributes, Condition, Expect, Link, Object, Page
 from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
@@ -84,6 +84,12 @@ class GcsStore(CloudStore):
 
     def whole_request(self, name: str, *, splits: bool) -> Send[tuple[Object, bytes]]:
         return downloads.whole_request(name, splits=splits)
+
+    def part_request(self, name: str, span: str) -> Send[Part]:
+        return downloads.part_request(name, span)
+
+    def signed_url(self, name: str, link: Link) -> str:
+        return self.requests.run(functools.partial(links.sign, name, link))
 
     def start_read(self, found: Object, start: int, end: int) -> Pending[bytes]:
         request = super().start_read(found, start, end)

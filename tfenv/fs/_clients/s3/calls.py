@@ -8,12 +8,16 @@ from typing import Any
 
 import botocore
 import s3fs
+from botocore.exceptions import ClientError
 
 from tfenv.errors import InvalidArgumentError
 from tfenv.fs._clients.activity import Activity, Line
 from tfenv.fs._clients.client import warn_of_idle_options
 from tfenv.fs._clients.requests import Send
+from tfenv.fs._clients.s3 import direct
 from tfenv.fs._clients.s3.credentials import with_current_keys
+from tfenv.fs._clients.s3.direct import Template
+from tfenv.fs._clients.s3.replies import http_status
 from tfenv.fs._clients.s3.session import ViewFile, WatchedSession
 
 _CONNECTIONS = 64
@@ -48,11 +52,36 @@ class _Client:
         self._added = {**fs.req_kw, **fs.s3_additional_kwargs}
         for name in self._added.keys() & _CUSTOMER_KEY:  # A copy must decrypt its source too.
             self._added.setdefault("CopySource" + name, self._added[name])
+        # A bucket is here once the client has had an answer from it, and so knows its region.
+        self._templates: dict[str, dict[str, Template | None]] = {}
         self.added_to = functools.cache(self._added_to)
         if unknown := [name for name in self._added if not self._is_an_argument(name)]:
             raise InvalidArgumentError(f"No S3 request takes the s3_additional_kwargs {unknown}")
         for operation in ("GetObject", "HeadObject", "ListObjectsV2"):
             client.meta.events.register_last(f"before-parse.s3.{operation}", _leave_unparsed)
+
+    def has_reached(self, bucket: str) -> bool:
+        return bucket in self._templates
+
+    async def send(self, method: str, arguments: dict[str, Any], activity: Activity) -> Any:
+        bucket, added = arguments["Bucket"], self.added_to(method)
+        templates = self._templates.get(bucket)
+        if templates is not None and direct.may_send(self.client, method, arguments):
+            if method not in templates:
+                templates[method] = await direct.template_for(self.client, method, bucket, added)
+            if template := templates[method]:
+                if (reply := await template.send(arguments, activity)) is not None:
+                    return reply
+                self._templates.pop(bucket, None)
+        file = {"Body": ViewFile(arguments["Body"])} if "Body" in arguments else {}
+        try:
+            reply = await getattr(self.client, method)(**{**added, **arguments, **file})
+        except ClientError as error:
+            if http_status(error) in (403, 404):
+                self._templates.setdefault(bucket, {})
+            raise
+        self._templates.setdefault(bucket, {})
+        return reply
 
     def _is_an_argument(self, name: str) -> bool:
         methods = ["put_object", *self.client.meta.method_to_api_mapping]
@@ -97,10 +126,8 @@ async def call(fs: Any, activity: Activity, method: str, **arguments: Any) -> An
     key = arguments.get("Key", arguments.get("Prefix", ""))
 
     async def send() -> Any:
-        body = arguments.get("Body")
-        file = {"Body": ViewFile(body)} if isinstance(body, memoryview) else {}
         activity.describe(ours.client.meta.method_to_api_mapping[method], f"s3://{bucket}/{key}")
-        return await getattr(ours.client, method)(**{**added, **arguments, **file})
+        return await ours.send(method, arguments, activity)
 
     return await with_current_keys(fs, ours.client, send)
 

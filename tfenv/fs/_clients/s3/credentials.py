@@ -26,8 +26,15 @@ async def with_current_keys(fs: Any, client: Any, send: Callable[[], Awaitable[A
     except ClientError as error:
         if error.response.get("Error", {}).get("Code") not in _REFUSALS:
             raise
-        new = await fs.session.get_component("credential_provider").get_provider(keys.method).load()
-        if new is None or (new.access_key, new.secret_key, new.token) == used:
+        await read_keys_again(fs, client)
+        if (keys.access_key, keys.secret_key, keys.token) == used:
             raise
-    keys.access_key, keys.secret_key, keys.token = new.access_key, new.secret_key, new.token
     return await send()
+
+
+async def read_keys_again(fs: Any, client: Any) -> None:
+    keys = client._get_credentials()
+    if getattr(keys, "method", None) in _FILES:
+        provider = fs.session.get_component("credential_provider").get_provider(keys.method)
+        if new := await provider.load():
+            keys.access_key, keys.secret_key, keys.token = new.access_key, new.secret_key, new.token

@@ -11,7 +11,7 @@ from tfenv.fs._clients.activity import Body, current_activity, new_socket
 
 # Asking whether to send a body costs a round trip, which only a large one is worth, and not a
 # part, whose upload has been accepted already.
-_LARGEST_UNANNOUNCED_BODY = 1 << 20
+LARGEST_UNANNOUNCED_BODY = 1 << 20
 
 
 class ViewFile(io.RawIOBase):
@@ -50,7 +50,7 @@ class WatchedSession(AIOHTTPSession):  # type: ignore[misc]
             request.body = Body(content, activity)
         headers = request.headers
         length = headers.get("X-Amz-Decoded-Content-Length") or headers.get("Content-Length", 0)
-        if int(length) <= _LARGEST_UNANNOUNCED_BODY or "partNumber=" in request.url:
+        if int(length) <= LARGEST_UNANNOUNCED_BODY or "partNumber=" in request.url:
             headers.pop("Expect", None)  # No signature covers this header.
         try:
             return await super().send(request)

@@ -13,9 +13,9 @@ from botocore.exceptions import ClientError
 from tfenv.errors import AbortedError, OpError, PermissionDeniedError, UnimplementedError
 from tfenv.fs._clients.activity import Activity, receive
 from tfenv.fs._clients.client import PerProcess
-from tfenv.fs._clients.cloud import CloudStore, bytes_to_take, expecting
+from tfenv.fs._clients.cloud import CloudStore, Part, bytes_to_take, expecting
 from tfenv.fs._clients.requests import Request, Requests, Send
-from tfenv.fs._clients.s3 import deletions
+from tfenv.fs._clients.s3 import deletions, links
 from tfenv.fs._clients.s3.calls import address, call, connect, sender
 from tfenv.fs._clients.s3.replies import (
     KEY_ARGUMENTS,
@@ -33,6 +33,7 @@ from tfenv.fs._objects.store import (
     Attributes,
     Condition,
     Expect,
+    Link,
     Object,
     Page,
     conflict,
@@ -104,6 +105,14 @@ class S3Store(CloudStore):
 
         return send
 
+    def part_request(self, name: str, span: str) -> Send[Part]:
+        async def send(fs: Any, activity: Activity) -> Part:
+            reply = await call(fs, activity, "get_object", **address(name), Range=span)
+            with contextlib.closing(reply["Body"]) as body:
+                return headers_of(reply).get("content-range"), await receive(body.read, activity)
+
+        return send
+
     def open(self, name: str) -> tuple[Object, bytes]:
         async def send(fs: Any, activity: Activity) -> tuple[Object, bytes]:
             span = f"bytes=0-{_FIRST_BYTES - 1}"
@@ -120,11 +129,14 @@ class S3Store(CloudStore):
                 return found, first
         return super().open(name)
 
-    def read_all(self, name: str) -> bytes:
-        data = super().read_all(name)
+    def finish_read(self, name: str, request: Request[tuple[Object, bytes]]) -> bytes:
+        data = super().finish_read(name, request)
         if not data:
             self.head(name)  # SeaweedFS serves a directory as an empty object, but not to HEAD.
         return data
+
+    def signed_url(self, name: str, link: Link) -> str:
+        return self.requests.run(functools.partial(links.sign, name, link))
 
     def upload(self, name: str, condition: Condition, attributes: Attributes) -> S3Upload:
         return S3Upload(self.requests, name, condition, attributes)

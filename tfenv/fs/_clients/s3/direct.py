@@ -1,0 +1,233 @@
+"""The common small requests, sent without botocore's client, which costs most of their time.
+
+The client rehearses each kind of request once for each bucket. That settles the endpoint, the
+region, the checksums and the headers that the options add. Each real request then only fills in
+its own arguments, and uses botocore's checksums, keys, signer, connections and parser of errors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import FunctionType, SimpleNamespace
+from typing import Any
+from urllib.parse import quote
+
+import yarl
+from aiobotocore.endpoint import convert_to_response_dict
+from aiobotocore.httpchecksum import apply_request_checksum, handle_checksum_body
+from aiobotocore.httpsession import AIOHTTPSession
+from aiobotocore.parsers import AioResponseParserFactory
+from botocore.auth import SIGNED_HEADERS_BLACKLIST, S3SigV4Auth
+from botocore.handlers import add_recursion_detection_header
+from multidict import CIMultiDict
+
+from tfenv.fs._clients.activity import Activity, Body
+from tfenv.fs._clients.s3.rehearsal import Rehearsal, rehearse
+from tfenv.fs._clients.s3.session import LARGEST_UNANNOUNCED_BODY, ViewFile, WatchedSession
+
+METHODS = ("get_object", "head_object", "put_object", "delete_object", "list_objects_v2")
+_IN_A_LISTINGS_QUERY = {"Prefix", "Delimiter", "MaxKeys", "ContinuationToken"}
+# botocore sends each of these arguments as it is. A request with any other goes through its client.
+_PLAIN_ARGUMENTS = frozenset(
+    {"Bucket", "Key", "Body", "Metadata", "Range", "IfMatch", "IfNoneMatch", "ContentType"}
+    | {"CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage"}
+    | _IN_A_LISTINGS_QUERY
+)
+_EVENTS = (
+    *("provide-client-params", "before-parameter-build", "before-endpoint-resolution"),
+    *("before-call", "request-created", "choose-signer", "before-sign", "before-send"),
+    *("before-parse", "response-received", "needs-retry", "after-call", "after-call-error"),
+)
+_KNOWN_PACKAGES = ("botocore.", "aiobotocore.", f"{__package__}.")
+_WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+_NEVER_SIGNED = frozenset(SIGNED_HEADERS_BLACKLIST)
+_ANY_KEY = "k"
+
+
+class _SignedHeaders(dict[str, str]):
+    def get_all(self, name: str) -> list[str]:
+        return [self[name]]
+
+
+class _Signer(S3SigV4Auth):  # type: ignore[misc]
+    """Signs one request. Its base spends half of its time on listing the headers, twice."""
+
+    def __init__(self, credentials: Any, region: str, host: str) -> None:
+        super().__init__(credentials, "s3", region)
+        self._signed = _SignedHeaders(host=host)
+
+    def headers_to_sign(self, request: Any) -> _SignedHeaders:
+        if len(self._signed) == 1:
+            for name, value in request.headers.items():
+                if (name := name.lower()) not in _NEVER_SIGNED:
+                    self._signed[name] = value
+        return self._signed
+
+
+class Template:
+    """One kind of request to one bucket, as botocore's client would send it."""
+
+    def __init__(self, client: Any, method: str, rehearsal: Rehearsal) -> None:
+        self._client, self._model = client, _model_of(client, method)
+        request, self._signer, self._version = rehearsal
+        self._method, self._context = request["method"], request["context"]
+        self._region = self._context.get("signing", {}).get("region") or self._signer.region_name
+        signer = S3SigV4Auth(None, "s3", self._region)
+        self._host = signer.headers_to_sign(SimpleNamespace(**request))["host"]
+        self._headers = CIMultiDict[str](request["headers"])
+        self._headers.pop("X-Amzn-Trace-Id", None)  # It changes with each invocation of a Lambda.
+        self._address, _, self._query = request["url"].partition("?")
+        self._members = {
+            name: (shape.serialization.get("location"), shape.serialization.get("name"))
+            for name, shape in self._model.input_shape.members.items()
+            if name != "Bucket"
+        }
+        if "Key" in self._members:
+            self._address = self._address.removesuffix(_ANY_KEY)
+
+    async def send(self, arguments: Mapping[str, Any], activity: Activity) -> dict[str, Any] | None:
+        """Return what the client would, or None if the bucket is elsewhere, which it must find."""
+        request = self._filled_in(arguments)
+        if self._version:
+            keys = (await self._signer.get_auth_instance("s3", self._region, "s3v4")).credentials
+            _Signer(keys, self._region, self._host).add_auth(request)
+        elif "X-Amz-Trailer" in request.headers:
+            await self._signer.sign(self._model.name, request)  # This adds a header, unsigned.
+        response = await self._exchange(request, arguments.get("Body"), activity)
+        raw = await convert_to_response_dict(response, self._model)
+        await handle_checksum_body(response, raw, self._context, self._model)
+        status, headers, body = raw["status_code"], response.headers, raw["body"]
+        reply = {"ResponseMetadata": {"HTTPHeaders": headers, "HTTPStatusCode": status}}
+        if status >= 300:
+            return await self._parsed(raw)
+        if self._method == "GET" and not isinstance(body, bytes):
+            return {**reply, "Body": body}
+        if self._method == "GET" and b"<ListBucketResult" in body[:200]:
+            return {**reply, "xml": body}
+        if body:
+            return await self._parsed(raw)
+        return {**reply, "ETag": headers["etag"]} if "etag" in headers else reply
+
+    def _filled_in(self, arguments: Mapping[str, Any]) -> SimpleNamespace:
+        """Return what botocore's signer needs of a request, whose own class is slow."""
+        url, query = self._address, [self._query] if self._query else []
+        headers, body = self._headers.copy(), None
+        for argument, value in arguments.items():
+            location, name = self._members.get(argument, ("", ""))
+            if location == "uri":
+                url += quote(value, safe="/~")
+            elif location == "querystring":
+                query.append(f"{name}={quote(str(value), safe='~')}")
+            elif location == "header":
+                headers[name] = value
+            elif location == "headers":
+                headers.update({name + key: text for key, text in value.items()})
+            elif argument == "Body":
+                body = ViewFile(value)
+        url += "?" * bool(query) + "&".join(query)
+        request = {"url": url, "headers": headers, "body": body, "context": self._context.copy()}
+        add_recursion_detection_header(request)
+        apply_request_checksum(request)
+        return SimpleNamespace(**request, method=self._method, params={}, auth_path=None)
+
+    async def _exchange(
+        self, request: SimpleNamespace, view: memoryview | None, activity: Activity
+    ) -> _Response:
+        headers = request.headers
+        headers["Accept-Encoding"] = "identity"
+        is_chunked = headers.pop("Transfer-Encoding", None) is not None
+        if self._method in ("PUT", "DELETE") and not is_chunked:
+            headers["Content-Length"] = str(len(view or b""))
+        session = await self._client._endpoint.http_session._get_session(None)
+        response = await session.request(
+            self._method,
+            yarl.URL(request.url, encoded=True),
+            headers=headers,
+            data=None if view is None else Body(request.body if is_chunked else view, activity),
+            chunked=is_chunked or None,
+            allow_redirects=False,
+        )
+        return _Response(response)
+
+    async def _parsed(self, raw: dict[str, Any]) -> dict[str, Any] | None:
+        """Read an unusual reply as the client does, which also knows of errors sent with a 200."""
+        ours: dict[str, Any] = {}
+        await self._client.meta.events.emit(
+            f"before-parse.s3.{self._model.name}",
+            operation_model=self._model,
+            response_dict=raw,
+            customized_response_dict=ours,
+        )
+        parser = AioResponseParserFactory().create_parser("rest-xml")
+        parsed: dict[str, Any] = await parser.parse(raw, self._model.output_shape) | ours
+        if (status := raw["status_code"]) < 300:
+            return parsed
+        if status < 400 or (code := parsed.get("Error", {}).get("Code")) in _WRONG_REGION:
+            return None
+        raise self._client.exceptions.from_code(code)(parsed, self._model.name)
+
+
+class _Response:
+    """What aiobotocore needs of a reply. The headers of its own class are slow to look up."""
+
+    def __init__(self, raw: Any) -> None:
+        self.raw, self.status_code = raw, raw.status
+        self.headers = {name.lower(): value for name, value in raw.headers.items()}
+
+    @property
+    def content(self) -> Any:
+        return self.raw.read()
+
+
+def may_send(client: Any, method: str, arguments: Mapping[str, Any]) -> bool:
+    """Say whether a request is a common one, which no tracer or mock is waiting to see."""
+    endpoint = type(client._endpoint)
+    steps = (type(client)._make_api_call, endpoint.make_request, endpoint.create_request)
+    for step in (*steps, endpoint._send, AIOHTTPSession.send):
+        if type(step) is not FunctionType or not _is_known(step.__globals__["__name__"]):
+            return False
+    return (
+        method in METHODS
+        and arguments.keys() <= _PLAIN_ARGUMENTS
+        and arguments.get("Key") != ""
+        and len(arguments.get("Body", b"")) <= LARGEST_UNANNOUNCED_BODY
+    )
+
+
+async def template_for(
+    client: Any, method: str, bucket: str, added: Mapping[str, Any]
+) -> Template | None:
+    """Rehearse a request with the arguments that the options add. None means that it is unusual."""
+    is_special = ":" in bucket or bucket.endswith(("-s3alias", "-s3"))  # AWS reserves these names.
+    if is_special or not _IN_A_LISTINGS_QUERY.isdisjoint(added):
+        return None
+    try:
+        if _has_other_hooks(client, method) or not _has_plain_connections(client):
+            return None
+    except AttributeError:  # This version keeps its insides elsewhere.
+        return None
+    key = {} if method == "list_objects_v2" else {"Key": _ANY_KEY}
+    rehearsal = await rehearse(client, method, {**added, "Bucket": bucket, **key})
+    service = rehearsal.request["context"].get("signing", {}).get("signing_name", "s3")
+    is_plain = rehearsal.version in ("s3v4", None) and service == "s3"
+    return Template(client, method, rehearsal) if is_plain else None
+
+
+def _model_of(client: Any, method: str) -> Any:
+    return client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
+
+
+def _has_plain_connections(client: Any) -> bool:
+    session = client._endpoint.http_session
+    proxy = session._proxy_config.proxy_url_for(client.meta.endpoint_url)
+    return type(session) is WatchedSession and not proxy and callable(session._get_session)
+
+
+def _has_other_hooks(client: Any, method: str) -> bool:
+    find, name = client.meta.events._emitter._handlers.prefix_search, _model_of(client, method).name
+    hooks = (hook for event in _EVENTS for hook in find(f"{event}.s3.{name}"))
+    return not all(_is_known(getattr(hook, "__module__", None) or "") for hook in hooks)
+
+
+def _is_known(module: str) -> bool:
+    return module.startswith(_KNOWN_PACKAGES)
