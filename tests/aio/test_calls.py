@@ -19,7 +19,7 @@ from tfenv.fs import ForwardingFileSystem
 from tfenv.testing import FakeEnv
 
 NOT_AWAITED = {
-    "returns a handle": """open new_writable_file new_appendable_file new_random_access_file
+    "returns a handle": """new_writable_file new_appendable_file new_random_access_file
         lock_file local_path start_thread new_thread_pool schedule_after schedule_every""",
     "waits for nothing": """now_nanos now_micros now_seconds monotonic cpu_count memory_limit
         register_file_system get_file_system registered_schemes as_fsspec default""",
@@ -138,6 +138,32 @@ def test_gathered_reads_overlap_up_to_the_limit(moto_endpoint):
 
         assert asyncio.run(main()) == [b"data"] * 100
         assert len(proxy.requests) == 100
+
+
+@pytest.mark.slow
+def test_a_small_object_needs_no_thread_and_any_other_outcome_is_the_usual(moto_endpoint):
+    with Proxy(moto_endpoint) as proxy:
+        env = Env(storage_options={"s3": s3_options(proxy.endpoint, deadline=8)})
+        top = f"s3://bucket/{unique_name()}"
+        env.write_file(f"{top}/f", b"data")
+        env.write_file(f"{top}/empty", b"")
+
+        async def main(read):
+            before = set(threading.enumerate())
+            assert await read(f"{top}/f") == b"data"
+            assert not [each for each in set(threading.enumerate()) - before if "aio" in each.name]
+            proxy.requests.clear()
+            for action in (503, "stay silent"):
+                proxy.on("GET", action)
+            assert await read(f"{top}/f") == b"data" and len(proxy.requests) == 3
+            assert await read(f"{top}/empty") == b""
+            for path, error in [(f"{top}/absent", errors.NotFoundError), (top, IsADirectoryError)]:
+                with pytest.raises(error, match=path):
+                    await read(path)
+            env.read_file = lambda path: b"mocked"
+            assert await read(f"{top}/f") == b"mocked"
+
+        asyncio.run(main(env.aio.read_file))
 
 
 def test_a_listing_gives_what_came_before_its_error_and_reads_little_ahead():

@@ -12,12 +12,15 @@ import sys
 import threading
 import time
 import traceback
+from datetime import datetime
+from urllib.parse import parse_qsl, urlsplit
 
 import adlfs
 import fsspec.config
 import pytest
 import trustme
 from azure.core.credentials import AccessToken, AzureNamedKeyCredential, AzureSasCredential
+from azure.storage.blob import BlobServiceClient, generate_blob_sas
 
 from tests.support.azurite import (
     ACCOUNT,
@@ -273,7 +276,7 @@ def bearer_token():
     """Make a token whose claims Azurite accepts. It does not check signatures."""
     now = int(time.time())
     claims = {"aud": "https://storage.azure.com", "iss": "https://sts.windows.net/tests/"}
-    claims |= {"iat": now - 60, "nbf": now - 60, "exp": now + 3600}
+    claims |= {"iat": now - 60, "nbf": now - 60, "exp": now + 3600, "oid": "me", "tid": "us"}
     parts = [json.dumps(part).encode() for part in ({"alg": "HS256", "typ": "JWT"}, claims, "")]
     return ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
 
@@ -338,6 +341,26 @@ class TestOverTls:
         env.write_file("az://bucket/d/f", b"1")
         assert len(tokens.threads) == 1
         assert "fsspec" not in tokens.threads[0]
+
+    def test_a_token_signs_links_with_one_delegated_key(self, account, caplog):
+        env, url = env_with(**account, credential=Tokens()), f"az://bucket/{unique_name()}"
+        with caplog.at_level(logging.DEBUG, "tfenv"):
+            links = [env.signed_url(url, expires=seconds) for seconds in (60, 120, 86_400)]
+        assert caplog.text.count("GetUserDelegationKey") == 2
+        # Azurite does not know the newest form of such a link, so the SDK's own is the judge.
+        query = dict(parse_qsl(urlsplit(links[1]).query))
+        with BlobServiceClient(
+            f"https://{account['account_host']}",
+            Tokens(),
+            connection_verify=os.environ["SSL_CERT_FILE"],
+        ) as client:
+            key = client.get_user_delegation_key(
+                *(datetime.fromisoformat(query[k]) for k in ("skt", "ske"))
+            )
+        terms = {"user_delegation_key": key, "permission": "r", "expiry": query["se"]}
+        assert dict(parse_qsl(generate_blob_sas(ACCOUNT, *url[5:].split("/"), **terms))) == query
+        with pytest.raises(errors.InvalidArgumentError, match="7 days"):
+            env.signed_url(url, expires=8 * 86_400)
 
     def test_untrusted_server(self, account, monkeypatch):
         monkeypatch.delenv("SSL_CERT_FILE")

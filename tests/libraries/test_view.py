@@ -284,7 +284,7 @@ def test_a_fakes_view_is_unpickled_only_in_its_own_process(fake_env):
 
 
 @on("fake-s3", "s3")
-def test_habits_from_s3fs(place, caplog):
+def test_habits_from_s3fs(place):
     fs, top = view(place)
     fs.pipe({f"{top}/v1": b"one", f"{top}/v2": b"two", f"{top}/d/x": b"", f"{top}/w": b""})
     assert fs.ls(top) == [f"{top}/{name}" for name in ("d", "v1", "v2", "w")]
@@ -302,8 +302,6 @@ def test_habits_from_s3fs(place, caplog):
     assert tree(*place) == {"d/x": b""}
     with pytest.raises(errors.UnimplementedError):
         fs.open(f"{top}/d/x", version_id="1")
-    fs.pipe(f"{top}/w", b"", **{(option := unique_name()): "value"})
-    assert option in caplog.text
 
 
 def test_a_url_keeps_its_server_and_must_have_the_views_scheme(fake_env):

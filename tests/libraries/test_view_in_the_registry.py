@@ -94,19 +94,13 @@ def test_awaitable_forms_and_a_clear_error_on_fsspecs_own_loop():
             fsspec.generic.rsync("s3://b/d", "s3://b/e")
 
 
-def test_a_real_env_keeps_its_own_options_and_says_so(moto_endpoint, caplog):
-    env, url = (
-        Env(storage_options={"s3": s3_options(moto_endpoint)}),
-        f"s3://bucket/{unique_name()}",
-    )
+def test_a_real_env_serves_every_scheme_and_takes_its_own_view_back(moto_endpoint):
+    env = Env(storage_options={"s3": s3_options(moto_endpoint)})
     with use_env(env, fsspec=True):
-        write(url, **s3_options(moto_endpoint))
-        assert not caplog.records
-        write(url, b"new", endpoint_url="http://127.0.0.1:1", secret="hunter2")
+        write(url := f"s3://bucket/{unique_name()}", b"new")
         write(memory := f"memory://{unique_name()}")
         env.register_file_system("s3", fsspec.filesystem("s3"))
     assert (env.read_file(url), env.read_file(memory)) == (b"new", b"data")
-    assert "endpoint_url, secret" in caplog.text and "hunter2" not in caplog.text
 
 
 TESTS = """

@@ -55,7 +55,7 @@ def azurite(*, certificates=None):
     """
     if not (program := shutil.which("azurite-blob")):
         pytest.skip("Azurite (azurite-blob) is not on PATH")
-    port, trust, variables = free_port(), {}, [f"AZURITE_ACCOUNTS={ACCOUNT}:{KEY}"]
+    port, trust, variables = free_port(), {}, [f"AZURITE_ACCOUNTS={ACCOUNT}:{KEY};two:{KEY}"]
     endpoint = f"http{'s' * bool(certificates)}://127.0.0.1:{port}"
     flags = ["--blobHost", "127.0.0.1", "--blobPort", port, "--disableTelemetry", "--silent"]
     if certificates:

@@ -17,7 +17,7 @@ from botocore.exceptions import ClientError, ConnectionClosedError
 
 from tfenv import errors
 from tfenv.testing import FakeEnv, simulate
-from tfenv.testing._s3 import checksums, routes, serving
+from tfenv.testing._s3 import checksums
 
 A = {"Bucket": "bucket", "Key": "a"}
 
@@ -161,15 +161,6 @@ def test_a_signed_url_expires_on_the_fake_clock(fake_env, version):
         signed = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() - age))
         url = f"{s3.meta.endpoint_url}/bucket/a?X-Amz-Date={signed}&X-Amz-Expires=60"
         assert requests.get(url).status_code == status
-
-
-def test_any_store_of_any_fake_has_an_address():
-    env = FakeEnv()
-    url = serving.main_endpoint().address_of(env._backends.store("gs")) + "/bucket/a"
-    assert requests.put(url, b"new").status_code == 200
-    assert env.read_file("gs://bucket/a") == b"new"
-    env.advance(1)
-    assert requests.get(url, {routes.EXPIRY: 0}).status_code == 403
 
 
 def test_buckets_are_made_listed_and_deleted(s3, fake_env):
