@@ -108,7 +108,7 @@ class ConflictChecks:
 
     def forget(self, name: str) -> None:
         """Note that `name` is about to become a file."""
-        if self._not_files is not None:
+        if self._not_files is not None and self._are_wanted_at(name):
             self._not_files.delete(name)
 
     def _is_directory_too(self, name: str) -> bool:

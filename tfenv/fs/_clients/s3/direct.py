@@ -7,6 +7,7 @@ its own arguments, and uses botocore's checksums, keys, signer, connections and 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -41,6 +42,7 @@ _EVENTS = (
 _KNOWN_PACKAGES = ("botocore.", "aiobotocore.", f"{__package__}.")
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _NEVER_SIGNED = frozenset(SIGNED_HEADERS_BLACKLIST)
+_STEPS_TO_A_KEY = 4
 _ANY_KEY = "k"
 
 
@@ -50,11 +52,14 @@ class _SignedHeaders(dict[str, str]):
 
 
 class _Signer(S3SigV4Auth):  # type: ignore[misc]
-    """Signs one request. Its base spends half of its time on listing the headers, twice."""
+    """Signs one request. Its base lists the headers twice, and derives the day's key each time."""
 
-    def __init__(self, credentials: Any, region: str, host: str) -> None:
+    def __init__(self, credentials: Any, region: str, host: str, derive: Any) -> None:
         super().__init__(credentials, "s3", region)
-        self._signed = _SignedHeaders(host=host)
+        self._signed, self._derive = _SignedHeaders(host=host), derive
+
+    def _sign(self, key: bytes, msg: str, hex: bool = False) -> Any:
+        return super()._sign(key, msg, hex) if hex else self._derive(key, msg)
 
     def headers_to_sign(self, request: Any) -> _SignedHeaders:
         if len(self._signed) == 1:
@@ -74,6 +79,7 @@ class Template:
         self._region = self._context.get("signing", {}).get("region") or self._signer.region_name
         signer = S3SigV4Auth(None, "s3", self._region)
         self._host = signer.headers_to_sign(SimpleNamespace(**request))["host"]
+        self._derive = functools.lru_cache(_STEPS_TO_A_KEY)(signer._sign)
         self._headers = CIMultiDict[str](request["headers"])
         self._headers.pop("X-Amzn-Trace-Id", None)  # It changes with each invocation of a Lambda.
         self._address, _, self._query = request["url"].partition("?")
@@ -90,7 +96,7 @@ class Template:
         request = self._filled_in(arguments)
         if self._version:
             keys = (await self._signer.get_auth_instance("s3", self._region, "s3v4")).credentials
-            _Signer(keys, self._region, self._host).add_auth(request)
+            _Signer(keys, self._region, self._host, self._derive).add_auth(request)
         elif "X-Amz-Trailer" in request.headers:
             await self._signer.sign(self._model.name, request)  # This adds a header, unsigned.
         response = await self._exchange(request, arguments.get("Body"), activity)

@@ -123,7 +123,7 @@ class S3Upload:
         self._in_flight: collections.deque[Request[Any]] = collections.deque()
         self._sent: list[dict[str, Any]] = []
         self._copied = 0
-        self._token = os.urandom(12).hex()
+        self._token: str | None = None
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
@@ -220,6 +220,7 @@ class S3Upload:
         headers = arguments_for(self._attributes)
         headers |= {"Tagging": self.tags} if self.tags else {}
         if with_token:
+            self._token = self._token or os.urandom(12).hex()
             headers["Metadata"] = {**headers.get("Metadata", {}), TOKEN_KEY: self._token}
         return headers
 
