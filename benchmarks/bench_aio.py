@@ -70,7 +70,7 @@ def streamed(clients):
     ]
     yield timed("128 MiB written through `aio.open`", 1.0, writes)
     reads = [lambda: asyncio.run(read()), s3fs_read, lambda: asyncio.run(obstore_read())]
-    yield timed("the same, read", 1.0, reads)
+    yield timed("128 MiB read through `aio.open`", 1.0, reads)
 
 
 def on_the_disk():

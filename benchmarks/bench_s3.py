@@ -29,6 +29,17 @@ ROUND_TRIP_SECONDS = 0.02
 ROUNDS = 9
 SMALL = os.urandom(1000)
 TOP = "s3://bucket/"
+# The rows whose names have these words are also to stay within this many of obstore's times.
+OF_OBSTORE = {
+    "CPU time": 4,
+    "from 32 threads": 1.5,
+    "against `put`": 2.5,
+    "against `get`": 2.5,
+    "gathered": 2.5,
+    "write 128 MiB": 1.2,
+    "read 128 MiB": 1.2,
+    "`aio.open`": 1.5,
+}
 
 
 class Clients:
@@ -201,11 +212,18 @@ def listings(clients, endpoint):
     yield "`walk` of the same", None, walking
 
 
-def timed(name, target, sides, prepare=lambda: None):
-    ours, theirs, obstores = taken = take_turns(sides, ROUNDS, lambda: (prepare(), os.sync()))
+def beside_obstore(name, taken):
+    ratio = median_ratio(taken[0], taken[2])
+    most = next((most for words, most in OF_OBSTORE.items() if words in name), None)
+    verdict = f" (<= {most}{' MISSED' * (ratio > most)})" if most else ""
     times = ", ".join(show_seconds(statistics.median(each)) for each in taken)
-    detail = f"{median_ratio(ours, obstores):.2f} x obstore; {times}"
-    return Row(f"S3: {name}", median_ratio(ours, theirs), "x s3fs", detail, target)
+    return f"{ratio:.2f} x obstore{verdict}; {times}"
+
+
+def timed(name, target, sides, prepare=lambda: None):
+    taken = take_turns(sides, ROUNDS, lambda: (prepare(), os.sync()))
+    detail = beside_obstore(name, taken)
+    return Row(f"S3: {name}", median_ratio(*taken[:2]), "x s3fs", detail, target)
 
 
 def processor_time(clients):
@@ -218,9 +236,8 @@ def processor_time(clients):
             with ThreadPoolExecutor(10) as pool:
                 list(pool.map(write, [f"small/{n}" for n in range(100)], itertools.repeat(SMALL)))
             times.append((time.process_time() - start) / 100)
-    times = ", ".join(show_seconds(statistics.median(each)) for each in taken)
-    detail = f"{median_ratio(taken[0], taken[2]):.2f} x obstore; {times}"
-    return Row("S3: CPU time of a small PUT", median_ratio(*taken[:2]), "x s3fs", detail)
+    name = "S3: CPU time of a small PUT"
+    return Row(name, median_ratio(*taken[:2]), "x s3fs", beside_obstore(name, taken))
 
 
 def distant_server():
