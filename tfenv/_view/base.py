@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 import fsspec
 import fsspec.asyn
+import fsspec.config
 
 from tfenv._view.options import check_for_filesystem, deciding, env_with
 from tfenv._view.spellings import Spelling
@@ -54,7 +55,10 @@ class ViewBase(fsspec.AbstractFileSystem, metaclass=_NamingOptions):  # type: ig
         self._shown, self._family = tfenv_env or self._shown, family_of(self.protocol[0])
         names = self._spelling_class.address_options
         self._address = {name: options[name] for name in names if options.get(name)}
-        self._given = deciding({k: v for k, v in options.items() if k in tfenv_given}, names)
+        # A library may also build a view from another's `storage_options`, and add to those.
+        usual = fsspec.config.apply_config(type(self), {})
+        given = {k: v for k, v in options.items() if k in tfenv_given or usual.get(k) != v}
+        self._given = deciding(given, names)
         # Credentials that come with the name of an account are for that account alone.
         wanted = self._given and {**self._address, **self._given}
         self._other_env = env_with(self._shown, self._family, wanted)
