@@ -49,16 +49,22 @@ class Site(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A process or thread on none of the user's lines, and the line that started it, if one did."""
+    """A process or thread on none of the user's lines, and the line that started it, if one did.
+
+    A library's own thread works for the line that its process's main thread is on `during` that.
+    """
 
     command: str
     started_at: Site | None = None
     is_thread: bool = False
+    during: Site | None = None
 
     def brief(self) -> str:
-        return self.command
+        return self.during.brief() if self.during else self.command
 
     def __str__(self) -> str:
+        if self.during:
+            return f"by another thread, during {self.during}"
         start = f", started at {self.started_at}" if self.started_at else ""
         return f"by {'a thread of ' * self.is_thread}`{self.command}`{start}"
 

@@ -43,7 +43,7 @@ class Program:
     def states(self):
         self.model.end_journal()
         sampler = StateSampler(self.journal, 1000, "seed")
-        states = [candidate.state() for candidate in sampler.candidates()]
+        states = [*sampler.states()]
         assert sampler.is_exhaustive
         return states
 
@@ -129,7 +129,7 @@ def test_an_object_is_durable_once_published_and_lines_and_times_are_optional():
     model.published((store, "b/k"), FileInode(store.device, b"whole", 0, 0o644))
     model.marked("stored")
     model.end_journal()
-    states = [each.state() for each in StateSampler(journal, 99, "seed").candidates()]
+    states = [*StateSampler(journal, 99, "seed").states()]
     found = [(state.marks, [*state.snapshot["s3://"].entries]) for state in states]
     assert found == [((), []), ((), ["b/k"]), (("stored",), ["b/k"])]
     assert states[1].report.in_brief() == "power cut after the upload of 's3://b/k'"

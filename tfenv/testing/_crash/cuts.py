@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from tfenv.testing._crash.commits import Commits
 from tfenv.testing._crash.contents import Content
 from tfenv.testing._crash.inodes import Change, FileInode, Inode, NameChange, PermissionChange
 from tfenv.testing._crash.journal import (
@@ -20,8 +22,12 @@ from tfenv.testing._crash.journal import (
 )
 from tfenv.testing._crash.ordering import ConditionalSync
 from tfenv.testing._crash.report import Report
+from tfenv.testing._crash.sectors import has_whole_sectors, overtakes_a_truncation
 from tfenv.testing._crash.snapshots import FileSnapshot, Snapshot, SurvivingNames
 from tfenv.testing._crash.tearing import LOST, Damages, Unsynced
+
+# ext4 and XFS have the same rules, and Btrfs can leave all that they can.
+_ALL, _ONLY_BTRFS = ("ext4", "xfs", "btrfs"), ("btrfs",)
 
 
 class State(NamedTuple):
@@ -49,6 +55,19 @@ class Candidate(NamedTuple):
     damages: Damages
     contents: dict[FileInode, FileSnapshot]
 
+    def filesystems(self) -> tuple[str, ...]:
+        """Return the real filesystems that can leave this state at this cut."""
+        found = self.cut.filesystems_that_lose(self.loss)
+        for inode, content in self.contents.items() if found and self.damages else ():
+            file = self.cut.unsynced.get(inode)
+            if not file or self.damages.keys().isdisjoint(file.at_risk):
+                continue
+            if not has_whole_sectors(file, self.damages, content.data):
+                return ()
+            if overtakes_a_truncation(file, self.damages):
+                found = _ONLY_BTRFS
+        return found
+
     def fingerprint(self) -> int:
         names, changed = self.loss.names, self.loss.permissions
         files = map(self.contents.__getitem__, names.files)
@@ -56,10 +75,12 @@ class Candidate(NamedTuple):
         bits = [changed.get(directory, directory.permissions) for directory in names.tree]
         return hash((len(self.cut.marks), *names.outline, *data, *bits))
 
-    def state(self) -> State:
+    def state(self, filesystems: tuple[str, ...] | None = None) -> State:
+        """A caller that has the `filesystems` already may pass them."""
+        filesystems = self.filesystems() if filesystems is None else filesystems
         cut, marks = self.cut, tuple(self.cut.marks)
-        damages = {cut.changes[change]: LOST for change in self.loss.lost} | self.damages
-        report = Report(cut.operations, cut.number, damages, marks)
+        damages: Damages = {cut.changes[change]: LOST for change in self.loss.lost}
+        report = Report(cut.operations, cut.number, damages | self.damages, marks, filesystems)
         snapshot = self.loss.names.snapshot(self.contents.__getitem__, self.loss.permissions)
         return State(snapshot, marks, cut.operations[cut.number].time, report)
 
@@ -73,6 +94,8 @@ class PowerCut:
         self.marks: list[object] = []
         self.changes: dict[Change, int] = {}  # Each change at risk maps to its operation.
         self.unsynced: dict[FileInode, Unsynced] = {}
+        self.commits = Commits(journal, self.changes)
+        self._verdicts: dict[frozenset[Change], tuple[str, ...]] = {}
         self._mount_points = journal.mount_points
         self._needs: dict[Change, tuple[Change, ...]] = {}
         self._old_name_removals: dict[Inode | None, NameChange] = {}  # Only Btrfs has these.
@@ -86,7 +109,9 @@ class PowerCut:
     def advance_to(self, number: int) -> None:
         while self.number < number:
             self.number += 1
-            match self.operations[self.number].effect:
+            self._verdicts.clear()
+            self.commits.note(self.number, effect := self.operations[self.number].effect)
+            match effect:
                 case NameChanged(change, needs) if not change.inode.device.is_volatile:
                     self._put_at_risk(change, needs)
                 case PermissionsChanged(new_bits, earlier_bits):
@@ -136,9 +161,31 @@ class PowerCut:
             change.apply(tree.__getitem__)
         return NameLoss(lost, SurvivingNames(self._mount_points, tree.__getitem__), permissions)
 
-    def each_loss(self) -> Iterator[NameLoss]:
-        """Yield every set of changes that may be lost together."""
-        changes = list(self.changes)
+    def filesystems_that_lose(self, loss: NameLoss) -> tuple[str, ...]:
+        """Return those that can lose these changes, or others that leave the same names."""
+
+        def is_like(other: Collection[Change]) -> bool:
+            if other == lost:
+                return True
+            _, names, permissions = self.lose(other)
+            return names.tree == loss.names.tree and permissions == loss.permissions
+
+        if (lost := frozenset(loss.lost)) not in self._verdicts:
+            last = {*itertools.takewhile(lost.__contains__, reversed(self.changes))}
+            if any(is_like(self.commits.in_order(each)) for each in (lost, last)):
+                self._verdicts[lost] = _ALL
+            else:
+                self._verdicts[lost] = _ONLY_BTRFS if is_like(lost - self.commits.logged) else ()
+        return self._verdicts[lost]
+
+    def each_loss_in_order(self) -> Iterator[NameLoss]:
+        """Yield every set of changes that ext4 and XFS may lose together."""
+        for firsts in itertools.product(*self.commits.tails()):
+            yield self.lose(self.commits.in_order(set().union(*firsts)))
+
+    def each_loss(self, saved: Collection[Change] = ()) -> Iterator[NameLoss]:
+        """Yield every set of changes, but for the `saved`, that may be lost together."""
+        changes = [change for change in self.changes if change not in saved]
         choices: list[tuple[int, frozenset[Change]]] = [(0, frozenset())]
         while choices:
             decided, lost = choices.pop()
@@ -215,8 +262,8 @@ class PowerCut:
             del self.unsynced[file]
 
 
-def whole_state(journal: Journal) -> State:
-    """Return what a cut at the end leaves if it loses nothing."""
+def whole_state(journal: Journal, number: int | None = None) -> State:
+    """Return what a cut after an operation, or else at the end, leaves if it loses nothing."""
     cut = PowerCut(journal)
-    cut.advance_to(len(journal.operations) - 1)
+    cut.advance_to(len(journal.operations) - 1 if number is None else number)
     return cut.candidate(cut.lose(()), {}).state()

@@ -10,6 +10,8 @@ from tfenv.testing._crash.contents import Content
 
 _TYPES_IN_MEMORY = ("hugetlbfs", "memory", "ramfs", "tmpfs")
 
+Owner = tuple[int, int]  # A user and a group.
+
 
 @dataclass(eq=False)
 class Device:
@@ -100,13 +102,20 @@ class DirectoryInode:
     """A directory. A root is its own parent, and its `name` begins every path below it."""
 
     def __init__(
-        self, device: Device, parent: Self | None, name: str, mtime: int, permissions: int = 0o755
+        self,
+        device: Device,
+        parent: Self | None,
+        name: str,
+        mtime: int,
+        permissions: int = 0o755,
+        owner: Owner | None = None,
     ) -> None:
         self.device = device
         self.parent: Self = parent or self
         self.name = name
         self.mtime = mtime
         self.permissions = permissions
+        self.owner = owner
         self.is_linked = True
         self.had_durable_name = False
         self.last_sync = 0

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import abc
-import collections
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+import contextlib
+import copy
+import inspect
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Generic, TypeVar, cast, get_args
 
 from tfenv._checks import whole_number
-from tfenv.errors import FailedPreconditionError
-from tfenv.testing._crash.cuts import Candidate, State
+from tfenv.errors import FailedPreconditionError, InvalidArgumentError
+from tfenv.testing._crash.causes import MOST_CAUSES_SHOWN, Findings, check_each
+from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal, Marked
-from tfenv.testing._crash.report import Report
-from tfenv.testing._crash.sampling import StateSampler
+from tfenv.testing._crash.report import Report, shown
+from tfenv.testing._crash.retelling import journal_for
+from tfenv.testing._crash.sampling import Model, StateSampler
+from tfenv.testing._source import Site, is_users
 
 DEFAULT_LIMIT = 10_000
+_MOST_ERROR_LINES, _LONGEST_ERROR_LINE = 8, 300
 
 
 class BaseState:
     """One thing that a power cut could leave.
 
-    `str` says where the power was cut, which lines did the lost work, and what was not synced.
-    `repr` gives the first of that in one line.
+    `str` says where the power was cut, which lines did the lost work, what was not synced, and
+    which real filesystems can leave the state. `repr` gives the first of that in one line.
     """
 
     def __init__(self, report: Report) -> None:
@@ -31,6 +38,11 @@ class BaseState:
     def marks(self) -> tuple[Any, ...]:
         """The values given to `mark` before the cut, in order."""
         return self._report.marks
+
+    @property
+    def filesystems(self) -> tuple[str, ...]:
+        """Those of "ext4", "xfs" and "btrfs" that can leave this state."""
+        return self._report.filesystems
 
     def __str__(self) -> str:
         return self._report.in_full()
@@ -46,7 +58,6 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     def __init__(self, seed: str, *, is_mostly_writes: bool = False) -> None:
         self._seed = seed
         self._is_mostly_writes = is_mostly_writes
-        self._limit = DEFAULT_LIMIT
         self._sampler: StateSampler | None = None
 
     def mark(self, value: object) -> None:
@@ -54,34 +65,86 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         if not self._try_mark(value):
             raise FailedPreconditionError("mark() must be called inside the record() block")
 
-    def crash_states(self, limit: int = DEFAULT_LIMIT) -> Iterator[StateT]:
+    def crash_states(
+        self, limit: int = DEFAULT_LIMIT, *, model: Model = "posix"
+    ) -> Iterator[StateT]:
         """Yield what a power cut at any point could leave, each pair of disk and marks once.
 
-        Unsynced work may be lost, torn or reordered; a local rename stays atomic. The plainest
-        states come first. If there are more than `limit`, these are a seeded sample from all the
-        cuts. States are built one at a time. Call it after the block.
+        Under "posix", unsynced work may be lost, torn or reordered, though a local rename stays
+        atomic. "ext4", "xfs" and "btrfs" yield only what that filesystem can leave, and "linux"
+        what any of them can. "kill" loses nothing that was written.
+
+        States that a real filesystem can leave come first, and of those the plainest. If there are
+        more than `limit`, these are a seeded sample from all the cuts. States are built one at a
+        time. Call it after the block.
         """
-        return self._states(self._sample(limit))
+        return self._states(self._sample(limit, model).states())
+
+    def check(
+        self,
+        check: Callable[[StateT], object],
+        *,
+        limit: int = DEFAULT_LIMIT,
+        model: Model = "posix",
+    ) -> None:
+        """Call `check(state)` for each of `crash_states`, and raise one `AssertionError` if any fail.
+
+        A check fails by raising or by returning False. The error lists the causes, each reduced to
+        the losses that matter, for which the check is called on further states. If the check fails
+        on the untouched start, this stops at once.
+        """
+        __tracebackhide__ = True
+        self._check(check, self._sample(limit, model), self._states)
 
     @property
     def exhaustive(self) -> bool:
-        """Whether the latest `crash_states`, run to its end, yields every state and no sample."""
-        if self._sampler is None or self._sampler.is_exhaustive is None:
-            self._sampler = self._new_sampler()
-            collections.deque(self._sampler.candidates(), maxlen=0)
-        return bool(self._sampler.is_exhaustive)
+        """Whether the latest `crash_states` or `check`, run to its end, has every state."""
+        sampler = self._sampler or self._sample(DEFAULT_LIMIT, "posix")
+        if sampler.is_exhaustive is None:
+            sampler.is_exhaustive = copy.copy(sampler).settle()  # A loop may be using this one.
+        return sampler.is_exhaustive
 
-    def _sample(self, limit: int) -> Iterator[State]:
-        self._limit = whole_number(limit, "limit", at_least=1)
-        self._sampler = self._new_sampler()
-        return map(Candidate.state, self._sampler.candidates())
-
-    def _new_sampler(self) -> StateSampler:
+    def _sample(self, limit: int, model: Model) -> StateSampler:
+        limit = whole_number(limit, "limit", at_least=1)
+        if model not in get_args(Model):
+            names = ", ".join(get_args(Model))
+            raise InvalidArgumentError(f"model must be one of {names}, not {model!r}")
         if (journal := self._finished_journal()) is None:
             raise FailedPreconditionError("Crash states are known only after the record() block")
-        return StateSampler(
-            journal, self._limit, self._seed, is_mostly_writes=self._is_mostly_writes
+        self._sampler = StateSampler(
+            journal_for(model, journal),
+            limit,
+            self._seed,
+            model,
+            is_mostly_writes=self._is_mostly_writes,
         )
+        return self._sampler
+
+    def _check(
+        self,
+        check: Callable[[StateT], object],
+        sampler: StateSampler,
+        present: Callable[[Iterator[State]], Iterator[StateT]],
+    ) -> None:
+        __tracebackhide__ = True
+        if not callable(check):
+            raise InvalidArgumentError(f"check must be a function of a state, not {check!r}")
+        due: list[State] = []
+        presented = present(iter(lambda: due.pop() if due else None, None))
+
+        def try_out(state: State) -> Exception | None:
+            due.append(state)
+            return failure_of(check, next(presented))
+
+        with contextlib.closing(cast(Generator[StateT, None, None], presented)):
+            findings = check_each(sampler, try_out)
+            next(presented, None)  # A producer may have more to say once a check has ended.
+        if findings.at_start:
+            said = "\n".join(_said(findings.at_start))
+            message = f"The check fails on the untouched start, so no cut was tried:\n{said}"
+            raise AssertionError(message) from findings.at_start
+        if findings.causes:
+            raise AssertionError(_in_words(findings)) from findings.causes[0].verdict
 
     @abc.abstractmethod
     def _try_mark(self, value: object) -> bool:
@@ -94,6 +157,42 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     @abc.abstractmethod
     def _states(self, states: Iterator[State]) -> Iterator[StateT]:
         """Give each of the model's states the form that the user's check needs."""
+
+
+def failure_of(check: Callable[[StateT], object], state: StateT) -> Exception | None:
+    try:
+        result = check(state)
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They may hold the state's files open.
+        return error
+    except BaseException as error:
+        error.add_note(str(state))
+        raise
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise InvalidArgumentError("A check must be a plain function, or it would never run")
+    # numpy has a False of its own.
+    is_false = type(result).__name__ in ("bool", "bool_") and not result
+    return AssertionError("The check returned False") if is_false else None
+
+
+def _in_words(findings: Findings[Exception]) -> str:
+    paragraphs = [findings.summary()]
+    for number, cause in enumerate(findings.causes[:MOST_CAUSES_SHOWN]):
+        lines = [*findings.heading(number), "  The check failed:", *_said(cause.verdict)]
+        paragraphs.append("\n".join(lines))
+    if more := len(findings.causes[MOST_CAUSES_SHOWN:]):
+        paragraphs.append(f"And {more} more causes.")
+    return "\n\n".join(paragraphs)
+
+
+def _said(error: Exception) -> list[str]:
+    """Return the last of the user's lines that an error passed, and the start of its text."""
+    frames = traceback.walk_tb(error.__traceback__)
+    sites = [Site(f.f_code.co_filename, line) for f, line in frames]
+    lines = [str(site) for site in sites if is_users(site.filename)][-1:]
+    lines += f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[:_MOST_ERROR_LINES]
+    return [f"    {shown(line[:_LONGEST_ERROR_LINE])}" for line in lines]
 
 
 def saw_no_change(journal: Journal) -> bool:

@@ -16,48 +16,64 @@ from tfenv.testing._crash.journal import (
     PermissionsChanged,
     Settled,
 )
-from tfenv.testing._crash.tearing import LOST, Damages
-from tfenv.testing._source import Origin
+from tfenv.testing._crash.tearing import LOST, Damages, Landed
+from tfenv.testing._source import Origin, Program
 
 _MOST_LOSSES_SHOWN = 12
+_LONGEST_REPEATED_COMMAND = 40
+_WHO_CAN_LEAVE_IT = {
+    ("ext4", "xfs", "btrfs"): "ext4, XFS and Btrfs can leave this state.",
+    ("btrfs",): "Btrfs can leave this state, but ext4 and XFS cannot.",
+    (): "POSIX allows this state, but ext4, XFS and Btrfs cannot leave it.",
+}
 
 
 class Report(NamedTuple):
-    """`damages` holds every operation up to number `cut` that did not survive whole."""
+    """`damages` holds every operation up to number `cut` that did not survive whole.
+
+    `filesystems` are the real ones that can leave the state, and `event` is what ended the work.
+    """
 
     operations: list[Operation]
     cut: int
     damages: Damages
     marks: tuple[object, ...]
+    filesystems: tuple[str, ...]
+    event: str = "Power cut"
 
     def in_full(self) -> str:
         operation, marks = self.operations[self.cut], self.marks
-        lines = [f"Power cut after {operation.text}", *_quote(operation.origin, "  ")]
+        quoted: set[Program] = set()
+        lines = [f"{self.event} after {operation.text}", *_quote(operation.origin, "  ", quoted)]
         if marks:
-            shown = ["..."] * (len(marks) > 8) + [repr(mark) for mark in marks[-8:]]
-            lines.append(f"Marks passed: {', '.join(shown)}")
+            last = ["..."] * (len(marks) > 8) + [repr(mark) for mark in marks[-8:]]
+            lines.append(f"Marks passed: {', '.join(last)}")
         reasons = {n: self._why(n) for n in self._losses_to_show()}
         for reason in dict.fromkeys(reasons.values()):
             lines.append(f"Because {reason}:")
             for n in reasons:
                 if reasons[n] == reason:
-                    lines += [f"  {self._what(n)}", *_quote(self.operations[n].origin, "    ")]
+                    lines.append(f"  {self._what(n)}")
+                    lines += _quote(self.operations[n].origin, "    ", quoted)
         if len(self.damages) > len(reasons):
             lines.append(f"And {len(self.damages) - len(reasons)} more changes were lost.")
         if not reasons:
             lines.append("All that was done on disk until then survived.")
         for place in self._mounts_in_memory():
             lines.append(f"What {place!r} held is gone: it is only memory.")
-        return "\n".join(map(_shown, lines))
+        lines.append(_WHO_CAN_LEAVE_IT[self.filesystems])
+        return "\n".join(map(shown, lines))
 
     def in_brief(self) -> str:
         operation = self.operations[self.cut]
-        text = f"power cut after {operation.text}{_at(operation.origin)}"
+        text = f"{self.event.lower()} after {operation.text}{_at(operation.origin)}"
         if first := min(self.damages, default=None):
             text += f"; {self._why(first)}: {self._what(first)}{_at(self.operations[first].origin)}"
         if len(self.damages) > 1:
             text += f", and {len(self.damages) - 1} more"
-        return _shown(text)
+        if "ext4" not in self.filesystems:
+            text += "; not on ext4 or XFS" if self.filesystems else "; not on ext4, XFS or Btrfs"
+        return shown(text)
 
     def _losses_to_show(self) -> list[int]:
         """Take a few from each of the files changed last, so that a long log hides no other."""
@@ -76,6 +92,8 @@ class Report(NamedTuple):
         text, damage = self.operations[number].text, self.damages[number]
         if damage is LOST:
             return f"lost {text}"
+        if isinstance(damage, Landed):
+            return f"tore {text}: {self._what_landed(number, damage)}"
         if isinstance(effect := self.operations[number].effect, Edited) and effect.data is None:
             return (
                 f"tore {text}: the size is the old one, with zeros at [{damage.start}:{damage.end}]"
@@ -87,6 +105,16 @@ class Report(NamedTuple):
         if damage.resizes:
             return f"tore {text}: its bytes [{damage.start}:{damage.end}] are zeros or stale"
         return f"tore {text}: it stops after byte {damage.start}"
+
+    def _what_landed(self, number: int, damage: Landed) -> str:
+        edit = self.operations[number].effect
+        assert isinstance(edit, Edited)
+        spans = [f"[{start - edit.offset}:{end - edit.offset}]" for start, end in damage.spans]
+        listed = ", ".join(spans[:4] + ["..."] * (len(spans) > 4))
+        if edit.data is None:
+            return f"the size is the old one, with zeros at {listed}"
+        there = f"only its bytes {listed} are there" if spans else "none of its bytes are there"
+        return there + f", in a file of {damage.length} bytes" * (damage.length is not None)
 
     def _why(self, number: int) -> str:
         effect = self.operations[number].effect
@@ -145,9 +173,14 @@ def _at(origin: Origin | None) -> str:
     return f" ({origin.brief()})" if origin else ""
 
 
-def _quote(origin: Origin | None, indent: str) -> list[str]:
+def _quote(origin: Origin | None, indent: str, quoted: set[Program]) -> list[str]:
+    """A long command is given in full only once."""
+    if isinstance(origin, Program) and len(origin.command) > _LONGEST_REPEATED_COMMAND:
+        if origin in quoted and not origin.during:
+            return [f"{indent}by `{origin.command.split()[0]} ...`, as above"]
+        quoted.add(origin)
     return [f"{indent}{origin}"] if origin else []
 
 
-def _shown(text: str) -> str:
+def shown(text: str) -> str:
     return printable(redact(text))

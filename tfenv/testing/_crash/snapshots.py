@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from tfenv.testing._crash.contents import Content, as_content
-from tfenv.testing._crash.inodes import DirectoryInode, Entries, FileInode, Inode, Tree
+from tfenv.testing._crash.inodes import DirectoryInode, Entries, FileInode, Inode, Owner, Tree
 
 MountPoints = dict[DirectoryInode, bool]  # The value says whether the mount is only memory.
 
@@ -27,6 +27,7 @@ class DirectorySnapshot(NamedTuple):
     mtime: int
     mount: int | None
     permissions: int = 0o755
+    owner: Owner | None = None
 
 
 Snapshot = dict[str, DirectorySnapshot]  # Each root is listed under its name.
@@ -73,7 +74,11 @@ class SurvivingNames:
         mounts = {point: index for index, point in enumerate(self._mount_points)}
         made = {
             each: DirectorySnapshot(
-                {}, each.mtime, mounts.get(each), permissions.get(each, each.permissions)
+                {},
+                each.mtime,
+                mounts.get(each),
+                permissions.get(each, each.permissions),
+                each.owner,
             )
             for each in self.tree
         }

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tfenv.testing._crash.contents import Content, Draft
 from tfenv.testing._crash.journal import Edited
 
-_PAGE_BYTES = 4096
+PAGE_BYTES, SECTOR_BYTES = 4096, 512
 _MOST_PAGE_BOUNDARIES = 8
 
 
@@ -32,8 +32,18 @@ class Damage(NamedTuple):
 
 LOST = Damage(0, 0, False)
 
+Span = tuple[int, int]
+
+
+class Landed(NamedTuple):
+    """The ranges of the file in which an edit reached the disk, and any size that it got there."""
+
+    spans: tuple[Span, ...]
+    length: int | None
+
+
 # The keys are the numbers of operations. An edit that is not among them is kept whole.
-Damages = dict[int, Damage]
+Damages = dict[int, Damage | Landed]
 
 
 class Unsynced(NamedTuple):
@@ -81,30 +91,41 @@ class Unsynced(NamedTuple):
 def tears(edit: Edited) -> tuple[Damage, ...]:
     if not edit.data:
         # The rest of the last page is zeroed, and that may be saved before the new size is.
-        end = min(edit.length + -edit.length % _PAGE_BYTES, max(edit.old_lengths, default=0))
+        end = min(edit.length + -edit.length % PAGE_BYTES, max(edit.old_lengths, default=0))
         return (Damage(edit.length, end, False),) if end > edit.length else ()
-    found = _tears(edit.offset % _PAGE_BYTES, len(edit.data))
+    found = _tears(edit.offset % PAGE_BYTES, len(edit.data))
+    if edit.is_mapped:  # No call wrote these bytes, so there is none to stop short.
+        size = len(edit.data)
+        return tuple(e for e in found if e.resizes and (e.start, e.end) != (0, size))
     if not edit.old_lengths:
         return found
     return tuple(dict.fromkeys((*found, *_with_old_sizes(edit), *_with_partial_sizes(edit))))
 
 
-def _boundaries(offset: int, size: int) -> range:
-    found = range(_PAGE_BYTES - offset % _PAGE_BYTES, size, _PAGE_BYTES)
+def page_boundaries(offset: int, size: int) -> range:
+    found = range(PAGE_BYTES - offset % PAGE_BYTES, size, PAGE_BYTES)
     return found[:: -(-len(found) // _MOST_PAGE_BOUNDARIES) or 1]
+
+
+def sector_near_middle(offset: int, size: int) -> int:
+    """Return how far into a write the sector nearest to its middle starts, or 0 if none does."""
+    starts = range(SECTOR_BYTES - offset % SECTOR_BYTES, size, SECTOR_BYTES)
+    return starts[len(starts) // 2] if starts else 0
 
 
 @functools.lru_cache(maxsize=1024)
 def _tears(offset: int, size: int) -> tuple[Damage, ...]:
-    boundaries = _boundaries(offset, size)
-    splits = sorted({size // 2, *boundaries} - {0})
+    boundaries = page_boundaries(offset, size)
+    # A write that a real disk can tear is torn as that would, in at least one place.
+    middle = size // 2 if boundaries else sector_near_middle(offset, size) or size // 2
+    splits = sorted({middle, *boundaries} - {0})
     # A tear one byte from either end breaks a record even if the middle falls between two.
     stops = sorted({1, size - 1, *splits} - {0, size})
     return (
         *(Damage(at, size, False) for at in stops),
         *(Damage(at, size, True) for at in [0, *splits]),
         *(Damage(0, at, True) for at in splits),
-        *(Damage(at, at + _PAGE_BYTES, True) for at in boundaries if at + _PAGE_BYTES < size),
+        *(Damage(at, at + PAGE_BYTES, True) for at in boundaries if at + PAGE_BYTES < size),
     )
 
 
@@ -117,18 +138,28 @@ def _with_old_sizes(edit: Edited) -> list[Damage]:
 def _with_partial_sizes(edit: Edited) -> Iterator[Damage]:
     """A size is saved page by page, in a hole too, and need not wait for the pages before."""
     size, old_end = len(edit.data or b""), min(edit.old_lengths) - edit.offset
-    in_hole = range(-(edit.offset % _PAGE_BYTES), old_end, -_PAGE_BYTES)
-    for at in (*in_hole[:1], *in_hole[-1:], *_boundaries(edit.offset, size)):
+    in_hole = range(-(edit.offset % PAGE_BYTES), old_end, -PAGE_BYTES)
+    for at in (*in_hole[:1], *in_hole[-1:], *page_boundaries(edit.offset, size)):
         if at > old_end:
             yield Damage(0, at, True, stop=at)
-        if at > 0 and at + _PAGE_BYTES < size:
-            yield Damage(0, at, True, stop=at + _PAGE_BYTES)
+        if at > 0 and at + PAGE_BYTES < size:
+            yield Damage(0, at, True, stop=at + PAGE_BYTES)
         for old_size in _with_old_sizes(edit):
             if 0 < at < old_size.start:
                 yield Damage(0, at, True, stop=old_size.start)
 
 
-def _apply(draft: Draft, edit: Edited, damage: Damage | None) -> None:
+def _apply(draft: Draft, edit: Edited, damage: Damage | Landed | None) -> None:
+    if isinstance(damage, Landed):
+        for start, end in damage.spans:
+            if edit.data:
+                at = edit.offset
+                draft.write(at, edit.data, edit.filled, start - at, end - at)
+            elif (count := min(end, draft.length) - start) > 0:
+                draft.write(start, bytes(count), (), 0, count)
+        if damage.length is not None:
+            draft.resize(damage.length)
+        return
     if edit.data is None:
         if not damage:
             draft.resize(edit.length)
