@@ -94,7 +94,7 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         on the untouched start, this stops at once.
         """
         __tracebackhide__ = True
-        self._check(check, self._sample(limit, model), self._states)
+        self._check(check, self._sample(limit, model))
 
     @property
     def exhaustive(self) -> bool:
@@ -120,17 +120,12 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         )
         return self._sampler
 
-    def _check(
-        self,
-        check: Callable[[StateT], object],
-        sampler: StateSampler,
-        present: Callable[[Iterator[State]], Iterator[StateT]],
-    ) -> None:
+    def _check(self, check: Callable[[StateT], object], sampler: StateSampler) -> None:
         __tracebackhide__ = True
         if not callable(check):
             raise InvalidArgumentError(f"check must be a function of a state, not {check!r}")
         due: list[State] = []
-        presented = present(iter(lambda: due.pop() if due else None, None))
+        presented = self._states(iter(lambda: due.pop() if due else None, None))
 
         def try_out(state: State) -> Exception | None:
             due.append(state)

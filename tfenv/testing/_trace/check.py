@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 from tfenv.errors import DataLossError
 from tfenv.testing._crash.cuts import whole_state
 from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
-from tfenv.testing._trace.scan import Scan
+from tfenv.testing._trace.scan import Scan, kind_of
 
 
 def mismatch(path: str, how: str) -> DataLossError:
     return DataLossError(
         f"The recording does not match the real folder: {path!r} {how}. It may have been changed"
-        " by a process that this one did not start, by one that was killed or still ran as the"
+        " by a process that this one did not start, by one that still ran as the"
         " block ended, by two at the same moment, or through io_uring",
     )
 
 
-def check_replay(journal: Journal, folder: str, end: Scan, mapped: Container[str]) -> None:
-    """Raise unless the two agree. The bytes of the `mapped` paths are not compared."""
+def check_replay(journal: Journal, folder: str, end: Scan) -> None:
     replayed = dict(_walk(folder, whole_state(journal).snapshot[folder]))
     for path in replayed.keys() - end.keys():
         raise mismatch(path, "is gone, but its removal was not seen")
@@ -32,8 +31,8 @@ def check_replay(journal: Journal, folder: str, end: Scan, mapped: Container[str
         if isinstance(found, DirectorySnapshot):
             is_same = stat.S_ISDIR(status.st_mode)
         else:
-            is_same = found.attributes == stat.S_IFMT(status.st_mode)
-            is_same &= path in mapped or _is_equal(found, data)
+            is_same = kind_of(found).format == stat.S_IFMT(status.st_mode)
+            is_same &= _is_equal(found, data)
         if not is_same:
             raise mismatch(path, "does not hold what the recorded calls put there")
         # The kernel drops the higher bits on its own, as when a file is written.

@@ -93,6 +93,22 @@ class Synced(NamedTuple):
     path: str = ""
     only_data: bool = False
     succeeded: bool = True
+    span: range | None = None
+
+
+class MappingRead(NamedTuple):
+    """A mapped file was read. `pages` are those that differ from the last reading, by offset.
+
+    With no `size`, the file is to be taken as the block left it. A sync is about to save the bytes
+    between `edges`.
+    """
+
+    node: Node
+    path: str
+    size: int | None
+    pages: list[tuple[int, Text]]
+    edges: tuple[int, ...]
+    is_first: bool = False
 
 
 class Marked(NamedTuple):
@@ -114,6 +130,7 @@ Event = (
     | PermissionsSet
     | TimeSet
     | Synced
+    | MappingRead
     | Marked
     | Printed
 )

@@ -195,12 +195,6 @@ def _device(node: Node) -> int | None:
     return None
 
 
-@handles("mmap")
-def _map(machine: Machine, call: Call, arguments: list[str]) -> None:
-    if "PROT_WRITE" in arguments[2] and "MAP_SHARED" in arguments[3]:
-        machine.node(call, arguments[4]).is_mapped = True
-
-
 @handles("io_submit", "io_uring_enter")
 def _submit(machine: Machine, call: Call, arguments: list[str]) -> None:
     for opening, _ in machine.tasks[call.task].handles.values():

@@ -5,24 +5,40 @@ from __future__ import annotations
 import contextlib
 import pickle
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tfenv.testing._trace import file_calls, name_calls, notes, task_calls
+from tfenv.testing._trace import file_calls, mapping_calls, name_calls, notes, task_calls
 from tfenv.testing._trace.check import mismatch
 from tfenv.testing._trace.events import Marked
 from tfenv.testing._trace.lines import Lines
-from tfenv.testing._trace.log import Call, damaged
+from tfenv.testing._trace.log import Call, Text, damaged
 from tfenv.testing._trace.machine import RULES, Machine
 from tfenv.testing._trace.names import Contradiction, path_of
 
-TRACED_CALLS = tuple(RULES)
+TRACED_CALLS = tuple(name for name in RULES if name not in mapping_calls.ADDED_BY_THE_RELAY)
+
+_FCHMODAT2 = "syscall_0x1c4"  # An older strace logs it under its number, without its path.
+_WRITES = ("write", "writev", "pwrite64", "pwritev", "pwritev2")
+_RESIZES = ("ftruncate", "truncate", "fallocate")
 
 
 class Follower:
+    """The log does not say whether a call took effect if its process was killed in it.
+
+    Each such call is listed in `cut_short` by its line, and counts only if it is `taken_as_done`.
+    """
+
     def __init__(
-        self, machine: Machine, reader: notes.Notes, marks: Mapping[int, object], lines: Lines
+        self,
+        machine: Machine,
+        reader: notes.Notes,
+        marks: Mapping[int, object],
+        lines: Lines | None,
+        taken_as_done: Collection[int] = (),
     ) -> None:
+        self.cut_short: list[int] = []
+        self._taken_as_done = taken_as_done
         self._machine = machine
         self._notes, self._marks, self._lines = reader, marks, lines
         self._done_early: set[Call] = set()
@@ -47,7 +63,8 @@ class Follower:
 
     def _take_note(self, call: Call, kind: int, value: Any) -> None:
         if kind == notes.LINE:
-            self._lines.add(call.task, call.time, value)
+            if self._lines:
+                self._lines.add(call.task, call.time, value)
         else:
             self._begin(call)
             mark = self._marks[value] if kind == notes.KEPT_MARK else value
@@ -88,6 +105,14 @@ class Follower:
                 self._done_early.add(call)
 
     def _apply(self, call: Call) -> None:
+        if call.name == _FCHMODAT2 and call.result == 0:
+            self._machine.not_followed.append(
+                "called fchmodat2, which this strace does not know. Install strace 6.6 or later"
+            )
+        if call.result is None and "ERESTART" not in call.remark and _may_change_files(call):
+            self.cut_short.append(call.began)
+            if call.began in self._taken_as_done:
+                _take_as_done(call)
         if not ((rule := RULES.get(call.name)) and _took_effect(call)):
             return
         arguments = call.arguments.split(", ")
@@ -100,7 +125,24 @@ def _changes_names(call: Call) -> bool:
     return call.name in RULES and RULES[call.name].handler.__module__ == name_calls.__name__
 
 
+def _may_change_files(call: Call) -> bool:
+    if call.name in _WRITES:
+        return "<\\x2f" in call.arguments  # The descriptor has a path, so it is no pipe or socket.
+    if call.name.startswith("open"):
+        return "O_CREAT" in call.arguments or "O_TRUNC" in call.arguments
+    return call.name in _RESIZES or _changes_names(call)
+
+
+def _take_as_done(call: Call) -> None:
+    call.arguments = call.arguments.removesuffix(" <unfinished ...>")
+    call.result = sum(map(Text.size, call.texts)) if call.name in _WRITES else 0
+    if call.name.startswith(("open", "creat")):  # The file is then found by the path in the call.
+        call.remark = "<\\x2f>(deleted)"
+
+
 def _took_effect(call: Call) -> bool:
-    if call.name in ("fsync", "fdatasync") and call.remark.startswith(file_calls.SYNC_ERRORS):
+    if call.name == "msync" or (
+        call.name in ("fsync", "fdatasync") and call.remark.startswith(file_calls.SYNC_ERRORS)
+    ):
         return True
     return call.name == "close" or (call.result is not None and call.result >= 0)

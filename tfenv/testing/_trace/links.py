@@ -7,7 +7,7 @@ import stat
 
 from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
 from tfenv.testing._trace.names import MOST_LINKS_FOLLOWED
-from tfenv.testing._trace.scan import is_within
+from tfenv.testing._trace.scan import is_within, kind_of
 
 
 class Links:
@@ -48,6 +48,6 @@ class Links:
         found: FileSnapshot | DirectorySnapshot | None = self._top
         for name in path.removeprefix(self._folder).split("/")[1:]:
             found = found.entries.get(name) if isinstance(found, DirectorySnapshot) else None
-        if isinstance(found, FileSnapshot) and found.attributes == stat.S_IFLNK:
+        if isinstance(found, FileSnapshot) and kind_of(found).format == stat.S_IFLNK:
             return os.fsdecode(bytes(found.data))
         return None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tfenv.testing._trace.events import Event, Step
 from tfenv.testing._trace.log import Call, Descriptor
 from tfenv.testing._trace.names import Names, Node, Slot
+from tfenv.testing._trace.scan import Identity
 from tfenv.testing._trace.tasks import Handle, Launch, Opening, Surroundings, Task
 
 _THROUGH_DESCRIPTOR = re.compile(
@@ -54,10 +55,25 @@ class Machine:
         self.line = 0
         self.writers: dict[Node, list[Opening]] = collections.defaultdict(list)
         self.uses_invisible_io: set[str] = set()
+        self.mapped: dict[Identity, Node] = {}
+        self.last_mapped: dict[Node, Step] = {}
+        self.spans_being_synced: dict[int, list[tuple[Node, range]]] = collections.defaultdict(list)
+        self.launches = collections.defaultdict(
+            list, {n: [(0, t.launch)] for n, t in tasks.items()}
+        )
+        self.not_followed: list[str] = []  # Each says what the program did, and what to do.
+        self.length_after_failed_close: int | None = None
 
     def add(self, call: Call, event: Event) -> None:
+        self.steps.append(self.step(call, event))
+
+    def step(self, call: Call, event: Event) -> Step:
         launch = self.tasks[call.task].launch
-        self.steps.append(Step(event, call.task, launch, call.time, call.began, self.line))
+        return Step(event, call.task, launch, call.time, call.began, self.line)
+
+    def launch_at(self, task: int, time: int) -> Launch:
+        earlier = (launch for since, launch in reversed(self.launches[task]) if since <= time)
+        return next(earlier, self.tasks[task].launch)
 
     def opening(self, call: Call, argument: str) -> Opening | None:
         """Return what a descriptor stands for, or None if that is a pipe, a socket or the like."""

@@ -11,7 +11,8 @@ import os
 import stat
 from dataclasses import dataclass, field
 
-from tfenv.testing._trace.scan import Identity, Scan, identity
+from tfenv.testing._crash.inodes import Owner
+from tfenv.testing._trace.scan import Identity, Scan, identity, owner_of
 
 MOST_LINKS_FOLLOWED = 40
 
@@ -27,6 +28,7 @@ class Node:
     data: bytes | None = None
     permissions: int | None = None
     mtime: int = 0
+    owner: Owner | None = None
     slots: list[Slot] = field(default_factory=list)
     last_slot: Slot | None = None
     may_be_new: bool = False  # It is outside, and was opened with a flag that would create it.
@@ -83,7 +85,7 @@ class Names:
         for path, (status, data) in start.items():
             mode = status.st_mode
             node = Node(stat.S_IFMT(mode), data, stat.S_IMODE(mode), status.st_mtime_ns)
-            node.is_listed = stat.S_ISDIR(mode)
+            node.is_listed, node.owner = stat.S_ISDIR(mode), owner_of(status)
             node = by_path[path] = self.by_identity.setdefault(identity(status), node)
             parent, name = os.path.split(path)
             above = by_path.get(parent) or self.at_real_path(parent)

@@ -10,10 +10,12 @@ from typing import Any
 from tfenv.testing._trace.log import Call
 
 START, END, MARK, KEPT_MARK, LINE = range(5)
+# The relay reads mapped files at each note to -2, and looks for earlier mappings at one to -3.
+_DESCRIPTORS = {START: -3, END: -2, MARK: -2, KEPT_MARK: -2, LINE: -1}
 
 
 class Notes:
-    """A note is a write to descriptor -1, which fails and harms nothing."""
+    """A note is a write to a negative descriptor, which fails and harms nothing."""
 
     def __init__(self) -> None:
         self._token = os.urandom(16)  # Only a write that begins with this is ever unpickled.
@@ -21,10 +23,10 @@ class Notes:
     def send(self, kind: int, value: object = None) -> None:
         note = self._token + pickle.dumps((kind, value))
         with contextlib.suppress(OSError):
-            os.write(-1, note)
+            os.write(_DESCRIPTORS[kind], note)
 
     def read(self, call: Call) -> tuple[int, Any] | None:
-        if call.name != "write" or not call.arguments.startswith('-1, "'):
+        if call.name != "write" or not call.arguments.startswith(('-1, "', '-2, "', '-3, "')):
             return None
         if not (note := call.texts[0].read()).startswith(self._token):
             return None

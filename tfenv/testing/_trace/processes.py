@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import stat
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class OpenFile(NamedTuple):
 
 class Process(NamedTuple):
     threads: list[int]
+    main_task: int
     command: str
     directory: str
     umask: int
@@ -65,7 +67,7 @@ def tasks_of(processes: Iterable[Process], names: Names) -> dict[int, Task]:
         for path in process.mapped:
             _node_at(path, names).is_mapped = True
         for thread in process.threads:
-            tasks[thread] = Task(Launch(process.command), surroundings, handles)
+            tasks[thread] = Task(Launch(process.command, process.main_task), surroundings, handles)
     return tasks
 
 
@@ -104,6 +106,7 @@ def _read_process(pid: int) -> Process:
     directory = os.readlink(home / "cwd")
     return Process(
         threads=[*map(int, os.listdir(home / "task"))],
+        main_task=threading.get_native_id() if pid == os.getpid() else pid,
         command=command_of(os.fsdecode((home / "cmdline").read_bytes()).split("\0")[:-1]),
         directory=directory,
         umask=int(re.findall(rb"Umask:\s*(\d+)|$", (home / "status").read_bytes())[0] or b"0", 8),

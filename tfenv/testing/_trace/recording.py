@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, final
 
-from tfenv.errors import OpError
+from tfenv.errors import FailedPreconditionError, OpError
 from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
-from tfenv.testing._crash.recording import BaseRecording, BaseState
-from tfenv.testing._crash.report import Report
-from tfenv.testing._crash.snapshots import DirectorySnapshot
+from tfenv.testing._crash.recording import DEFAULT_LIMIT, BaseRecording, BaseState, failure_of
+from tfenv.testing._crash.sampling import Model
 from tfenv.testing._trace import notes
+from tfenv.testing._trace.follow import TRACED_CALLS
+from tfenv.testing._trace.forks import Fork, in_words
 from tfenv.testing._trace.printing import Printout
+from tfenv.testing._trace.real_folder import Guard, mount_over
 from tfenv.testing._trace.scratch import Scratch
 from tfenv.testing._trace.session import Outcome, Session
 from tfenv.testing._trace.tracer import Tracer, find_strace
@@ -31,8 +35,10 @@ def record(folder: str | os.PathLike[str]) -> contextlib.AbstractContextManager[
 
     As the block ends, the recording is replayed. It raises `DataLossError` if that does not give
     the real folder, `UnimplementedError` for a change that it cannot follow, and
-    `ResourceExhaustedError` past a limit. It warns of a file that was mapped for writing, and if it
-    saw no change.
+    `ResourceExhaustedError` past a limit. It warns if it saw no change.
+
+    A file that is mapped for writing is read whole whenever the program syncs, marks, or makes,
+    moves or removes a file's name. Pages that have changed count as written at that moment.
     """
     return recording(folder)
 
@@ -44,8 +50,10 @@ def recording(
     """Do as `record`. Each write to the `printout` is a mark as well."""
     strace = find_strace()
     session = Session(os.path.realpath(os.fsdecode(folder)), printout)
-    run, tracer = FolderRecording(session), Tracer(strace)
+    run = FolderRecording(session, os.path.abspath(os.fsdecode(folder)))
+    tracer = Tracer(strace, session.folder, printout.terminal if printout else None)
     try:
+        tracer.launch(TRACED_CALLS)
         session.begin(tracer)
         try:
             with session.lines.following():
@@ -66,24 +74,53 @@ def recording(
 class FolderState(BaseState):
     """One thing that a power cut could leave in a real folder. `str` says how it came about."""
 
-    def __init__(
-        self, top: DirectorySnapshot, scratch: Scratch, report: Report, mapped: list[str]
-    ) -> None:
-        super().__init__(report)
-        self._top, self._scratch, self._mapped = top, scratch, mapped
-
-    def __str__(self) -> str:
-        unseen = "\nChanges through the mapping of {!r} are not seen, so they count as lost."
-        return super().__str__() + "".join(map(unseen.format, self._mapped))
+    def __init__(self, state: State, folder: str, place: Callable[[], Path]) -> None:
+        super().__init__(state.report)
+        self._top, self._place = state.snapshot[folder], place
 
     @property
     def path(self) -> Path:
         """A real copy of the folder as the cut left it, which a check may change or delete.
 
         It lasts until the next state's is asked for, or the loop ends. A link that led into the
-        folder leads into the copy.
+        folder leads into the copy. If root made the recording, owners are kept.
         """
-        return self._scratch.path_of(self._top)
+        return self._place()
+
+
+class Copies:
+    """Builds states as real folders, one at a time, and watches that the real one is left alone."""
+
+    def __init__(self, folder: str, spelling: str, outcome: Outcome) -> None:
+        self._folder, self._outcome, self._spelling = folder, outcome, spelling
+        self._guard: Guard | None = None
+        self._scratch = self.new_scratch()
+
+    def new_scratch(self) -> Scratch:
+        outcome = self._outcome
+        return Scratch(self._folder, outcome.most_bytes, has_other_owners=outcome.has_other_owners)
+
+    def present(self, state: State) -> FolderState:
+        def place() -> Path:
+            self.watch()
+            return self._scratch.path_of(state.snapshot[self._folder])
+
+        return FolderState(state, self._folder, place)
+
+    def watch(self) -> None:
+        """Raise if the real folder has been read since the first call."""
+        if not self._guard:
+            paths = self._outcome.differ - self._outcome.always_directories
+            paths |= {self._spelling + path.removeprefix(self._folder) for path in paths}
+            self._guard = Guard(self._outcome.differ, paths)
+            self._close_guard = weakref.finalize(self, self._guard.close)
+        self._guard.check()
+
+    def close(self) -> None:
+        if self._guard:
+            self._guard = None
+            self._close_guard()
+        self._scratch.clear()
 
 
 @final
@@ -93,13 +130,42 @@ class FolderRecording(BaseRecording[FolderState]):
     A child process that is given this object may call `mark`, with a value that can be pickled.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, spelling: str) -> None:
         super().__init__("folder", is_mostly_writes=True)
         self._folder, self._notes = session.folder, session.notes
+        self._spelling = spelling  # This is the user's path, which may pass through links.
         self._session: Session | None = session
         self._pid = os.getpid()
         self._outcome: Outcome | OpError | None = None
-        self._scratches: list[Scratch] = []
+        self._copies: list[Copies] = []
+
+    def check(
+        self,
+        check: Callable[[FolderState], object],
+        *,
+        limit: int = DEFAULT_LIMIT,
+        model: Model = "posix",
+        at_real_path: bool = False,
+    ) -> None:
+        """Call `check(state)` for each of `crash_states`, and raise one `AssertionError` if any fail.
+
+        A check fails by raising or by returning False. The error lists the causes, each reduced to
+        the losses that matter, for which the check is called on further states. If the check fails
+        on the untouched start, this stops at once.
+
+        `at_real_path` is for a program that stores absolute paths. Each check then runs in a forked
+        child, in which the state is mounted over the folder. That needs root or user namespaces.
+        """
+        __tracebackhide__ = True
+        if at_real_path and callable(check):
+            if reason := why_mounting_fails(self._folder):
+                raise FailedPreconditionError(
+                    f"A state cannot be mounted over the folder ({reason}). That needs root with"
+                    " CAP_SYS_ADMIN, or user namespaces",
+                    filename=self._folder,
+                )
+            check = _at_real_path(check, self._folder)
+        super().check(check, limit=limit, model=model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Marker, (self._notes,)
@@ -135,21 +201,44 @@ class FolderRecording(BaseRecording[FolderState]):
         return self._outcome.journal if self._outcome else None
 
     def _states(self, states: Iterator[State]) -> Iterator[FolderState]:
-        with self._restoring() as restore:
-            yield from map(restore, states)
+        with contextlib.closing(self._new_copies()) as copies:
+            copies.watch()
+            for state in states:
+                yield copies.present(state)
+                copies.watch()
 
-    @contextlib.contextmanager
-    def _restoring(self) -> Iterator[Callable[[State], FolderState]]:
+    def _new_copies(self) -> Copies:
         assert isinstance(self._outcome, Outcome)
-        mapped = self._outcome.mapped
         # The recording holds this too, so that a path outlives the state that gave it.
-        self._scratches.append(scratch := Scratch(self._folder, self._outcome.most_bytes))
-        try:
-            yield lambda state: FolderState(
-                state.snapshot[self._folder], scratch, state.report, mapped
-            )
-        finally:
-            scratch.clear()
+        self._copies.append(copies := Copies(self._folder, self._spelling, self._outcome))
+        return copies
+
+
+def why_mounting_fails(folder: str) -> str | None:
+    with Fork(lambda _: mount_over(folder, folder)) as child:
+        error = child.wait().error
+    return (getattr(error, "strerror", None) or repr(error)) if error else None
+
+
+def _at_real_path(
+    check: Callable[[FolderState], object], folder: str
+) -> Callable[[FolderState], None]:
+    def check_in_a_child(state: FolderState) -> None:
+        def in_the_child(_: socket.socket) -> None:
+            mount_over(folder, copy)
+            state._place = lambda: Path(folder)
+            if error := failure_of(check, state):
+                raise error
+
+        copy = str(state.path)
+        with Fork(in_the_child) as child:
+            ending = child.wait()
+        if ending.status is not None:
+            raise AssertionError(f"The check {in_words(ending.status)}")
+        if ending.error:
+            raise ending.error
+
+    return check_in_a_child
 
 
 class _Marker:

@@ -16,8 +16,10 @@ from tfenv.testing._source import Origin
 from tfenv.testing._trace import events
 from tfenv.testing._trace.contents import Contents
 from tfenv.testing._trace.events import Copied, Step, Wrote
+from tfenv.testing._trace.mapped_pages import MappedPages
 from tfenv.testing._trace.names import Node, Slot
 from tfenv.testing._trace.printing import Printout
+from tfenv.testing._trace.scan import Kind
 from tfenv.testing._trace.unlogged import DiskAtEnd
 
 
@@ -41,6 +43,7 @@ class Replay:
         self._files = {n: each for n, each in self._inodes.items() if isinstance(each, FileInode)}
         self._follow_sources_of_copies()
         self._contents = Contents(self._files, disk)
+        self._mapped = MappedPages(disk)
         self._writes = {step.began: step for step in steps if isinstance(step.event, Wrote)}
         self._roots = [self._directory(nodes[0]), DirectoryInode(self._device, None, "", 0)]
         self._model = CrashModel(
@@ -73,10 +76,12 @@ class Replay:
     def _new_inode(self, node: Node) -> Inode:
         if node.kind == stat.S_IFDIR:
             permissions = 0o755 if node.permissions is None else node.permissions
-            return DirectoryInode(self._device, None, node.path(), node.mtime, permissions)
+            return DirectoryInode(
+                self._device, None, node.path(), node.mtime, permissions, node.owner
+            )
         permissions = 0o644 if node.permissions is None else node.permissions
         data = as_content(node.data or b"")
-        return FileInode(self._device, data, node.mtime, permissions, node.kind)
+        return FileInode(self._device, data, node.mtime, permissions, Kind(node.kind, node.owner))
 
     def _follow_sources_of_copies(self) -> None:
         """A file that was written outside, copied in and removed has its bytes only in the log."""
@@ -136,6 +141,10 @@ class Replay:
                     model.changed_permissions(modelled[node], permissions, path)
             case events.TimeSet(node, path, mtime) if node in modelled and node in files:
                 model.stamped(files[node], mtime, path)
+            case events.MappingRead(node, path) as reading if node in modelled and node in files:
+                for offset, data in self._mapped.changes(reading, files[node].data):
+                    self._contents.note_change(node, path, range(offset, offset + len(data)))
+                    model.wrote(files[node], offset, data, path, is_mapped=True)
             case events.Synced() as sync:
                 self._sync(sync, began=bisect.bisect_left(self._ends, step.began))
             case events.Marked(value):
@@ -206,7 +215,11 @@ class Replay:
             self._model.synced_everything(began=began)
             return
         inode = self._inodes.get(sync.node) or self._outside.get(sync.node)
-        if isinstance(inode, FileInode):
+        if isinstance(inode, FileInode) and sync.span is not None:
+            self._model.synced_span(
+                inode, sync.span, sync.path, succeeds=sync.succeeded, began=began
+            )
+        elif isinstance(inode, FileInode):
             self._model.synced_file(
                 inode, sync.path, succeeds=sync.succeeded, only_data=sync.only_data, began=began
             )

@@ -17,6 +17,8 @@ from tfenv.errors import (
     from_os_error,
 )
 from tfenv.fs._types._mount_table import kernel_mounts
+from tfenv.testing._crash.inodes import Owner
+from tfenv.testing._crash.snapshots import FileSnapshot
 from tfenv.testing._trace import limits
 
 Identity = tuple[int, int]
@@ -29,11 +31,29 @@ class Entry(NamedTuple):
     data: bytes
 
 
+class Kind(NamedTuple):
+    """A real file's `attributes` in the crash model. `format` is `stat.S_IFREG` or its kin."""
+
+    format: int
+    owner: Owner | None
+
+
+def kind_of(file: FileSnapshot) -> Kind:
+    assert isinstance(file.attributes, Kind)
+    return file.attributes
+
+
 Scan = dict[str, Entry]  # The keys are whole paths, and a directory comes before what it holds.
 
 
 def identity(status: os.stat_result) -> Identity:
     return status.st_dev, status.st_ino
+
+
+def owner_of(status: os.stat_result) -> Owner | None:
+    """Return who a copy must be given to, if that is someone else and this is root."""
+    owner = status.st_uid, status.st_gid
+    return None if os.geteuid() or owner == (0, os.getegid()) else owner
 
 
 def version(status: os.stat_result) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from tfenv.errors import FailedPreconditionError, from_os_error
 from tfenv.testing._crash.contents import BLOCK_BYTES, ZEROS, Content, blocks_of
 from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
 from tfenv.testing._trace.links import Links
-from tfenv.testing._trace.scan import is_within, version
+from tfenv.testing._trace.scan import is_within, kind_of, version
 
 _IN_MEMORY = "/dev/shm"  # On a disk, the syncs that a check makes would take most of the time.
 _SPARE_BYTES = 16 << 20
@@ -25,8 +25,11 @@ _NOTHING = DirectorySnapshot({}, 0, None, 0o700)
 class Scratch:
     """Each copy has a new path, so that nothing a check has cached by path applies to the next."""
 
-    def __init__(self, folder: str, most_bytes: int) -> None:
+    def __init__(self, folder: str, most_bytes: int, *, has_other_owners: bool) -> None:
         self._folder, self._most_bytes = folder, most_bytes
+        # Other owners must get through to the copy, so only its secret name keeps the rest out.
+        self._above = _NOTHING._replace(permissions=0o711 if has_other_owners else 0o700)
+        self._secret = f"-{os.urandom(8).hex()}" * has_other_owners
         self._numbers = itertools.count(1)
         self._remove: weakref.finalize[[str, int], Scratch] | None = None
         self._home = self._last_place = ""
@@ -54,14 +57,14 @@ class Scratch:
         if not self._remove:
             self._home = tempfile.mkdtemp(prefix="tfenv-state-", dir=self._roomy_place())
             self._remove = weakref.finalize(self, _remove_home, self._home, os.getpid())
-        number, self._shown = str(next(self._numbers)), None
+        number, self._shown = f"{next(self._numbers)}{self._secret}", None
         place = os.path.join(self._home, number)
         with contextlib.suppress(OSError):  # There is no copy yet, or the check has removed it.
             os.rename(self._last_place, place)
         self._last_place = place
         builder = _Builder(self._untouched, Links(self._folder, top, os.path.join(place, name)))
-        above = _NOTHING._replace(entries={name: top})
-        builder.fill(self._home, _NOTHING._replace(entries={number: above}))
+        above = self._above._replace(entries={name: top})
+        builder.fill(self._home, self._above._replace(entries={number: above}))
         # Only a file's time of access shows that a check has mapped it, and perhaps written to it.
         sees_access = not os.statvfs(self._home).f_flag & os.ST_NOATIME
         self._shown, self._untouched = top, builder.placed if sees_access else {}
@@ -92,6 +95,7 @@ class _Builder:
         self.placed: dict[tuple[int, ...], Content] = {}
         self._untouched, self._links = untouched, links
         self._first_names: dict[int, str] = {}
+        self._is_root = not os.geteuid()
 
     def fill(self, path: str, wanted: DirectorySnapshot) -> None:
         try:
@@ -117,6 +121,8 @@ class _Builder:
                 self.fill(f"{path}/{name}", found)
             else:
                 self._place(f"{path}/{name}", found, kept.get(name))
+        if wanted.owner or self._is_root:  # The last state may have had another owner here.
+            os.chown(path, *wanted.owner or (0, os.getegid()))
         if wanted.mtime:
             os.utime(path, ns=(wanted.mtime, wanted.mtime))
         if wanted.permissions != 0o700:
@@ -124,24 +130,28 @@ class _Builder:
 
     def _place(self, path: str, file: FileSnapshot, kept: tuple[int, ...] | None) -> None:
         first_name = self._first_names.setdefault(id(file), path)
-        is_plain = first_name == path and file.attributes == stat.S_IFREG
+        kind, owner = kind_of(file)
+        is_plain = first_name == path and kind == stat.S_IFREG
         if kept and not is_plain:
             os.unlink(path)
         if is_plain:
             self._write(path, file, kept)
-        elif file.attributes not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK):
+        elif kind not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK):
             return  # Only root could make a device.
-        elif file.attributes == stat.S_IFLNK and self._links:
+        elif kind == stat.S_IFLNK and self._links:
             os.symlink(self._links.target_for(path, os.fsdecode(bytes(file.data))), path)
         elif first_name != path:
             os.link(first_name, path)
         else:
-            os.mknod(path, stat.S_IFIFO if file.attributes == stat.S_IFIFO else stat.S_IFSOCK)
+            os.mknod(path, stat.S_IFIFO if kind == stat.S_IFIFO else stat.S_IFSOCK)
             os.chmod(path, file.permissions)
+        if owner and not is_plain and (first_name == path or kind == stat.S_IFLNK):
+            os.lchown(path, *owner)
 
     def _write(self, path: str, file: FileSnapshot, kept: tuple[int, ...] | None) -> None:
         old = self._untouched[kept] if kept else b""
-        if kept and old is file.data and kept[-2:] == (file.mtime, file.permissions):
+        owner = kind_of(file).owner or (os.geteuid(), os.getegid())
+        if kept and old is file.data and kept[-4:] == (*owner, file.mtime, file.permissions):
             self.placed[kept] = old
             return
         if kept:
@@ -154,6 +164,8 @@ class _Builder:
                 is_there = block is (old_blocks[index] if index < len(old_blocks) else ZEROS)
                 if not is_there and os.pwrite(out, block, index * BLOCK_BYTES) < len(block):
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+            if kind_of(file).owner or (kept and self._is_root):
+                os.chown(out, *owner)
             os.chmod(out, file.permissions)
             os.utime(out, ns=(file.mtime, file.mtime))
             if file.data:  # An empty file is often a lock, which is taken without reading.
@@ -163,7 +175,8 @@ class _Builder:
 
 
 def _key(status: os.stat_result) -> tuple[int, ...]:
-    return *version(status), status.st_atime_ns, status.st_mtime_ns, stat.S_IMODE(status.st_mode)
+    wanted = status.st_uid, status.st_gid, status.st_mtime_ns, stat.S_IMODE(status.st_mode)
+    return *version(status), status.st_atime_ns, *wanted
 
 
 def _remove_home(home: str, owner: int) -> None:

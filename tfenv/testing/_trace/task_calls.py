@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 
+from tfenv.testing._trace.events import Resized
 from tfenv.testing._trace.log import Call, Descriptor
 from tfenv.testing._trace.machine import Machine, handles
 from tfenv.testing._trace.tasks import Handle, Launch, Task, command_of
 
 # Others may act on these before they end: a child runs, and a number is given out again.
 ACT_AT_ONCE = ("clone", "clone3", "fork", "vfork", "close", "close_range")
+_TRANSLATED = re.compile(r"/\* (\d+) in strace's PID NS \*/")
 
 
 @handles("clone", "clone3", "fork", "vfork")
 def _start(machine: Machine, call: Call, arguments: list[str]) -> None:
     parent, is_thread = machine.tasks[call.task], "CLONE_THREAD" in call.arguments
+    # In a PID namespace, the call returns a number other than the one that the log goes by.
+    number = int(found[1]) if (found := _TRANSLATED.search(call.remark)) else call.result or 0
+    main_task = parent.launch.main_task if is_thread else number
+    if "CLONE_NEWNS" in call.arguments:
+        _enter_namespace(machine, call, arguments)
     child = Task(
-        Launch(parent.launch.command, parent.launch, call.task, call.time, is_thread),
+        Launch(parent.launch.command, main_task, parent.launch, call.task, call.time, is_thread),
         parent.surroundings,
         parent.handles,
     )
@@ -25,7 +33,17 @@ def _start(machine: Machine, call: Call, arguments: list[str]) -> None:
         child.surroundings = dataclasses.replace(child.surroundings)
     if "CLONE_FILES" not in call.arguments:
         child.handles = dict(child.handles)
-    machine.tasks[call.result or 0] = child
+    machine.tasks[number] = child
+    machine.launches[number].append((call.time, child.launch))
+
+
+@handles("unshare", "setns", "chroot", "pivot_root")
+def _enter_namespace(machine: Machine, call: Call, arguments: list[str]) -> None:
+    if call.name != "unshare" or "CLONE_NEWNS" in call.arguments:
+        machine.not_followed.append(
+            f"called {call.name}, after which its paths may lead elsewhere than they do here."
+            " Record inside its container or namespace"
+        )
 
 
 @handles("execve", "execveat")
@@ -33,6 +51,7 @@ def _execute(machine: Machine, call: Call, arguments: list[str]) -> None:
     task = machine.tasks[call.task]
     words = [os.fsdecode(text.read()) for text in call.texts[1:60]]
     task.launch = task.launch._replace(command=command_of(words), is_thread=False)
+    machine.launches[call.task].append((call.time, task.launch))
     task.handles = {
         number: each for number, each in task.handles.items() if not each.closes_on_exec
     }
@@ -40,7 +59,10 @@ def _execute(machine: Machine, call: Call, arguments: list[str]) -> None:
 
 @handles("close")
 def _close(machine: Machine, call: Call, arguments: list[str]) -> None:
-    machine.tasks[call.task].handles.pop(_number(arguments[0]), None)
+    handle = machine.tasks[call.task].handles.pop(_number(arguments[0]), None)
+    length = machine.length_after_failed_close
+    if handle and length is not None and call.remark.startswith((" ENOSPC ", " EIO ")):
+        machine.add(call, Resized(handle.opening.node, handle.opening.node.path(), length))
 
 
 @handles("close_range")

@@ -38,9 +38,13 @@ class Surroundings:
 
 
 class Launch(NamedTuple):
-    """A thread's command, and the moment at which another thread started it."""
+    """A thread's command, and the moment at which another thread started it.
+
+    `main_task` is the thread for which the others in its process work.
+    """
 
     command: str
+    main_task: int = 0
     parent: Launch | None = None
     parent_task: int = 0
     time: int = 0

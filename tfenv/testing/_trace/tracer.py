@@ -1,4 +1,4 @@
-"""Runs strace on this process and its descendants."""
+"""Runs strace on some processes and their descendants."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import psutil
 
@@ -22,7 +22,7 @@ from tfenv.errors import FailedPreconditionError, OpError, ResourceExhaustedErro
 from tfenv.testing._trace import limits
 from tfenv.testing._trace.log import RAW_CALLS
 
-_LAUNCHER = os.path.join(os.path.dirname(__file__), "launcher.py")
+_RELAY = os.path.join(os.path.dirname(__file__), "relay.py")
 _PR_SET_PTRACER = 0x59616D61
 _SECONDS_TO_ATTACH, _SECONDS_TO_DETACH, _SECONDS_PER_POLL = 60, 5, 0.001
 
@@ -38,7 +38,7 @@ def find_strace() -> str:
             "Recording a folder needs strace, which is not on PATH. Install it with"
             " `apt install strace`, `dnf install strace` or `conda install -c conda-forge strace`"
         )
-    if tracer := _tracer_of_this_thread():
+    if tracer := _tracer_of("thread-self"):
         raise FailedPreconditionError(
             f"This process is traced already, by process {tracer}, and Linux allows one tracer."
             " Run it outside any debugger, strace or other record() block"
@@ -53,25 +53,24 @@ def own_processes() -> list[int]:
 class Tracer:
     """The log has no name, so no other user can read it and no way of dying leaves it behind."""
 
-    def __init__(self, strace: str) -> None:
+    def __init__(self, strace: str, folder: str, terminal: str | None = None) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         # Complaints go to a pipe that never blocks strace, since one may be that the disk is full.
         self._heard, self._complaints = map(io.FileIO, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC), "rw")
         self._said = b""
-        self._strace = strace
+        self._for_the_relay = [folder, terminal or "", strace]
         self._process: subprocess.Popen[bytes] | None = None
 
-    def attach(self, pids: Iterable[int], calls: Iterable[str]) -> None:
-        """Return once these calls are being logged."""
-        command = [sys.executable, "-I", "-S", _LAUNCHER, str(limits.MOST_LOG_BYTES), self._strace]
+    def launch(self, calls: Iterable[str]) -> None:
+        """Start the relay, which then waits for `attach`."""
+        command = [sys.executable, "-I", "-S", _RELAY, str(self.log.fileno())]
+        command += [str(limits.MOST_LOG_BYTES), *self._for_the_relay]
         command += ["-q", "-f", "-y", "-xx", "-ttt", "-s", str(limits.LONGEST_LOGGED_WRITE)]
-        command += ["-o", f"/proc/self/fd/{self.log.fileno()}", "-e", "signal=none"]
+        command += ["-e", "signal=none", "--pidns-translation"]
         # The question mark lets a call be missing, as many are on arm64 and in an older strace.
         for option, names in ("raw", RAW_CALLS), ("trace", calls):
             command += ["-e", f"{option}={','.join('?' + name for name in names)}"]
-        for pid in pids:
-            command += ["-p", str(pid)]
-        process = self._process = subprocess.Popen(
+        self._process = subprocess.Popen(
             command,
             bufsize=0,
             stdin=subprocess.PIPE,
@@ -81,18 +80,23 @@ class Tracer:
             env={**os.environ, "LC_ALL": "C"},
             start_new_session=True,  # Ctrl-C is for the program.
         )
-        _allow_tracer(process.pid)
-        assert process.stdin
+
+    def attach(self, pids: Sequence[int]) -> None:
+        """Return once calls are being logged. The first process must keep making one that is."""
+        process = self._process
+        assert process and process.stdin
+        if pids[0] == os.getpid():
+            allow_tracer(process.pid)
         with process.stdin, contextlib.suppress(BrokenPipeError):
-            process.stdin.write(b"\n")
+            process.stdin.write(" ".join(map(str, pids)).encode() + b"\n")
 
         def has_answered() -> bool:
-            # strace logs nothing until it has attached to all, and then it logs this very read.
-            is_refused = f" {os.getpid()})" in self._complaint()
+            # strace logs nothing until it has attached to all. In this process, it logs this read.
+            is_refused = f" {pids[0]})" in self._complaint()
             return is_refused or process.poll() is not None or self._log_bytes() > 0
 
         _wait_until(has_answered, _SECONDS_TO_ATTACH)
-        if not _tracer_of_this_thread():
+        if not _tracer_of("thread-self" if pids[0] == os.getpid() else pids[0]):
             raise FailedPreconditionError(
                 f"strace could not trace this process ({self._complaint() or 'it said nothing'})."
                 " It needs no root, but `sysctl kernel.yama.ptrace_scope` must be 0 or 1, a"
@@ -105,12 +109,14 @@ class Tracer:
             return
         try:
             # An orderly exit passes on any signal that strace has caught for the program.
-            process.terminate()
+            self._signal(signal.SIGTERM)
             _wait_until(lambda: process.poll() is not None, _SECONDS_TO_DETACH)
         finally:
-            process.kill()
+            self._signal(signal.SIGKILL)
+            if process.stdin:
+                process.stdin.close()
             process.wait()
-            _allow_tracer(0)
+            allow_tracer(0)
 
     def check_room(self) -> None:
         """Raise if the log lacks lines because it had no room for them."""
@@ -127,10 +133,24 @@ class Tracer:
             )
 
     def early_end(self) -> OpError:
-        status = self._process and self._process.returncode
+        status = self.status
         return FailedPreconditionError(
             f"strace ended before the block did, with status {status}, so the recording is not"
             f" whole. {self._complaint()}".strip()
+        )
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def status(self) -> int | None:
+        return self._process.returncode if self._process else None
+
+    def await_end(self) -> None:
+        """Wait for strace to log the last of the processes, once they have all been ended."""
+        _wait_until(
+            lambda: not self._process or self._process.poll() is not None, _SECONDS_TO_ATTACH
         )
 
     def close(self) -> None:
@@ -142,6 +162,10 @@ class Tracer:
             self._complaints.close()
             self._heard.close()
 
+    def _signal(self, number: int) -> None:
+        if self._process and self._process.poll() is None:
+            os.killpg(self._process.pid, number)
+
     def _log_bytes(self) -> int:
         return os.fstat(self.log.fileno()).st_size
 
@@ -150,13 +174,13 @@ class Tracer:
         return "; ".join(dict.fromkeys(os.fsdecode(self._said).splitlines()))
 
 
-def _tracer_of_this_thread() -> int:
-    with open("/proc/thread-self/status", "rb") as status:
+def _tracer_of(task: int | str) -> int:
+    with open(f"/proc/{task}/status", "rb") as status:
         return int(re.findall(rb"TracerPid:\s*(\d+)", status.read())[0])
 
 
-def _allow_tracer(pid: int) -> None:
-    """Yama lets a child trace its parent only if named. Without Yama, this call just fails."""
+def allow_tracer(pid: int) -> None:
+    """Let a process and its descendants trace this one. Without Yama, this call just fails."""
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (pid, 0, 0, 0)))
 
 

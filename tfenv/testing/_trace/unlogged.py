@@ -9,7 +9,7 @@ import stat
 from tfenv.errors import UnimplementedError
 from tfenv.testing._trace import limits
 from tfenv.testing._trace.names import Names, Node
-from tfenv.testing._trace.scan import Reader, Scan
+from tfenv.testing._trace.scan import Reader, Scan, owner_of
 
 _ADVICE = "Make it inside the block, or record a folder that holds it from the start"
 
@@ -70,6 +70,10 @@ def _complete(node: Node, names: Names, disk: DiskAtEnd) -> None:
         node.kind = stat.S_IFMT(status.st_mode) if status else usual
     if status and not node.mtime:
         node.mtime = status.st_mtime_ns
+    if status:
+        node.owner = owner_of(status)
+    elif node not in names.scanned and (slots := node.lineage()):
+        node.owner = slots[0][0].owner  # It came and went, and was likeliest made by this owner.
     # A default access list or a setgid directory may have given it other bits than the umask did.
     is_new = node not in names.scanned
     if status and is_new and not node.has_new_permissions:
