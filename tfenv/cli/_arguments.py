@@ -24,7 +24,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog=PROGRAM,
         description="Work with files on any path or URL, show filesystem types and limits, and"
-        " test a program against power cuts.",
+        " test a program against power cuts and failing calls.",
         epilog="Exit status: 0; 1 for a failed path or check; 2 for wrong usage.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -51,12 +51,12 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     info = command("info", run_info, "show the clock, CPUs, memory, temporary folders and schemes")
     for each in fstype, mounts, info:
         each.add_argument("--json", action="store_true", help="print everything known, as JSON")
-    powercut = _add_powercut(command)
-    if words[:1] == ["powercut"]:
+    testers = {"powercut": _add_powercut(command), "faults": _add_faults(command)}
+    if words and words[0] in testers:
         # argparse would take options, and any second `--`, out of the program's arguments.
         end = words.index("--") if "--" in words else len(words)
         if not words[end + 1 :] and {"-h", "--help"}.isdisjoint(words):
-            powercut.error("the program to run must follow --")
+            testers[words[0]].error("the program to run must follow --")
         return parser.parse_args(words[:end], argparse.Namespace(program=words[end + 1 :]))
     if len(words) == 2 and words[0] == "magic" and re.fullmatch(r"-[0-9a-fA-Fx]+", words[1]):
         words = ["magic", "--", words[1]]  # argparse would take a negative number for an option.
@@ -131,13 +131,46 @@ def _add_powercut(
         return run_powercut(arguments)
 
     added = command("powercut", run, "check all that a power cut could leave of a program's work")
-    added.usage = "%(prog)s FOLDER --check COMMAND [--limit N] [--json] -- PROGRAM [ARG ...]"
     added.epilog = (
         "The program runs once, under strace. The check then runs in a copy of FOLDER for each"
         " state, and $TFENV_OUTPUT names a file with what the program had printed before the cut."
         " Exit status: 0 if all pass; 1 if one fails; 2 for wrong usage, or if the program or the"
         " recording fails."
     )
+    _add_check(added, 10_000, "states", "a check")
+    added.add_argument(
+        "--model",
+        choices=["posix", "linux", "ext4", "xfs", "btrfs", "kill"],
+        default="posix",
+        help="whose states to try: all that POSIX allows, a real filesystem's, or a kill's",
+    )
+    added.add_argument("--jobs", type=_count, default=1, metavar="N", help="run N checks at once")
+    return added
+
+
+def _add_faults(
+    command: Callable[[str, Any, str], argparse.ArgumentParser],
+) -> argparse.ArgumentParser:
+    def run(env: Env, arguments: argparse.Namespace) -> int:
+        from tfenv.cli._faults import run_faults
+
+        return run_faults(arguments)
+
+    added = command(
+        "faults", run, "fail each of a program's file calls in turn, and check its work"
+    )
+    added.epilog = (
+        "The program runs in a fresh copy of FOLDER once for each call that it makes there, with that"
+        " call failing. The check then runs in the copy. $TFENV_STATUS is the program's exit status,"
+        " and $TFENV_OUTPUT names a file with what it printed. Exit status: 0 if all pass; 1 if one"
+        " fails, hangs or crashes; 2 for wrong usage, or if some call could not be tested."
+    )
+    _add_check(added, 1000, "calls", "the program or a check")
+    return added
+
+
+def _add_check(added: argparse.ArgumentParser, limit: int, tried: str, timed: str) -> None:
+    added.usage = "%(prog)s FOLDER --check COMMAND [OPTION ...] -- PROGRAM [ARG ...]"
     added.add_argument("folder", metavar="FOLDER", help="the local folder that the program changes")
     added.add_argument(
         "--check",
@@ -147,10 +180,16 @@ def _add_powercut(
         help="a shell command that fails on bad data",
     )
     added.add_argument(
-        "--limit", type=_count, default=10_000, metavar="N", help="try at most N states (10000)"
+        "--limit", type=_count, default=limit, metavar="N", help=f"try at most N {tried} ({limit})"
+    )
+    added.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=60,
+        metavar="S",
+        help=f"fail {timed} after S seconds (60)",
     )
     added.add_argument("--json", action="store_true", help="print the verdict as JSON")
-    return added
 
 
 def _shell_command(text: str) -> str:
@@ -163,6 +202,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{0,9}\.?\d{1,9}", text) or not 0 < float(text) < 1e9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)
 
 
 def _hex_number(text: str) -> int:

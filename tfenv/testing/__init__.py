@@ -15,10 +15,13 @@ __all__ = [
     "FileSystemContract",
     "FolderRecording",
     "FolderState",
+    "FolderTrial",
     "FreezegunClock",
     "Recording",
     "S3Server",
     "ScheduleFailure",
+    "Trial",
+    "each_fault",
     "explore",
     "record",
     "replay",
@@ -30,11 +33,13 @@ if TYPE_CHECKING:
     from tfenv.testing._disk.faults import Fault, Faults
     from tfenv.testing._fake_clock import FakeClock
     from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
+    from tfenv.testing._fake_trials import Trial
     from tfenv.testing._freezegun_clock import FreezegunClock
     from tfenv.testing._s3.serving import S3Server
     from tfenv.testing._sim.exploration import Exploration, explore, replay
     from tfenv.testing._sim.failures import DeadlockError, ScheduleFailure
     from tfenv.testing._sim.simulation import simulate
+    from tfenv.testing._trace.each_fault import FolderTrial, each_fault
     from tfenv.testing._trace.recording import FolderRecording, FolderState, record
 else:
     # Each name is imported on first use: the pytest plugin loads this package in every run, and
@@ -50,10 +55,13 @@ else:
         "FileSystemContract": "_contract",
         "FolderRecording": "_trace.recording",
         "FolderState": "_trace.recording",
+        "FolderTrial": "_trace.each_fault",
         "FreezegunClock": "_freezegun_clock",
         "Recording": "_fake_env",
         "S3Server": "_s3.serving",
         "ScheduleFailure": "_sim.failures",
+        "Trial": "_fake_trials",
+        "each_fault": "_trace.each_fault",
         "explore": "_sim.exploration",
         "record": "_trace.recording",
         "replay": "_sim.exploration",

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import mmap
 import os
 import random
 import shutil
@@ -21,6 +22,7 @@ from tests.support.tracing import (
 )
 
 ODD_NAMES = ["a", "b", 'q"uo>te', "new\nline", ", ) = 3", "é (deleted)", os.fsdecode(b"\xff\\x41")]
+DIRECTORIES = ["d", "e", "e/f"]
 OPEN_FLAGS = [0, 0, os.O_APPEND, os.O_TRUNC, os.O_EXCL, os.O_DSYNC]
 
 
@@ -183,9 +185,13 @@ def populate(top):
     (top / "s").symlink_to("a")
 
 
-def change_once(top, chance):
-    """Make one change of the kinds that only a real folder has, and return its name."""
-    path, other = (top / name for name in chance.sample(["a", "b", "c", "d/a", "d/b", "s"], 2))
+def change_once(top, chance, *, widely=False):
+    """Make one change of the kinds that only a real folder has, and return its name.
+
+    `widely` adds mappings and new directories. Without it, a seed keeps its meaning.
+    """
+    names = ["a", "b", "c", "d/a", "d/b", "s"] + ["e/a", "e/f/a", "n"] * widely
+    path, other = (top / name for name in chance.sample(names, 2))
     data = bytes([chance.randint(10, 250)]) * chance.choice([6, 4096, 8192])
     place = chance.choice([0, 4096, 5000, 12288])
 
@@ -214,9 +220,36 @@ def change_once(top, chance):
         "unlink": lambda: os.unlink(path),
         "copy": lambda: shutil.copyfile(path, other),
     }
+
+    def through_a_mapping(descriptor, then):
+        size = os.fstat(descriptor).st_size or os.ftruncate(descriptor, 9000) or 9000
+        with mmap.mmap(descriptor, size) as mapped:
+            for at in chance.choices(range(size), k=chance.randint(1, 3)):
+                mapped[at] = data[0]
+            then(mapped, descriptor)
+
+    def mapping(then):
+        return lambda: through(lambda fd: through_a_mapping(fd, then))
+
+    def new_and_synced(then):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        through(lambda fd: (os.write(fd, data * chance.randint(0, 1)), then(fd)))
+
+    if widely:
+        changes |= {
+            "map": mapping(lambda mapped, fd: None),
+            "msync": mapping(lambda mapped, fd: mapped.flush()),
+            "msync a page": mapping(lambda mapped, fd: mapped.flush(0, min(len(mapped), 4096))),
+            "map and fsync": mapping(lambda mapped, fd: os.fsync(fd)),
+            "rewrite": lambda: through(lambda fd: os.write(fd, data), os.O_TRUNC),
+            "mkdir": lambda: (top / chance.choice(["e", "e/f"])).mkdir(parents=True),
+            "move directory": lambda: os.rename(*(top / n for n in chance.sample(DIRECTORIES, 2))),
+            "write and fsync": lambda: new_and_synced(os.fsync),
+            "write and fdatasync": lambda: new_and_synced(os.fdatasync),
+        }
     name = chance.choice([*changes])
     try:
         changes[name]()
     except (OSError, shutil.Error):
-        return change_once(top, chance)
+        return change_once(top, chance, widely=widely)
     return name

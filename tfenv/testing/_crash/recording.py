@@ -33,6 +33,9 @@ class BaseState:
 
     def __init__(self, report: Report) -> None:
         self._report = report
+        self._trial: object = (
+            None  # The cut may follow a trial, whose failed call then comes first.
+        )
 
     @property
     def marks(self) -> tuple[Any, ...]:
@@ -45,10 +48,10 @@ class BaseState:
         return self._report.filesystems
 
     def __str__(self) -> str:
-        return self._report.in_full()
+        return f"{self._trial}\n" * bool(self._trial) + self._report.in_full()
 
     def __repr__(self) -> str:
-        return f"<{self._report.in_brief()}>"
+        return f"{self._trial!r} " * bool(self._trial) + f"<{self._report.in_brief()}>"
 
 
 StateT = TypeVar("StateT", bound=BaseState)

@@ -53,6 +53,7 @@ class StateSampler:
         self._limit, self._seed = limit, seed
         self._is_mostly_writes = is_mostly_writes
         self._is_ordered = model in ("ext4", "xfs")
+        self._has_listed_all = True
         self._last = len(journal.operations) - 1
         self._cuts = [*range(self._last if journal.is_cut_only_at_end else 0, self._last + 1)]
 
@@ -94,7 +95,6 @@ class StateSampler:
         self._random = random.Random(self._seed)
         self._seen: set[int] = set()
         self._repeats_in_a_row = 0
-        self._has_listed_all = True
         patience = max(_PATIENCE * self._limit, _LEAST_PATIENCE)
         for candidate in self._candidates():
             fingerprint = candidate.fingerprint()

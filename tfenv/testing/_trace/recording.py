@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import warnings
@@ -93,6 +94,7 @@ class Copies:
 
     def __init__(self, folder: str, spelling: str, outcome: Outcome) -> None:
         self._folder, self._outcome, self._spelling = folder, outcome, spelling
+        self.has_other_owners = outcome.has_other_owners
         self._guard: Guard | None = None
         self._scratch = self.new_scratch()
 
@@ -177,13 +179,20 @@ class FolderRecording(BaseRecording[FolderState]):
         """Return what to warn of. A forked child that leaves the block does not end it."""
         if not (self._session and self._is_in_first_process()):
             return []
-        session, self._session = self._session, None
+        return self._keep(functools.partial(self._session.finish, tracer)).warnings
+
+    def _keep(self, finish: Callable[[], Outcome]) -> Outcome:
+        self._session = None
         try:
-            self._outcome = outcome = session.finish(tracer)
+            self._outcome = outcome = finish()
         except OpError as error:
             self._outcome = error
             raise
-        return outcome.warnings
+        return outcome
+
+    def _drop_copies(self) -> None:
+        while self._copies:
+            self._copies.pop().close()
 
     def _try_mark(self, value: object) -> bool:
         if not (self._session and self._session.lines.is_following):
