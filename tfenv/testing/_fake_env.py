@@ -8,7 +8,7 @@ import itertools
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NoReturn, cast, final
 
 from tfenv._checks import check_seed, whole_number
@@ -29,6 +29,7 @@ from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.recording import BaseRecording, BaseState, saw_no_change
 from tfenv.testing._crash.report import Report
 from tfenv.testing._crash.snapshots import Snapshot
+from tfenv.testing._crash.trials import DEFAULT_SECONDS, DEFAULT_TRIALS, check_arguments
 from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.faults import Faults
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from tfenv.testing._disk.store import FakeStore
     from tfenv.testing._s3.endpoint import Served
     from tfenv.testing._s3.serving import S3Server
+    from tfenv.testing._fake_trials import Trial
 
 _TEMP_DIRECTORY = "/tmp"
 _SAW_NO_CHANGE = (
@@ -359,6 +361,30 @@ class FakeEnv(Env):
             recording._stop()
         if saw_no_change(recording._journal):
             warnings.warn(_SAW_NO_CHANGE, stacklevel=3)
+
+    def each_fault(
+        self,
+        work: Callable[[FakeEnv], object],
+        *,
+        limit: int = DEFAULT_TRIALS,
+        timeout: float = DEFAULT_SECONDS,
+    ) -> Iterator[Trial]:
+        """Run `work(env)` on a fresh copy of this Env once for each call, with that call failing.
+
+        The error is ENOSPC where a full disk can cause it, and otherwise EIO. Each change to a
+        server gets a second trial, in which it takes effect and its reply is lost. A copy has this
+        Env's files, mounts and time, but no faults, timers or locks, and is the default Env until
+        the next trial. If there are more than `limit` trials, these are a seeded sample.
+
+        On the main thread, work that outlasts `timeout` real seconds raises `AssertionError`. It
+        raises `FailedPreconditionError` if the work fails untouched, makes no call, or never repeats
+        some call.
+        """
+        check_arguments(work, limit, timeout)
+        import_whole("tfenv.testing._fake_trials")
+        from tfenv.testing._fake_trials import trials
+
+        return trials(self, work, limit, timeout)
 
 
 @final

@@ -30,7 +30,7 @@ from tfenv.testing._crash.journal import (
     Telling,
 )
 from tfenv.testing._crash.ordering import PendingNames, parts_of_exchange, parts_of_rename
-from tfenv.testing._crash.snapshots import MountPoints, Snapshot, SurvivingNames, durable_content
+from tfenv.testing._crash.snapshots import MountPoints, Snapshot, SurvivingNames, durable_content, present_content
 from tfenv.testing._source import Origin
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
@@ -278,6 +278,11 @@ class CrashModel:
         """Return what a power cut would leave now, if it lost everything that it could."""
         names = SurvivingNames(self._mount_points_now(), lambda directory: directory.durable)
         return names.snapshot(durable_content, {})
+
+    def whole_snapshot(self) -> Snapshot:
+        """Return all that is there now, synced or not."""
+        names = SurvivingNames(dict.fromkeys(self._mount_points, False), lambda d: d.entries)
+        return names.snapshot(present_content, {})
 
     def _old_lengths(self, file: FileInode) -> tuple[int, ...]:
         return (len(file.data), len(file.durable)) if self._edits_anywhere else ()

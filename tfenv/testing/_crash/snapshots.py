@@ -38,6 +38,11 @@ def durable_content(file: FileInode) -> FileSnapshot:
     return FileSnapshot(as_content(data), file.durable_mtime, file.permissions, file.attributes)
 
 
+def present_content(file: FileInode) -> FileSnapshot:
+    data = bytes(file.data) if isinstance(file.data, bytearray) else file.data
+    return FileSnapshot(as_content(data), file.mtime, file.permissions, file.attributes)
+
+
 class SurvivingNames:
     """All that can be reached from the roots through `entries_of`, less what was only in memory.
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import errno
+import inspect
 import os
 import random
 import re
@@ -174,6 +175,12 @@ def check_arguments(work: object, limit: int, timeout: float) -> None:
         raise InvalidArgumentError(f"work must be a function, not {work!r}")
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise InvalidArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+
+
+def check_has_run(result: object) -> None:
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise InvalidArgumentError("The work must be a plain function, or it would never run")
 
 
 def check_untouched_run(error: BaseException | None, calls: int, remedy: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import select
 import socket
@@ -13,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, final
 
-from tfenv.errors import InvalidArgumentError, OpError
+from tfenv.errors import OpError
 from tfenv.testing._crash.contents import as_content
 from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
 from tfenv.testing._crash.trials import (
@@ -24,6 +23,7 @@ from tfenv.testing._crash.trials import (
     Failure,
     Plan,
     check_arguments,
+    check_has_run,
     check_untouched_run,
     mishap,
 )
@@ -177,9 +177,7 @@ class Runs:
         os.close(listener)
         with session.lines.following():
             result = self._work(copy)
-        if inspect.iscoroutine(result) or inspect.isgenerator(result):
-            result.close()
-            raise InvalidArgumentError("The work must be a plain function, or it would never run")
+        check_has_run(result)
         return result if isinstance(result, int) else None
 
     def _serve(self, child: Fork, failer: Failer) -> Ending | None:
