@@ -59,10 +59,10 @@ def contents(run, name, **options):
     return {each.get(name) for each in trees(run, **options)}
 
 
-def failures(run, check, limit=10_000):
+def failures(run, check, limit=10_000, model="posix"):
     """Return the report of each state for which `check(state)` is false or raises."""
     failed = []
-    for state in run.crash_states(limit):
+    for state in run.crash_states(limit, model=model):
         path = state.path
         with contextlib.suppress(Exception):
             if check(path, state.marks):

@@ -72,7 +72,9 @@ class _EachCall(Fault):  # type: ignore[misc]  # Only users are kept from subcla
         if not self._failure:
             self.made.append((call, self._origin()))
         elif call == self._failure.call:
-            self.failed = self._failure._replace(call=call._replace(paths=paths), origin=self._origin())
+            self.failed = self._failure._replace(
+                call=call._replace(paths=paths), origin=self._origin()
+            )
         return bool(self.failed)
 
     def _origin(self) -> Origin | None:
@@ -106,7 +108,9 @@ def trials(
             with _interrupted_after(timeout):
                 check_has_run(work(env))
         except _Hung as hung:
-            raise mishap(fault.failed, f"hung: it had not ended after {timeout:g} seconds") from hung
+            raise mishap(
+                fault.failed, f"hung: it had not ended after {timeout:g} seconds"
+            ) from hung
         except (Exception, SystemExit) as raised:
             error = raised
         finally:
@@ -135,7 +139,8 @@ def _possible_failures(made: list[tuple[Call, Origin | None]]) -> Iterator[Failu
         # An open is for writing if the next thing done to its file is.
         is_new = call.name == "open" and next_ops.get(call.paths[0]) in ("write", "sync", "close")
         takes_space.append(is_new or call.name in _TAKE_SPACE)
-        next_ops[call.paths[0]] = call.name
+        if call.name != "stat":
+            next_ops[call.paths[0]] = call.name
     for (call, origin), is_enospc in zip(made, reversed(takes_space), strict=True):
         yield Failure(call, errno.ENOSPC if is_enospc else errno.EIO, origin)
         scheme, is_url, _ = call.paths[0].partition("://")

@@ -10,7 +10,7 @@ import pytest
 from tests.support.tracing import failures, sync
 from tfenv.testing import record
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*was mapped for writing")
+pytestmark = pytest.mark.parametrize("model", ["posix", "linux"])
 ROWS = 3
 
 
@@ -57,10 +57,10 @@ def consistent_rows(folder):
         ("delete", "off", False, False),
     ],
 )
-def test_sqlite(folder, journal, synchronous, is_consistent, keeps_commits):
+def test_sqlite(folder, journal, synchronous, is_consistent, keeps_commits, model):
     run = record_sqlite(folder, journal, synchronous)
-    broken = failures(run, lambda path, marks: consistent_rows(path) >= 0, limit=1000)
-    lost = failures(run, lambda path, marks: consistent_rows(path) >= len(marks), limit=1000)
+    broken = failures(run, lambda path, marks: consistent_rows(path) >= 0, 500, model)
+    lost = failures(run, lambda path, marks: consistent_rows(path) >= len(marks), 500, model)
     assert (not broken, not lost) == (is_consistent, keeps_commits), (broken + lost)[:1]
     if lost:
         assert 'db.execute("commit")' in lost[0]
@@ -69,11 +69,12 @@ def test_sqlite(folder, journal, synchronous, is_consistent, keeps_commits):
         assert f"lost the deletion of {str(folder / 'db-journal')!r}" in lost[0]
 
 
-@pytest.mark.parametrize("syncs", [True, False])
-def test_lmdb(folder, syncs):
+@pytest.mark.parametrize(("syncs", "writemap"), [(True, False), (True, True), (False, False)])
+def test_lmdb(folder, syncs, writemap, model):
     lmdb = pytest.importorskip("lmdb")
-    lmdb.open(str(folder)).close()
-    with record(folder) as run, lmdb.open(str(folder), sync=syncs) as db:
+    options = {"writemap": writemap, "map_size": 1 << 18}
+    lmdb.open(str(folder), **options).close()
+    with record(folder) as run, lmdb.open(str(folder), sync=syncs, **options) as db:
         for n in range(1, ROWS + 1):
             with db.begin(write=True) as transaction:
                 transaction.put(b"%d" % n, bytes([n]) * 100)
@@ -86,13 +87,14 @@ def test_lmdb(folder, syncs):
         return rows == expected and len(rows) >= len(marks)
 
     if syncs:
-        assert not failures(run, is_old_or_new)
+        assert not failures(run, is_old_or_new, 500, model)
     else:  # LMDB would crash the process on the worst of these, so only the plainest is opened.
-        state = next(s for s in run.crash_states() if s.marks and "never synced" in str(s))
+        states = run.crash_states(model=model)
+        state = next(s for s in states if s.marks and "data.mdb' was never synced" in str(s))
         assert not is_old_or_new(state.path, state.marks)
 
 
-def test_atomicwrites(folder):
+def test_atomicwrites(folder, model):
     atomicwrites = pytest.importorskip("atomicwrites")
     (folder / "f").write_text("0" * 5000)
     with record(folder) as run:
@@ -104,11 +106,11 @@ def test_atomicwrites(folder):
     def is_old_or_new(path, marks):
         return (path / "f").read_text() in (str(len(marks)) * 5000, str(len(marks) + 1) * 5000)
 
-    assert not failures(run, is_old_or_new)
+    assert not failures(run, is_old_or_new, model=model)
     assert run.exhaustive
 
 
-def test_tinydb(folder):
+def test_tinydb(folder, model):
     tinydb = pytest.importorskip("tinydb")
     with tinydb.TinyDB(folder / "db.json") as db:
         db.insert({"n": 0})
@@ -119,12 +121,12 @@ def test_tinydb(folder):
         with tinydb.TinyDB(path / "db.json") as db:
             return db.all()[0] == {"n": 0}
 
-    [report, *_] = failures(run, has_earlier_data)
+    [report, *_] = failures(run, has_earlier_data, model=model)
     assert "tore the" in report
     assert 'db.insert({"n": 1})' in report
 
 
-def test_dbm_dumb(folder):
+def test_dbm_dumb(folder, model):
     with dbm.dumb.open(str(folder / "db")) as db:
         db["earlier"] = "data"
     with record(folder) as run, dbm.dumb.open(str(folder / "db")) as db:
@@ -134,12 +136,12 @@ def test_dbm_dumb(folder):
         with dbm.dumb.open(str(path / "db")) as db:
             return db["earlier"] == b"data"
 
-    assert any("db.dir" in report for report in failures(run, has_earlier_data, limit=300))
+    assert any("db.dir" in report for report in failures(run, has_earlier_data, 300, model))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("syncs", [True, False])
-def test_parquet_and_replace(folder, syncs):
+def test_parquet_and_replace(folder, syncs, model):
     pandas = pytest.importorskip("pandas")
     pandas.DataFrame({"n": [0]}).to_parquet(folder / "table")
     with record(folder) as run:
@@ -147,14 +149,16 @@ def test_parquet_and_replace(folder, syncs):
         if syncs:
             sync(folder / "new")
         os.replace(folder / "new", folder / "table")
-    failed = failures(run, lambda path, _: pandas.read_parquet(path / "table").n[0] == 0, limit=150)
+    failed = failures(
+        run, lambda path, _: pandas.read_parquet(path / "table").n[0] == 0, 150, model
+    )
     assert bool(failed) != syncs
     for report in failed[:1]:
         assert f"the file {str(folder / 'new')!r} was never synced" in report
         assert '.to_parquet(folder / "new")' in report
 
 
-def test_safetensors_does_not_sync(folder):
+def test_safetensors_does_not_sync(folder, model):
     numpy, safetensors = pytest.importorskip("numpy"), pytest.importorskip("safetensors.numpy")
     with record(folder) as run:
         safetensors.save_file({"w": numpy.ones(3000)}, folder / "model")
@@ -163,4 +167,6 @@ def test_safetensors_does_not_sync(folder):
     def has_the_model(path, marks):
         return not marks or safetensors.load_file(path / "model")["w"].sum() == 3000
 
-    assert any("safetensors.save_file(" in report for report in failures(run, has_the_model, 200))
+    assert any(
+        "safetensors.save_file(" in report for report in failures(run, has_the_model, 200, model)
+    )

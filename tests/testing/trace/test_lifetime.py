@@ -26,7 +26,8 @@ print(sum(len(os.listdir(state.path)) for state in run.crash_states()))
 
 
 def tracers():
-    return [child for child in psutil.Process().children() if child.name() == "strace"]
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if child.name() == "strace"]
 
 
 def test_twice_in_a_row_and_nothing_is_left(folder):

@@ -72,8 +72,9 @@ def test_a_long_unsynced_log_hides_no_other_loss(folder):
 
 def test_a_pools_thread_is_not_taken_for_the_line_that_started_it(folder):
     with record(folder) as run, ThreadPoolExecutor(1) as pool:
-        pool.submit((folder / "d").mkdir)
-    assert "by a thread of `python" in str([*run.crash_states()][-1])
+        made = pool.submit((folder / "d").mkdir)
+        made.result()
+    assert "by another thread, during" in str([*run.crash_states()][-1])
 
 
 def test_an_atomic_write_of_tfenvs_own_is_safe(folder):

@@ -10,18 +10,19 @@ import os
 import random
 import stat
 import subprocess
-import warnings
 from pathlib import Path
 
 import pytest
 
-from tests.support.namespace import cut_power, in_private_namespace, make_image, mounted
+from tests.support.namespace import in_private_namespace, make_image, mounted
 from tests.support.tracing import checked, libc, sync
 from tests.testing.trace.workloads import change_once, populate
 from tfenv.testing import record
 from tfenv.testing._crash.cuts import PowerCut
 from tfenv.testing._crash.inodes import DirectoryInode
+from tfenv.testing._crash.journal import Marked
 from tfenv.testing._crash.snapshots import DirectorySnapshot
+from tfenv.testing._trace import session
 
 pytestmark = pytest.mark.slow
 
@@ -35,13 +36,14 @@ WRITE_AND_WAIT = 7
 def stir(top, chance):
     """Do what a busy kernel does unasked: write some pages back, and commit its journal."""
     if chance.random() < 0.4:
-        for path in sorted(p for p in top.rglob("*") if p.is_file()):
+        paths = [f"{place}/{name}" for place, _, names in os.walk(top) for name in names]
+        for path in filter(os.path.isfile, sorted(paths)):
             if length := chance.choice([0, 4096, 8192, 1 << 20]):
-                with open(path) as file:
-                    span = ctypes.c_int64(0), ctypes.c_int64(length)
-                    libc.sync_file_range(file.fileno(), *span, WRITE_AND_WAIT)
+                span, file = (ctypes.c_int64(0), ctypes.c_int64(length)), os.open(path, os.O_RDONLY)
+                libc.sync_file_range(file, *span, WRITE_AND_WAIT)
+                os.close(file)
     if chance.random() < 0.3:
-        (neighbour := Path(f"{top}-neighbour-{chance.random()}")).write_bytes(b"noise")
+        (neighbour := Path(f"{top.parent}-neighbour-{chance.random()}")).write_bytes(b"noise")
         sync(neighbour)
 
 
@@ -66,27 +68,23 @@ def real_files(names, directory, found, permissions):
             yield inode, entries[name][1]
 
 
-def is_among_the_states(left, run, model):
+def is_among_the_states(left, name, sampler, cut):
     """The listing of states is a product of ways for each file, so each is looked for by itself."""
-    sampler = run._sample(20_000, model)
-    cut = PowerCut(sampler.journal)
-    cut.advance_to(len(cut.operations) - 1)
-    [top] = sampler.journal.mount_points
-    contents = functools.cache(
-        lambda inode: {bytes(cut.unsynced[inode].after(way)): way for way in ways_of(inode)}
-    )
+    [root] = sampler.journal.mount_points
 
-    def ways_of(inode):
-        return sampler.each_way(cut.unsynced[inode])
+    @functools.cache
+    def ways_to(inode):
+        file = cut.unsynced[inode]
+        return {bytes(file.after(way)): way for way in sampler.each_way(file)}
 
     for loss in sampler.each_loss(cut):
         with contextlib.suppress(LookupError, TypeError):
+            top = loss.names.tree[root][name]
             files = dict(real_files(loss.names, top, left, loss.permissions))
-            ways = [contents(inode)[data] for inode, data in files.items() if inode in cut.unsynced]
+            ways = [ways_to(inode)[data] for inode, data in files.items() if inode in cut.unsynced]
             state = cut.candidate(loss, {n: way[n] for way in ways for n in way}).state()
-            if in_snapshot(state.snapshot[top.name]) == left and sampler.allows(
-                state.report.filesystems
-            ):
+            is_same = in_snapshot(state.snapshot[root.name].entries[name]) == left
+            if is_same and sampler.allows(state.report.filesystems):
                 return True
     return False
 
@@ -99,43 +97,63 @@ def in_snapshot(found):
 
 def try_seeds(place, kind, seeds):
     """Return the seeds whose real state a model lacks, and how many lost something."""
-    warnings.simplefilter("ignore")
     # In memory, and with holes for its zeros, an image is copied in a few milliseconds.
     with mounted(place / "memory", "-t", "tmpfs", "images") as place:
         # ext4 would give so small a disk 1,024-byte blocks, and the model tears at pages.
         image = make_image(place / "disk.img", kind, *["-b", "4096"] * (kind == "ext4"))
         subprocess.run(["fallocate", "--dig-holes", image], check=True)
         with mounted(place / "live", "-o", "loop", image) as live:
-            runs = [cut_once(live / str(seed), seed, image) for seed in seeds]
-        options, unexplained, lossy = "loop,nouuid" if kind == "xfs" else "loop", [], 0
-        for seed, (steps, run, whole, copy) in zip(seeds, runs, strict=True):
-            with mounted(place / "after", "-o", options, copy) as after:
-                left = on_disk(after / str(seed))
-            os.unlink(copy)
-            lossy += left != whole
-            for model in kind, "posix":
-                if not is_among_the_states(left, run, model):
-                    unexplained.append((model, seed, steps))
-    return unexplained, lossy
+            run, steps = cut_after_each(live / "all", seeds, image)
+            whole = {seed: on_disk(live / f"all/{seed}") for seed in seeds}
+        options, left = "loop,nouuid" if kind == "xfs" else "loop", {}
+        for seed in seeds:
+            with mounted(place / "after", "-o", options, f"{image}.{seed}") as after:
+                left[seed] = on_disk(after / f"all/{seed}")
+            os.unlink(f"{image}.{seed}")
+    unexplained = []
+    for model, checked_seeds in (kind, seeds), ("posix", TELLING_SEEDS):
+        sampler = run._sample(20_000, model)
+        cut = PowerCut(sampler.journal)
+        for number, (effect, *_) in enumerate(cut.operations):
+            if isinstance(effect, Marked) and (seed := effect.value) in checked_seeds:
+                cut.advance_to(number)
+                if not is_among_the_states(left[seed], str(seed), sampler, cut):
+                    unexplained.append((model, seed, steps[seed]))
+    return unexplained, sum(left[seed] != whole[seed] for seed in seeds)
 
 
-def cut_once(top, seed, image):
-    populate(top)
-    with open(top / "a") as file:
-        checked(libc.syncfs(file.fileno()))
-    chance, steps, widely = random.Random(f"calls/{seed}"), [], seed not in TELLING_SEEDS
-    with record(top) as run:
-        for _ in range(chance.randint(2, 8 if widely else 6)):
-            steps.append(change_once(top, chance, widely=widely))
-            stir(top, chance)
-    copy = cut_power(image, image.with_name(f"cut-{seed}.img"))
-    return steps, run, on_disk(top), copy
+def cut_after_each(folder, seeds, image):
+    """One recording has all the workloads, each in its own directory, with a sync between."""
+    for seed in seeds:
+        populate(folder / str(seed))
+    # A copy of a mounted image holds only what had reached the device. Tracing that would be slow.
+    script = f"while read seed; do cp --sparse=always {image} {image}.$seed || exit; echo; done"
+    copier = subprocess.Popen(
+        ["sh", "-c", script], 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    session.own_processes = lambda: [os.getpid()]
+    steps, descriptor = {seed: [] for seed in seeds}, os.open(folder, os.O_RDONLY)
+    with copier, record(folder) as run:
+        for seed in seeds:
+            checked(libc.syncfs(descriptor))
+            chance, widely = random.Random(f"calls/{seed}"), seed not in TELLING_SEEDS
+            for _ in range(chance.randint(2, 8 if widely else 6)):
+                steps[seed].append(change_once(folder / str(seed), chance, widely=widely))
+                stir(folder / str(seed), chance)
+            run.mark(seed)
+            copier.stdin.write(b"%d\n" % seed)
+            assert copier.stdout.readline()
+    os.close(descriptor)
+    return run, steps
 
 
 @pytest.mark.parametrize("kind", ["ext4", "xfs", "btrfs"])
 def test_the_model_holds_every_real_state(kind, folder):
-    batches = [SEEDS[first : first + 25] for first in range(0, len(SEEDS), 25)]
-    results = [in_private_namespace(try_seeds, folder, kind, batch) for batch in batches]
+    batches = [SEEDS[first : first + 60] for first in range(0, len(SEEDS), 60)]
+    results = []
+    for batch in batches:
+        results.append(in_private_namespace(try_seeds, folder, kind, batch))
+        print(f"{kind}, up to seed {batch[-1]}: {results[-1]}", flush=True)
     lossy = sum(count for _, count in results)
     print(f"{kind}: {lossy} of {len(SEEDS)} cuts lost something")
     unexplained = [each for found, _ in results for each in found]

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import fcntl
-import mmap
 import os
 import platform
 import socket
@@ -210,20 +209,6 @@ def test_a_descriptor_that_comes_over_a_socket(folder):
     refusal = pytest.raises(errors.UnimplementedError, match="came from another process")
     with refusal, record(folder), open(folder / "f", "wb") as file, open(folder / "f", "wb"):
         write_through_a_socket(file)
-
-
-@pytest.mark.parametrize("maps_early", [True, False])
-def test_changes_through_a_mapping_are_lost_with_a_warning(folder, maps_early):
-    (folder / "f").write_bytes(b"old")
-    with open(folder / "f", "r+b") as file:
-        early = mmap.mmap(file.fileno(), 0) if maps_early else None
-        warns = pytest.warns(UserWarning, match=r"/f' was mapped for writing")
-        with warns as caught, record(folder) as run, early or mmap.mmap(file.fileno(), 0) as mapped:
-            mapped[:] = b"new"
-            (folder / "d").mkdir()
-    assert contents(run, "f") == {b"old"}
-    assert "the mapping of" in str(next(run.crash_states()))
-    assert caught[0].filename == __file__
 
 
 def test_io_uring_is_warned_of(folder):

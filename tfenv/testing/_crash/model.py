@@ -30,7 +30,13 @@ from tfenv.testing._crash.journal import (
     Telling,
 )
 from tfenv.testing._crash.ordering import PendingNames, parts_of_exchange, parts_of_rename
-from tfenv.testing._crash.snapshots import MountPoints, Snapshot, SurvivingNames, durable_content, present_content
+from tfenv.testing._crash.snapshots import (
+    MountPoints,
+    Snapshot,
+    SurvivingNames,
+    durable_content,
+    present_content,
+)
 from tfenv.testing._source import Origin
 
 _Method = TypeVar("_Method", bound=Callable[..., None])

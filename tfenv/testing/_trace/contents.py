@@ -19,6 +19,7 @@ class Contents:
 
     def __init__(self, files: Mapping[Node, FileInode], disk: DiskAtEnd) -> None:
         self.added_bytes = 0
+        self.were_read: set[Node] = set()  # These have all that their mappings have written.
         self._files, self._disk = files, disk
         self._read_back: dict[Node, list[range]] = collections.defaultdict(list)
 
@@ -88,7 +89,7 @@ class Contents:
             return None
         node, start = source.opening.node, source.offset
         start = source.opening.position if start is None else start
-        if node in self._files and not node.is_mapped:
+        if node in self._files and (not node.is_mapped or node in self.were_read):
             whole = self._files[node].data
         elif (unchanged := self._disk.unchanged_data(node)) is not None:
             whole = unchanged

@@ -17,9 +17,9 @@ def _map(machine: Machine, call: Call, arguments: list[str]) -> None:
         machine.node(call, arguments[4]).is_mapped = True
 
 
-@handles("mprotect", "pkey_mprotect")
-def _protect(machine: Machine, call: Call, arguments: list[str]) -> None:
-    """This is traced for the relay, which then starts to read a file that has become writable."""
+@handles("mprotect", "pkey_mprotect", "munmap")
+def _ignore(machine: Machine, call: Call, arguments: list[str]) -> None:
+    """These are traced only so that the relay sees them."""
 
 
 @handles("mapped_file")

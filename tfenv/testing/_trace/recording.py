@@ -38,8 +38,8 @@ def record(folder: str | os.PathLike[str]) -> contextlib.AbstractContextManager[
     the real folder, `UnimplementedError` for a change that it cannot follow, and
     `ResourceExhaustedError` past a limit. It warns if it saw no change.
 
-    A file that is mapped for writing is read whole whenever the program syncs, marks, or makes,
-    moves or removes a file's name. Pages that have changed count as written at that moment.
+    A file that is mapped for writing is read whole whenever the program syncs, marks, unmaps,
+    copies or changes a file's name. Pages that have changed count as written at that moment.
     """
     return recording(folder)
 

@@ -3,8 +3,8 @@
 This runs as a script with nothing but the standard library, and few modules of that, so that it
 starts quickly: `relay.py LOG_DESCRIPTOR LOG_LIMIT FOLDER TERMINAL STRACE ARGS...`.
 
-No call shows a write through a mapping, so mapped files are read whenever the program syncs, marks
-or changes a name. The program must stand still meanwhile. strace lets a thread go on only once it
+No call shows a write through a mapping, so mapped files are read whenever the program syncs, marks,
+unmaps, copies or changes a name. The program must stand still meanwhile. strace lets a thread go on only once it
 has logged the call's result, and here it pads each line to twice what its pipe holds. So a thread
 waits until this script has acted on the start of its line, however busy the machine is.
 """
@@ -20,6 +20,7 @@ _PR_SET_PDEATHSIG, _SIGKILL, _SIGTERM, _SIGXFSZ, _SIGIO, _SIG_IGN = 1, 9, 15, 25
 _PAGE_BYTES, _PIECE_BYTES, _MOST_BYTES = 4096, 1 << 16, 2 << 30
 _HEAD_BYTES = 256  # The arguments that matter here are within this much of a line.
 _SYNCS = (b"fsync", b"fdatasync", b"msync", b"sync", b"syncfs")
+_COPIES = (b"sendfile", b"copy_file_range", b"splice")
 _RENAMES = (b"rename", b"renameat", b"renameat2", b"link", b"linkat", b"unlink", b"unlinkat")
 
 
@@ -63,6 +64,7 @@ class _Mappings:
         self._device = os.stat(folder).st_dev
         self._terminal = b"<%s>" % _escaped(os.fsencode(terminal))
         self._files: dict[int, _MappedFile] = {}  # The keys are inode numbers.
+        self._lengths: set[int] = set()  # These set their mappings apart from malloc's.
         self._task, self._prefix = 0, b""
 
     def look_at(self, head: bytes) -> None:
@@ -73,6 +75,7 @@ class _Mappings:
         name, _, rest = call.partition(b"(")
         arguments = rest.partition(b")")[0].partition(b" <unf")[0].split(b", ")
         if name == b"mmap" and b"MAP_SHARED" in arguments[3] and b"<" in arguments[4]:
+            self._lengths.add(int(arguments[1]))
             self._mapped(int(arguments[4].partition(b"<")[0]), b"PROT_WRITE" in arguments[2])
         elif b"mprotect" in name:  # If its line is split in two, the second half counts.
             self._find_writable(self._task)
@@ -82,6 +85,10 @@ class _Mappings:
             self._read(self._note_spans(int(arguments[0], 16), int(arguments[1])))
         elif name in _SYNCS[:2] and b"<" in arguments[0]:
             self._read([os.stat(self._link(int(arguments[0].partition(b"<")[0]))).st_ino])
+        elif name in _COPIES or b"FICLONE" in rest:
+            self._read([*self._files])
+        elif name == b"munmap" and int(arguments[1]) in self._lengths:
+            self._read([])
         elif name in _SYNCS or name in _RENAMES or b"O_CREAT" in rest:
             self._read([])
         elif name.startswith(b"write") and (arguments[0] == b"-2" or self._terminal in rest):

@@ -142,6 +142,7 @@ class Replay:
             case events.TimeSet(node, path, mtime) if node in modelled and node in files:
                 model.stamped(files[node], mtime, path)
             case events.MappingRead(node, path) as reading if node in modelled and node in files:
+                self._contents.were_read.add(node)
                 for offset, data in self._mapped.changes(reading, files[node].data):
                     self._contents.note_change(node, path, range(offset, offset + len(data)))
                     model.wrote(files[node], offset, data, path, is_mapped=True)
