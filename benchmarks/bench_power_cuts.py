@@ -7,6 +7,7 @@ import os
 import shutil
 import sqlite3
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -14,7 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import Row, ratio, seconds
-from tfenv.testing import FakeEnv, record
+from tfenv import Env
+from tfenv.testing import FakeEnv, each_fault, record
 
 MIB = 1 << 20
 
@@ -122,11 +124,49 @@ def slowdown(name, work, folder):
     )
 
 
+def trial_rate(name, trials, at_least):
+    def rate_of_one_loop():
+        began = time.perf_counter()
+        return sum(1 for _ in trials()) / (time.perf_counter() - began)
+
+    rate = statistics.median(rate_of_one_loop() for _ in range(9))
+    detail = "an atomic write, with the untouched run"
+    return Row(f"trials of a small save, {name}", rate, "a second", detail, at_least=at_least)
+
+
+def trials_on_the_fake():
+    (fake := FakeEnv()).write_file("/tmp/f", b"old")
+
+    def save(env):
+        env.write_file("/tmp/f", b"new", atomic=True)
+
+    return trial_rate("on the fake", lambda: fake.each_fault(save), 1000)
+
+
+def trials_on_a_folder(folder):
+    def save(path):
+        Env.default().write_file(path / "f", b"new", atomic=True)
+
+    save(folder)
+    return trial_rate("on a folder", lambda: each_fault(folder, save), 10)
+
+
+def two_jobs(folder):
+    def powercut(jobs):
+        command = [sys.executable, "-m", "tfenv", "powercut", folder, "--jobs", jobs, "--limit=30"]
+        command += ["--check", "sleep 0.1", "--", "sh", "-c", "echo one > a; echo two > b"]
+        return lambda: subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+
+    name = "`powercut --jobs 2`, 30 checks of 0.1 s"
+    return ratio(name, powercut("2"), "one job", powercut("1"), at_most=0.65, rounds=3)
+
+
 def rows():
     for count, files in (1, "one file"), (5, "five files"):
         rate, peak = in_new_process(large_files_on_the_fake, count)
         yield Row(f"fake crash states, {files} of 10 MiB", rate, "a second", at_least=300)
     yield Row("memory for those five files' states", peak, "MiB", "300 states", at_most=143)
+    yield trials_on_the_fake()
     if not shutil.which("strace"):
         print("Recordings of real folders are left out: strace is not installed", file=sys.stderr)
         return
@@ -137,6 +177,8 @@ def rows():
 
         yield start_and_end(folder())
         yield restored_rate(folder())
+        yield trials_on_a_folder(folder())
+        yield two_jobs(folder())
         for piece, how in (100 * MIB, "one write"), (8192, "8 KiB writes"):
             taken, peak = in_new_process(checkpoint, folder(), piece)
             name = f"100 states of a 100 MiB checkpoint, in {how}"

@@ -11,6 +11,7 @@ import termios
 import pytest
 
 from tests.support.tracing import ends_soon, need_strace, tree
+from tfenv.testing._trace.recording import why_mounting_fails
 
 COUNTS = 'test "$(cat n)" -ge "$(wc -l < "$TFENV_OUTPUT")" || { echo "n is $(cat n)"; exit 3; }'
 POWERCUT = [sys.executable, "-m", "tfenv", "powercut"]
@@ -50,7 +51,7 @@ def test_failures_are_grouped_by_cause_with_the_plainest_of_each(data):
     assert first.startswith("Cause 1 of 2") and first.count("  lost ") == 1
     assert f"Because the file '{data}/t1' was never synced" in first
     assert f"Because the directory '{data}' was never synced" in second
-    assert "by `mv t1 n`\n  The check exited with status 3:\n    n is 0" in second
+    assert "can leave this state.\n  The check exited with status 3:\n    n is 0" in second
     assert summary.startswith("The check failed in")
 
 
@@ -72,7 +73,7 @@ def test_an_update_in_place_is_not_put_down_to_a_missing_sync():
     script = "cd data; echo x > other; : > n; sync n; echo 1 > new; sync new; mv new n"
     done = powercut("data", "--check", "test -s n", "--", "sh", "-c", script)
     assert done.stdout.startswith("Cause 1 of 1")
-    assert "Because" not in done.stdout and "no sync can mend this" in done.stdout
+    assert "Because" not in done.stdout and "No sync can mend this" in done.stdout
 
 
 @pytest.mark.slow
@@ -83,30 +84,55 @@ def test_the_program_is_told_to_use_no_colours_and_no_pager(monkeypatch):
 
 
 @pytest.mark.slow
-def test_what_would_make_a_pass_hollow_is_warned_of(data):
+def test_a_process_that_still_runs_is_warned_of():
     os.mkfifo("hold")
     script = "mkdir data/d; (read line < hold) > /dev/null 2>&1 &"
-    done = powercut("data", "--json", "--check", f"test -d {data}", "--", "sh", "-c", script)
+    done = powercut("data", "--json", "--check", "true", "--", "sh", "-c", script)
     with open("hold", "w"):
-        running, real = json.loads(done.stdout)["warnings"]
-    assert running.endswith("still ran as the recording ended") and "real folder" in real
+        [running] = json.loads(done.stdout)["warnings"]
+    assert running.endswith("still ran as the recording ended")
 
 
 @pytest.mark.slow
-def test_a_script_whose_name_begins_as_the_folders_does_is_not_warned_of(data):
-    check = f"test ! -e {data}_check.sh -a ! -e {data}.py -a ! -e /backup{data}"
-    done = powercut("data", "--json", "--check", check, "--", "mkdir", "data/d")
-    assert json.loads(done.stdout)["warnings"] == []
+def test_a_check_that_names_the_real_folder_sees_the_state_or_is_refused(data):
+    script = "cd data; echo 1 > new; mv new n"
+    done = powercut("data", "--check", f"grep -q . {data}/n", "--", "sh", "-c", script)
+    if why_mounting_fails(str(data)):
+        assert done.returncode == 2 and "read the real folder" in done.stderr
+    else:
+        assert done.returncode == 1 and "/data/new' was never synced" in done.stdout
 
 
 @pytest.mark.slow
-def test_a_change_through_a_mapping_is_not_called_beyond_mending():
-    script = "import mmap; f = open('data/n', 'r+b'); mmap.mmap(f.fileno(), 0)[:1] = b'1'"
-    script += "; open('data/done', 'w')"
-    check = "test ! -e done || grep -q 1 n"
-    done = powercut("data", "--check", check, "--", sys.executable, "-c", script)
-    assert "the mapping of" in done.stdout and "may not be a real one" in done.stdout
-    assert "no sync can mend this" not in done.stdout
+def test_a_check_that_hangs_fails_its_state():
+    check = "test ! -d d || sleep 600"
+    done = powercut(
+        "data", "--timeout", "2", "--model=kill", "--check", check, "--", "mkdir", "data/d"
+    )
+    assert done.returncode == 1 and "The check had not ended after 2 seconds" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_program_that_is_killed_is_checked():
+    script = "cd data; echo 1 > new; mv new n; kill -9 $$"
+    done = powercut("data", "--check", "grep -q . n", "--", "sh", "-c", script)
+    assert done.returncode == 1 and "killed by signal 9" in done.stderr
+
+
+@pytest.mark.slow
+def test_jobs_run_side_by_side_and_give_the_same_verdict(data, tmp_path):
+    os.mkfifo("meet")  # The checks of two states each wait here for the other.
+    meet = (
+        f"if test -d e; then echo > {tmp_path}/meet; elif test -d d; then cat {tmp_path}/meet; fi"
+    )
+    words = ["--model=kill", "--check", meet, "--", "mkdir", "data/d", "data/e"]
+    assert powercut("data", "--jobs", "2", "--timeout", "30", *words).returncode == 0
+    outputs = set()
+    for jobs in "13":
+        (data / "n").write_text("0\n")
+        words = ["--jobs", jobs, "--limit", "30", "--check", COUNTS, "--", *saving()]
+        outputs.add(powercut("data", *words).stdout)
+    assert len(outputs) == 1 and "Cause 2 of 2" in outputs.pop()
 
 
 @pytest.mark.slow
@@ -132,10 +158,10 @@ def test_pythons_prints_count_without_a_flush_and_its_arguments_are_its_own():
 
 @pytest.mark.slow
 def test_a_checks_output_is_shown_as_text_and_only_its_end():
-    check = r"seq 100; printf '\033[2J\377'; rm -r $PWD; false"
+    check = r"test -d d || exit 0; seq 100; printf '\033[2J\377'; rm -r $PWD; false"
     done = powercut("data", "--check", check, "--", "mkdir", "data/d")
     assert "    100\n    \\x1b[2J" in done.stdout and "    50\n" not in done.stdout
-    assert "no sync can mend this" in done.stdout
+    assert "No sync can mend this" in done.stdout
 
 
 @pytest.mark.slow
@@ -156,6 +182,8 @@ def test_a_program_that_changes_nothing_is_warned_of():
         ("data --check true -- no-such-program", "No such file or directory: 'no-such-program'"),
         ("data --check= -- true", "an empty command"),
         ("data --check ./absent.sh -- mkdir data/d", "The check cannot be run"),
+        ("data --check false -- mkdir data/d", "fails on the untouched folder"),
+        ("data --check true --timeout 0 -- true", "seconds above 0"),
         ("data --check true -- false", "The program exited with status 1"),
         ("data --check true -- mv data moved", "was itself moved"),
     ],

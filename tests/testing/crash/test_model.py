@@ -71,16 +71,15 @@ def test_a_state_is_plain_data():
 
 def test_a_missing_sync_of_the_directory_is_caught_and_named():
     state = first_broken(Program().save(sync_directory=False).states())
-    assert files(state.snapshot) == {"config": b"old"}
+    assert files(state.snapshot) == {"config": b"old", "temp": b"new"}
     assert state.report.in_full().splitlines() == [
         "Power cut after mark('saved')",
         "  /nowhere/save.py:6",
         "Marks passed: 'saved'",
         "Because the directory '/data' was never synced:",
-        "  lost the creation of '/data/temp'",
-        "    /nowhere/save.py:1",
         "  lost the rename of '/data/temp' to '/data/config'",
         "    /nowhere/save.py:4",
+        "ext4, XFS and Btrfs can leave this state.",
     ]
 
 

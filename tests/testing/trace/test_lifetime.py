@@ -146,7 +146,7 @@ from tfenv.testing import record
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with record(sys.argv[1]) as run:
     os.mkdir(sys.argv[1] + "/d")
-    [tracer] = psutil.Process().children()
+    _, tracer = psutil.Process().children(recursive=True)
     if sys.argv[2] == "block":
         child = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL)
         print(tracer.pid, child.pid, "/nothing", flush=True)

@@ -134,6 +134,8 @@ def test_a_git_commit(folder, syncs, monkeypatch):
     assert any(f"Because the directory '{folder}/.git/objects" in each for each in failed)
     assert bool(only_files) == (syncs == "none")
     assert all("by `git -c user.name=t" in report for report in failed)
+    if syncs == "all":
+        assert not failures(run, shows_a_commit, 200, "ext4")
 
 
 @pytest.mark.parametrize("syncs_file", [True, False])

@@ -87,11 +87,7 @@ class _Mappings:
             self._read([os.stat(self._link(int(arguments[0].partition(b"<")[0]))).st_ino])
         elif name in _COPIES or b"FICLONE" in rest:
             self._read([*self._files])
-        elif name == b"munmap" and int(arguments[1]) in self._lengths:
-            self._read([])
-        elif name in _SYNCS or name in _RENAMES or b"O_CREAT" in rest:
-            self._read([])
-        elif name.startswith(b"write") and (arguments[0] == b"-2" or self._terminal in rest):
+        elif (name == b"munmap" and int(arguments[1]) in self._lengths) or name in _SYNCS or name in _RENAMES or b"O_CREAT" in rest or (name.startswith(b"write") and (arguments[0] == b"-2" or self._terminal in rest)):
             self._read([])
 
     def _start(self) -> None:
