@@ -197,6 +197,7 @@ def test_a_description_names_the_cut_the_line_and_the_missing_sync(fake_env, mon
         "Because the directory '/tmp' was never synced:",
         r"  lost the creation of '/tmp/a\n\x1b'",
         rf'    {here}:{line + 1}: fake_env.create_dir("/tmp/a\n\x1b")',
+        "ext4, XFS and Btrfs can leave this state.",
     ]
     assert "'/tmp' was never synced" in repr(state)
     assert f"test_crash_states.py:{line + 1}" in repr(state)
@@ -215,7 +216,7 @@ def test_a_description_says_when_a_sync_came_too_early_and_stays_short(fake_env)
     text = str(next(state for state in states if state.env.read_file("/tmp/log") == b"synced"))
     assert "Because the file '/tmp/log' was never synced afterwards:" in text
     assert "  lost the 4-byte write at offset 6 of '/tmp/log'" in text
-    assert text.endswith("And 18 more changes were lost.")
+    assert text.splitlines()[-2] == "And 18 more changes were lost."
 
 
 def test_a_description_hides_passwords(fake_env):
