@@ -160,10 +160,10 @@ def _add_faults(
         "faults", run, "fail each of a program's file calls in turn, and check its work"
     )
     added.epilog = (
-        "The program runs in a fresh copy of FOLDER once for each call that it makes there, with that"
-        " call failing. The check then runs in the copy. $TFENV_STATUS is the program's exit status,"
-        " and $TFENV_OUTPUT names a file with what it printed. Exit status: 0 if all pass; 1 if one"
-        " fails, hangs or crashes; 2 for wrong usage, or if some call could not be tested."
+        "The program runs in a fresh copy of FOLDER once for each call that it makes there, with"
+        " that call failing. The check then runs in the copy. $TFENV_STATUS is the program's exit"
+        " status, and $TFENV_OUTPUT names a file with what it printed. Exit status: 0 if all pass;"
+        " 1 if one fails, hangs or crashes; 2 for wrong usage, or if a call could not be tested."
     )
     _add_check(added, 1000, "calls", "the program or a check")
     return added

@@ -377,8 +377,8 @@ class FakeEnv(Env):
         the next trial. If there are more than `limit` trials, these are a seeded sample.
 
         On the main thread, work that outlasts `timeout` real seconds raises `AssertionError`. It
-        raises `FailedPreconditionError` if the work fails untouched, makes no call, or never repeats
-        some call.
+        raises `FailedPreconditionError` if the work fails untouched, makes no call, or never
+        repeats some call.
         """
         check_arguments(work, limit, timeout)
         import_whole("tfenv.testing._fake_trials")

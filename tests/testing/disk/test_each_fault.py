@@ -69,7 +69,8 @@ def test_each_write_to_a_store_also_loses_its_reply():
     def count_once(env):
         for _ in range(2):
             with contextlib.suppress(TimeoutError):
-                return env.write_file("s3://b/n", env.read_file("s3://b/n") + b"+")
+                env.write_file("s3://b/n", env.read_file("s3://b/n") + b"+")
+                break
 
     (fake := FakeEnv()).write_file("s3://b/n", b"")
     [twice] = [t for t in fake.each_fault(count_once) if t.env.read_file("s3://b/n") == b"++"]

@@ -160,7 +160,8 @@ def test_fchmodat2_is_followed_or_refused_by_name(folder):
 
 @pytest.mark.slow
 def test_a_server_may_be_killed_in_the_middle_of_a_call(folder):
-    script = "import os\nwhile True:\n f = os.open('t', 577); os.write(f, b'x'); os.close(f); os.rename('t', 'f')"
+    script = "import os\nwhile True: f = os.open('t', os.O_CREAT | os.O_WRONLY)"
+    script += "; os.write(f, b'x'); os.close(f); os.rename('t', 'f')"
     for attempt in range(8):
         with record(folder) as run:
             server = subprocess.Popen([sys.executable, "-S", "-c", script], cwd=folder)

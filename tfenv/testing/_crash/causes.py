@@ -73,7 +73,7 @@ def check_each(
     check: Callable[[State], T | None],
     check_all: Callable[[Iterable[State]], Iterator[tuple[State, T | None]]] | None = None,
 ) -> Findings[T]:
-    """`check` returns its verdict if that is a failure. `check_all` may run it on several at once."""
+    """`check` returns its verdict if that is a failure. `check_all` may run several at once."""
     if (verdict := check(whole_state(sampler.journal, 0))) is not None:
         return Findings(0, [], verdict)
     causes, count = _Causes(sampler, check), 1

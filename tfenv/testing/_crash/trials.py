@@ -79,7 +79,7 @@ class Counter:
             parent, slash, last = path.rpartition("/")
             parent = (self._known_as(parent, name) if slash else "") + slash
             siblings, known = self._earlier.get(parent, {}), parent + last
-            if known not in siblings:
+            if last and known not in siblings:
                 words = {*re.findall(r"\w+|\W", last)}
                 known = max(
                     (p for p, first in siblings.items() if first == name and p not in self._taken),

@@ -10,7 +10,7 @@ Effect = Literal[
 
 
 class File(NamedTuple):
-    """Indexes of arguments: a descriptor, a path from the current directory, or one from the other."""
+    """Indexes of arguments. With no descriptor, a path starts at the current directory."""
 
     descriptor: int | None = None
     path: int | None = None

@@ -1,4 +1,4 @@
-"""`each_fault(folder, work)`: runs the work on a copy of a folder, once for each call that can fail."""
+"""`each_fault`: runs the work on a copy of a folder, once for each call that can fail."""
 
 from __future__ import annotations
 
@@ -63,8 +63,8 @@ def each_fault(
     there, as on a network disk. It needs what `record` does, and Linux 5.5.
 
     Work that crashes, or outlasts `timeout` seconds, raises `AssertionError`. It raises
-    `FailedPreconditionError` if the work fails untouched, makes no call in the copy, tries to change
-    the real folder, or never repeats some call.
+    `FailedPreconditionError` if the work fails untouched, makes no call in the copy, tries to
+    change the real folder, or never repeats some call.
     """
     check_arguments(work, limit, timeout)
     return _trials(Runs(folder, work, timeout), limit)

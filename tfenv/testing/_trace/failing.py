@@ -196,7 +196,7 @@ def _descriptor_flags(request: Request) -> int:
 
 
 def _restart_after_the_signal(request: Request) -> None:
-    """A signal can interrupt a held call. A shell does not expect that of `close`, as a child ends."""
+    """A signal can interrupt a held call, which a shell does not expect as its child ends."""
     address = request.arguments[1] + 8  # The flags follow the handler.
     flags = int.from_bytes(_read(request, address, 8), "little") | _SA_RESTART
     with open(f"/proc/{request.task}/mem", "r+b", 0) as memory:

@@ -27,7 +27,7 @@ _REMEDY = (
 
 
 def mount_over(folder: str, copy: str) -> None:
-    """Make this process and its children find `copy` at the folder's path. It must be a new fork."""
+    """Make this process, a new fork, and its children find `copy` at the folder's path."""
     user, group = os.geteuid(), os.getegid()
     _checked(_libc.unshare(_CLONE_NEWNS | _CLONE_NEWUSER * bool(user)))
     if user:

@@ -149,7 +149,7 @@ class FolderRecording(BaseRecording[FolderState]):
         model: Model = "posix",
         at_real_path: bool = False,
     ) -> None:
-        """Call `check(state)` for each of `crash_states`, and raise one `AssertionError` if any fail.
+        """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
         A check fails by raising or by returning False. The error lists the causes, each reduced to
         the losses that matter, for which the check is called on further states. If the check fails

@@ -4,9 +4,9 @@ This runs as a script with nothing but the standard library, and few modules of 
 starts quickly: `relay.py LOG_DESCRIPTOR LOG_LIMIT FOLDER TERMINAL STRACE ARGS...`.
 
 No call shows a write through a mapping, so mapped files are read whenever the program syncs, marks,
-unmaps, copies or changes a name. The program must stand still meanwhile. strace lets a thread go on only once it
-has logged the call's result, and here it pads each line to twice what its pipe holds. So a thread
-waits until this script has acted on the start of its line, however busy the machine is.
+unmaps, copies or changes a name. The program must stand still meanwhile. strace lets a thread go on
+only once it has logged the call's result, and here it pads each line to twice what its pipe holds.
+So a thread waits until this script has acted on the start of its line, however busy the machine is.
 """
 
 import ctypes
@@ -87,7 +87,12 @@ class _Mappings:
             self._read([os.stat(self._link(int(arguments[0].partition(b"<")[0]))).st_ino])
         elif name in _COPIES or b"FICLONE" in rest:
             self._read([*self._files])
-        elif (name == b"munmap" and int(arguments[1]) in self._lengths) or name in _SYNCS or name in _RENAMES or b"O_CREAT" in rest or (name.startswith(b"write") and (arguments[0] == b"-2" or self._terminal in rest)):
+        elif name in _SYNCS or name in _RENAMES or b"O_CREAT" in rest:
+            self._read([])
+        elif name == b"munmap":
+            if int(arguments[1]) in self._lengths:
+                self._read([])
+        elif name.startswith(b"write") and (arguments[0] == b"-2" or self._terminal in rest):
             self._read([])
 
     def _start(self) -> None:
@@ -149,7 +154,7 @@ class _Mappings:
 
 
 def _shared_mappings(task: int) -> list[tuple[range, bool, int, int, str]]:
-    """Return the addresses, whether they are writable, the offset, inode number and path of each."""
+    """Return each one's addresses, whether it is writable, its offset, inode number and path."""
     try:
         with open(f"/proc/{task}/maps", "rb") as maps:
             rows = [line.rstrip(b"\n").split(None, 5) for line in maps if b"s " in line[:40]]

@@ -38,7 +38,7 @@ def this_processor() -> Processor:
 
 
 def hold_my_calls() -> int:
-    """Have this process and its descendants ask before each call. Return the descriptor to answer on."""
+    """Have this process and its descendants ask before each call. Return where to answer."""
     column, audit, seccomp = this_processor()
     numbers = [number for call in CALLS if (number := call.numbers[column]) is not None]
     rows = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 0, len(numbers) + 1, audit), (_LOAD, 0, 0, 0)]
@@ -82,7 +82,7 @@ class Listener:
         return True
 
     def release(self, request: Request, descriptor: int) -> None:
-        """Put /dev/null in a descriptor's place, since even a `close` that fails drops its locks."""
+        """Put /dev/null in a descriptor's place, since even a failed `close` drops its locks."""
         with open(os.devnull) as null, contextlib.suppress(OSError):  # This needs Linux 5.9.
             fields = request.number, _SET_DESCRIPTOR, null.fileno(), descriptor, os.O_CLOEXEC
             fcntl.ioctl(self.descriptor, _ADD_DESCRIPTOR, struct.pack("QIIII", *fields))
