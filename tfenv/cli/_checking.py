@@ -115,7 +115,12 @@ class Check:
 def _wait_for(process: subprocess.Popen[bytes], seconds: float) -> int | None:
     """`wait(timeout)` polls, ever more slowly, and so would add to the time of each check."""
     is_late = threading.Event()
-    timer = threading.Timer(seconds, lambda: (is_late.set(), _kill_group(process.pid)))
+
+    def end_it() -> None:
+        is_late.set()
+        _kill_group(process.pid)
+
+    timer = threading.Timer(seconds, end_it)
     timer.daemon = True
     timer.start()
     try:

@@ -146,7 +146,8 @@ def _ending(runs: Runs, run: Run) -> str:
     assert run.ending
     if run.ending.error:
         return f"could not be started: {run.ending.error}"
-    return "crashed: it " * (run.ending.value < 0) + in_words(run.ending.value)
+    status: int = run.ending.value
+    return "crashed: it " * (status < 0) + in_words(status)
 
 
 def _without_tfenvs_line(run: Run) -> Failure:

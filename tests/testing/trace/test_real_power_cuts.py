@@ -29,7 +29,8 @@ pytestmark = pytest.mark.slow
 FIRST = int(os.environ.get("TFENV_FIRST_SEED", "0"))
 # On these, a size lags behind the bytes, a truncation is torn, or Btrfs tears an exchange.
 TELLING_SEEDS = [93, 114, 145, 170, 290, 475, 509, 10126]
-SEEDS = [*TELLING_SEEDS, *range(FIRST, FIRST + int(os.environ.get("TFENV_POWER_CUTS", "9")))]
+# On this one, Btrfs removes the directory that a rename replaces, and loses the rename.
+SEEDS = [*TELLING_SEEDS, 60136, *range(FIRST, FIRST + int(os.environ.get("TFENV_POWER_CUTS", "9")))]
 WRITE_AND_WAIT = 7
 
 

@@ -32,14 +32,19 @@ def parts_of_rename(
 ) -> dict[NameChange, str]:
     """Return the atomic changes that a rename is made of, each with the words that name it.
 
-    There is just one, except for a file on Btrfs, whose sync log holds single names.
+    There is just one, except on Btrfs, whose sync log holds single names.
     """
     crosses = source[0] is not target[0]
     creations = _unsynced_creations(target[0]) if crosses else ()
     if crosses and isinstance(inode, DirectoryInode):
         creations += _unsynced_creations(source[0])
-    if isinstance(inode, DirectoryInode) or inode.device.fs_type != "btrfs":
+    if inode.device.fs_type != "btrfs" or (isinstance(inode, DirectoryInode) and not replaced):
         return {NameChange(inode, source, target, replaced, creations): ""}
+    if isinstance(replaced, DirectoryInode):
+        return {
+            NameChange(replaced, target, None): "the removal of the replaced directory in ",
+            NameChange(inode, source, target, None, creations): "the move in ",
+        }
     parts = {}
     target_sync = target[0].last_sync if crosses else 0
     if replaced and inode.last_sync <= max(replaced.last_sync, target_sync):

@@ -17,8 +17,8 @@ def journal_for(model: str, journal: Journal) -> Journal:
         # Only a process's own memory goes with it.
         return _retold(journal, lambda each: "memory" if each.fs_type == "memory" else "ext4")
     effects = (operation.effect for operation in journal.operations)
-    renames = (e for e in effects if isinstance(e, NameChanged) and len(e.change.slots()) == 2)
-    if model in ("btrfs", "linux") and any(isinstance(e.change.inode, FileInode) for e in renames):
+    has_renames = any(isinstance(e, NameChanged) and len(e.change.slots()) == 2 for e in effects)
+    if model in ("btrfs", "linux") and has_renames:
         return _retold(journal, lambda each: each.fs_type if each.is_volatile else "btrfs")
     return journal
 

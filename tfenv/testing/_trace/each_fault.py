@@ -183,8 +183,8 @@ class Runs:
     def _serve(self, child: Fork, failer: Failer) -> Ending | None:
         child.channel.send(b".")
         if not (descriptors := socket.recv_fds(child.channel, 1, 1)[1]):
-            ending = child.wait()
-            raise ending.error or mishap(None, f"crashed: it {in_words(ending.status or 0)}")
+            _, error, status = child.wait()
+            raise error or mishap(None, f"crashed: it {in_words(status or 0)}")
         try:
             listener, poller = Listener(descriptors[0]), select.poll()
             for descriptor in listener.descriptor, child.channel.fileno():

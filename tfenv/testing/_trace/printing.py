@@ -24,8 +24,8 @@ class Print(NamedTuple):
         return shortener.repr(self.data.decode(errors="replace").rstrip("\n"))
 
 
-def printed_before(marks: Iterable[Print]) -> bytes:
-    return b"".join(mark.data for mark in marks)
+def printed_before(marks: Iterable[object]) -> bytes:
+    return b"".join(mark.data for mark in marks if isinstance(mark, Print))
 
 
 class Printout:
