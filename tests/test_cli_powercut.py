@@ -45,7 +45,7 @@ def test_a_safe_program_passes(data):
 
 @pytest.mark.slow
 def test_failures_are_grouped_by_cause_with_the_plainest_of_each(data):
-    done = powercut("data", "--check", COUNTS, "--", *saving())
+    done = powercut("data", "--limit", "150", "--check", COUNTS, "--", *saving())
     first, second, summary = done.stdout.split("\n\n")
     assert done.returncode == 1
     assert first.startswith("Cause 1 of 2") and first.count("  lost ") == 1

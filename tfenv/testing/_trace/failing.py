@@ -87,11 +87,16 @@ class Failer:
                 filename=real[0],
             )
             listener.answer(request, errno.EROFS)
-        elif not any(is_within(path, self._copy) for path in paths) or not _can_fail(request):
+        elif not (self._is_in_copy(name, paths) and _can_fail(request)):
             listener.answer(request)
         else:
             takes_space = is_within(paths[-1], self._copy) and _takes_space(request, paths, flags)
             self._decide(listener, request, paths, errno.ENOSPC if takes_space else errno.EIO)
+
+    def _is_in_copy(self, name: str, paths: list[str]) -> bool:
+        # Any shell looks at its directory as it starts, even if it then works elsewhere.
+        is_a_glance = name == "stat" and paths == [self._copy]
+        return not is_a_glance and any(is_within(path, self._copy) for path in paths)
 
     def _decide(self, listener: Listener, request: Request, paths: list[str], error: int) -> None:
         names = [self._relative(path) for path in paths]
