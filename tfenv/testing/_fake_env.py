@@ -42,9 +42,9 @@ if TYPE_CHECKING:
 
     from tfenv.fs._objects.store import Link
     from tfenv.testing._disk.store import FakeStore
+    from tfenv.testing._fake_trials import Trial
     from tfenv.testing._s3.endpoint import Served
     from tfenv.testing._s3.serving import S3Server
-    from tfenv.testing._fake_trials import Trial
 
 _TEMP_DIRECTORY = "/tmp"
 _SAW_NO_CHANGE = (
