@@ -46,7 +46,8 @@ def test_a_librarys_endpoint_and_encryption_are_honoured(usual, staging, url, ke
     with use_env(Env(storage_options={key: s3_options(usual.endpoint)}), fsspec=True):
         save(url, endpoint_url=staging.endpoint, s3_additional_kwargs=ENCRYPTED)
         elsewhere = fsspec.filesystem("s3", client_kwargs={"endpoint_url": staging.endpoint})
-        assert elsewhere != (plain := fsspec.filesystem("s3"))
+        plain = fsspec.filesystem("s3")
+        assert elsewhere != plain
         rebuilt = type(plain)(**plain.storage_options, endpoint_url=staging.endpoint)
         assert rebuilt.exists(url)
     assert pickle.loads(pickle.dumps(elsewhere)).cat(url) == b"a\n1\n"
