@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn, final
 
 from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError
+from tfenv.testing import _endpoint_threads
 from tfenv.testing._crash.trials import (
     BaseTrial,
     Call,
@@ -51,6 +52,12 @@ class _Run(NamedTuple):
     error: BaseException | None
 
 
+class _Made(NamedTuple):
+    call: Call
+    origin: Origin | None
+    is_a_request: bool
+
+
 class _Hung(BaseException):
     pass
 
@@ -61,7 +68,7 @@ class _EachCall(Fault):  # type: ignore[misc]  # Only users are kept from subcla
     def __init__(self, env: FakeEnv, failure: Failure | None, counter: Counter) -> None:
         error, is_late = failure and failure.error, failure and failure.loses_reply
         super().__init__(env.faults, "*", "*", error, "after" if is_late else "before", 0, bool, 1)
-        self.made: list[tuple[Call, Origin | None]] = []
+        self.made: list[_Made] = []
         self.failed: Failure | None = None
         self._failure, self._counter, self._thread = failure, counter, threading.get_ident()
 
@@ -70,7 +77,7 @@ class _EachCall(Fault):  # type: ignore[misc]  # Only users are kept from subcla
             return False
         self._counter.count(call := self._counter.next(op, paths))
         if not self._failure:
-            self.made.append((call, self._origin()))
+            self.made.append(_Made(call, self._origin(), _endpoint_threads.is_current()))
         elif call == self._failure.call:
             self.failed = self._failure._replace(
                 call=call._replace(paths=paths), origin=self._origin()
@@ -82,7 +89,11 @@ class _EachCall(Fault):  # type: ignore[misc]  # Only users are kept from subcla
         if threading.get_ident() == self._thread or (site and site.is_users):
             return site
         during = site_of(frame_of(self._thread))
-        return Program("", is_thread=True, during=during) if during else site
+        return (
+            Program("", is_thread=not _endpoint_threads.is_current(), during=during)
+            if during
+            else site
+        )
 
 
 def trials(
@@ -132,17 +143,19 @@ def trials(
     return each()
 
 
-def _possible_failures(made: list[tuple[Call, Origin | None]]) -> Iterator[Failure]:
+def _possible_failures(made: list[_Made]) -> Iterator[Failure]:
     next_ops: dict[str, str] = {}
     takes_space = []
-    for call, _ in reversed(made):
+    for call, *_ in reversed(made):
         # An open is for writing if the next thing done to its file is.
         is_new = call.name == "open" and next_ops.get(call.paths[0]) in ("write", "sync", "close")
         takes_space.append(is_new or call.name in _TAKE_SPACE)
         if call.name != "stat":
             next_ops[call.paths[0]] = call.name
-    for (call, origin), is_enospc in zip(made, reversed(takes_space), strict=True):
-        yield Failure(call, errno.ENOSPC if is_enospc else errno.EIO, origin)
+    for (call, origin, is_a_request), is_enospc in zip(made, reversed(takes_space), strict=True):
+        # Other clients would repeat a request after any 5xx, and the work would never hear of it.
+        error = errno.EACCES if is_a_request else errno.ENOSPC if is_enospc else errno.EIO
+        yield Failure(call, error, origin)
         scheme, is_url, _ = call.paths[0].partition("://")
         changes = call.name in _CHANGE_A_STORE or (scheme, call.name) == ("sftp", "write")
         if is_url and changes and scheme not in ("file", "memory"):

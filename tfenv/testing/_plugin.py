@@ -32,6 +32,8 @@ _STAND_INS = pytest.StashKey[contextlib.ExitStack]()
 _TO_BEGIN = pytest.StashKey[bool]()
 # This key is set if fixtures are part of the simulation, which must then outlast their teardown.
 _ENDS_AT_TEARDOWN = pytest.StashKey[bool]()
+# This key is set once a test is sealed ahead of its fake's fixture. `fake_env` takes up the value.
+_EARLY_FAKE: pytest.StashKey[FakeEnv | None] = pytest.StashKey()
 # This is the function as it was written, before a plugin for `async def` tests has wrapped it.
 _TEST_FUNCTION = pytest.StashKey[Any]()
 _RUNS_MANY_TIMES = (
@@ -126,7 +128,7 @@ def fake_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv]:
     from tfenv import use_env
     from tfenv.testing import FakeEnv
 
-    env = FakeEnv()
+    env = request.node.stash.get(_EARLY_FAKE, None) or FakeEnv()
     with use_env(env, fsspec=request.config.getini("tfenv_fsspec")):
         yield env
     env.faults._warn_unfired()
@@ -177,13 +179,48 @@ def pytest_fixture_setup(
     ):
         item.stash[_ENDS_AT_TEARDOWN] = True
     try:
-        return (yield)
+        with _ahead_of_the_fake(item, fixturedef, request):
+            return (yield)
     except BaseException as error:
         # pytest tears down a fixture that failed only if it raised an ordinary exception.
         if fixturedef.cached_result is None and _RUN in request.config.stash:
             outcome = error, error.__traceback__
             fixturedef.cached_result = None, fixturedef.cache_key(request), outcome  # type: ignore[arg-type]
         raise
+
+
+@contextlib.contextmanager
+def _ahead_of_the_fake(
+    item: Any, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+) -> Iterator[None]:
+    """Seal a fixture that pytest runs before the fake's, since it may fill or empty a bucket."""
+    if fixturedef.func.__module__ == __name__ or not _has_a_fake_to_come(item):
+        yield
+        return
+    from tfenv.testing import FakeEnv, _seal
+
+    if _EARLY_FAKE not in item.stash:
+        stack = contextlib.ExitStack()
+        item.addfinalizer(stack.close)
+        # A simulation's fake does not exist yet, so until then each request is refused.
+        env = item.stash[_EARLY_FAKE] = None if "sim_env" in request.fixturenames else FakeEnv()
+        stack.callback(item.stash.__delitem__, _EARLY_FAKE)
+        stack.enter_context(_seal.serving(env, env._served()) if env else _seal.sealed())
+    try:
+        yield
+    finally:
+        _seal.steer_again()
+
+
+def _has_a_fake_to_come(item: Any) -> bool:
+    """A suite's own fixture may have the name of one of ours, and then need not be a fake."""
+    known = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    for name in known.keys() & {"fake_env", "sim_env"}:
+        first, *overrides = known[name]
+        is_ours = first.func.__module__ == __name__ and all(name in f.argnames for f in overrides)
+        if is_ours and first.cached_result is None and (name == "fake_env" or not _is_exempt(item)):
+            return _RUN not in item.config.stash
+    return False
 
 
 # The simulation is paused between a test's three phases, so that pytest's own work is real.

@@ -64,7 +64,7 @@ class Program(NamedTuple):
 
     def __str__(self) -> str:
         if self.during:
-            return f"by another thread, during {self.during}"
+            return f"by another {'thread' if self.is_thread else 'client'}, during {self.during}"
         start = f", started at {self.started_at}" if self.started_at else ""
         return f"by {'a thread of ' * self.is_thread}`{self.command}`{start}"
 

@@ -36,7 +36,8 @@ _Socket = socket.socket  # A plugin that forbids sockets replaces this name.
 
 _NOTHING_SERVED = (
     "No FakeEnv is served here now. This client was made while one was the default Env, or inside"
-    " serve_s3(), and has outlived that block; make a new client"
+    " serve_s3(), and has outlived that block; make a new client. A fixture that needs the"
+    " simulator's buckets must take sim_env"
 )
 _SEALED = (
     b'{"error": {"code": 403, "message": "A FakeEnv is the default Env, so GCS and Azure are out of'

@@ -1,5 +1,5 @@
 """While a `FakeEnv` is the default Env, other clients reach its buckets and no real store."""
 
-from tfenv.testing._seal.blocks import sealed, serving, undo_what_mocks_restored
+from tfenv.testing._seal.blocks import sealed, serving, steer_again, undo_what_mocks_restored
 
-__all__ = ["sealed", "serving", "undo_what_mocks_restored"]
+__all__ = ["sealed", "serving", "steer_again", "undo_what_mocks_restored"]

@@ -37,7 +37,7 @@ class _Seal:
         self.endpoint = endpoint
         self.block = _Block()
         with contextlib.ExitStack() as undo:
-            before = undo.enter_context(environment.leading_to(endpoint.url))
+            before, self.steer_again = undo.enter_context(environment.leading_to(endpoint.url))
             undo.enter_context(registered(_views()))
             patches = undo.enter_context(Patches())
             guard = guards.install(patches, endpoint, before)
@@ -95,6 +95,13 @@ def _settle() -> None:
     if endpoint:
         _seal = _seal or _Seal(endpoint)
         _seal.serve(_blocks[-1])
+
+
+def steer_again() -> None:
+    """Put back the seal's variables, which code that knows nothing of the fake may have changed."""
+    with _lock:
+        if _seal:
+            _seal.steer_again()
 
 
 def undo_what_mocks_restored() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from tfenv.testing._s3.endpoint import OTHER_CLOUD
 from tfenv.testing._s3.serving import S3Server
@@ -41,8 +41,8 @@ def _refusing_other_clouds(url: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def leading_to(url: str) -> Iterator[Settings]:
-    """Set the variables for a block, and yield the values that they had."""
+def leading_to(url: str) -> Iterator[tuple[Settings, Callable[[], None]]]:
+    """Set the variables for a block. Yield the values that they had, and what sets them again."""
     settings = {**dict.fromkeys(_UNSET), **S3Server(url).environ, **_refusing_other_clouds(url)}
     # Rust's clients would prefer the variable for S3 even to an endpoint that they were given.
     settings |= {"AWS_ENDPOINT_URL": url, "AWS_ENDPOINT_URL_S3": None}
@@ -50,7 +50,7 @@ def leading_to(url: str) -> Iterator[Settings]:
     before = {name: os.environ.get(name) for name in settings}
     try:
         _set(settings)
-        yield before
+        yield before, lambda: _set({k: v for k, v in settings.items() if os.environ.get(k) != v})
     finally:
         # What the block's own code has set is left to that code, which may be a wider fixture.
         ours = {name for name, value in settings.items() if os.environ.get(name) == value}

@@ -1,63 +1,111 @@
-"""Clients in compiled code that the environment does not steer, and no wrapper can stop.
+"""Clients in compiled code that the environment does not steer, as those made before the block.
 
-Such a client is replaced for the block wherever a module keeps it: by a twin that reaches the fake,
-or else by something that refuses every use. pyarrow's class is replaced too, since it reads the
-environment only when it is given a URL.
+Their requests cannot be seen from Python, so a client is checked when it is used, wherever it was
+kept. One that is aimed at a real store gives way to a twin that reaches the fake, or is refused.
 """
 
 from __future__ import annotations
 
 import atexit
 import functools
+import inspect
+import itertools
+import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
 
 from tfenv.fs._paths import scheme_of
 from tfenv.fs._schemes import row_of
-from tfenv.testing import _source
 from tfenv.testing._seal.guards import Guard, out_of_reach
-from tfenv.testing._seal.patches import Patches
+from tfenv.testing._seal.patches import Patches, Wrapper
 
-_LIBRARIES = ("deltalake", "obstore", "pyarrow._")
+_PYARROWS_METHODS = (
+    *("get_file_info", "create_dir", "delete_dir", "delete_dir_contents", "delete_file", "move"),
+    *("copy_file", "open_input_file", "open_input_stream", "open_output_stream"),
+    "open_append_stream",
+)
+_KEPT_BY_PYARROW = ("allow_", "background_", "check_", "default_")
+_KEPT_BY_OBSTORE = ("bucket", "checksum_", "conditional_", "copy_")
+_MADE_ON = "_tfenv_made_on"
+
+# A client takes many milliseconds to make, so each twin is kept, under its arguments.
+_twins: dict[str, object] = {}
+atexit.register(_twins.clear)  # Otherwise finalizers would run after their modules were emptied.
+_serials = weakref.WeakKeyDictionary[object, int]()
+_next_serial = itertools.count(1).__next__
 
 
 class _Current:
     guard: Guard | None = None
 
 
-class _Refusing:
-    def __init__(self, client: object) -> None:
-        self._kind = type(client)
-        self._what = f"The {type(client).__name__} that a module made before the test"
+@functools.cache
+def _guarded(original: Any, wrapper: Wrapper) -> Any:
+    """A module that is imported in one block keeps the result, which must work in the next."""
+    if isinstance(original, classmethod | staticmethod):
+        return type(original)(_guarded(original.__func__, wrapper))
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Pass a library's `isinstance`, so that it goes on to a use, which says what is wrong."""
-        return self._kind
+    @functools.wraps(original)
+    def guarded(*args: Any, **more: Any) -> Any:
+        guard = _Current.guard
+        return wrapper(guard, original, *args, **more) if guard else original(*args, **more)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise out_of_reach(self._what)
+    return guarded
 
 
-# Compiled code that is handed one says only what its class is called.
-_Refusing.__name__ = _Refusing.__qualname__ = "RealStoreOutOfReachUnderFakeEnv"
+def _guard_methods(patches: Patches, kind: Any, wrapper: Wrapper, *names: str) -> None:
+    for name in names:
+        if original := getattr(kind, "__dict__", {}).get(name):
+            patches.replace(kind, name, _guarded(original, wrapper))
 
 
-def _own_endpoint(options: Mapping[str, Any] | None) -> str:
-    named = (v for k, v in (options or {}).items() if "endpoint" in k.lower() or "base_url" in k)
-    return str(next(filter(None, named), ""))
+def _guard_functions(patches: Patches, module: object, wrapper: Wrapper, *names: str) -> None:
+    originals = filter(None, (getattr(module, "__dict__", {}).get(name) for name in names))
+    patches.replace_everywhere({each: _guarded(each, wrapper) for each in originals})
 
 
-def _is_real(guard: Guard, options: Mapping[str, Any] | None) -> bool:
+def _twin(kind: Callable[..., object], **options: object) -> object:
+    if (key := repr((kind, options))) not in _twins:
+        _twins[key] = kind(**options)
+    return _twins[key]
+
+
+def _own_endpoint(options: Mapping[str, Any]) -> str:
+    named = (v for k, v in options.items() if "endpoint" in k.lower() or "base_url" in k.lower())
+    url = str(next(filter(None, named), ""))
+    return url if not url or "://" in url else f"{options.get('scheme') or 'https'}://{url}"
+
+
+def _is_real(guard: Guard, options: Mapping[str, Any]) -> bool:
     return not (endpoint := _own_endpoint(options)) or guard.is_real(endpoint)
+
+
+def _checking_options(guard: Guard, original: Any, /, *args: Any, **more: Any) -> Any:
+    """Refuse `storage_options` that name a real endpoint, as they do if read at import."""
+    given = inspect.signature(original).bind(*args, **more).arguments
+    place = next((given[name] for name in ("table_uri", "uri", "source") if name in given), None)
+    is_local = isinstance(place, str | os.PathLike) and scheme_of(str(place)) in ("", "file")
+    endpoint = _own_endpoint(given.get("storage_options") or {})
+    if endpoint and not is_local and guard.is_real(endpoint):
+        raise out_of_reach("The endpoint in storage_options")
+    return original(*args, **more)
+
+
+# pyarrow
+
+
+def _reaching(guard: Guard, options: dict[str, Any]) -> dict[str, Any]:
+    kept = {k: v for k, v in options.items() if k.startswith(_KEPT_BY_PYARROW)}
+    return kept | {"endpoint_override": guard.endpoint.host, "scheme": "http"}
 
 
 @functools.cache
 def _steered(original: Any) -> type:
+    """pyarrow reads the environment only when it is given a URL."""
+
     class Alike(type):
         def __instancecheck__(cls, instance: object) -> bool:
             return type.__instancecheck__(original if cls is S3FileSystem else cls, instance)
@@ -65,7 +113,7 @@ def _steered(original: Any) -> type:
     class S3FileSystem(original, metaclass=Alike):  # type: ignore[misc]
         def __init__(self, **options: Any) -> None:
             if (guard := _Current.guard) and _is_real(guard, options):
-                options |= {"endpoint_override": guard.endpoint.host, "scheme": "http"}
+                options |= _reaching(guard, options)
                 for name in ("role_arn", "proxy_options", "force_virtual_addressing"):
                     options.pop(name, None)
             super().__init__(**options)
@@ -73,101 +121,141 @@ def _steered(original: Any) -> type:
     return S3FileSystem
 
 
-def _for_pyarrow(guard: Guard, fs: Any) -> object:
-    options = fs.__reduce__()[1][0]
+def _filesystem_for(guard: Guard, fs: Any) -> Any:
+    if (kind := getattr(fs, "type_name", None)) == "subtree":
+        base = fs.base_fs
+        twin = _filesystem_for(guard, base)
+        return fs if twin is base else type(fs)(fs.base_path, twin)
+    if kind not in ("s3", "gcs", "abfs"):
+        return fs
+    options = inspect.unwrap(type(fs).__reduce__)(fs)[1][0]
     if not _is_real(guard, options):
         return fs
-    if type(fs).__name__ != "S3FileSystem":
-        return _Refusing(fs)
-    kept = {k: v for k, v in options.items() if k.startswith(("allow_", "background_", "default_"))}
-    return _steered(fs.__class__)(**kept)
+    if kind != "s3":
+        raise out_of_reach(f"This {type(fs).__name__}")
+    return _twin(sys.modules["pyarrow._s3fs"].S3FileSystem, **_reaching(guard, options))
 
 
-def _for_obstore(guard: Guard, store: Any) -> object:
-    if not _is_real(guard, store.config):
+def _on_filesystem(guard: Guard, original: Any, fs: Any, /, *args: Any, **more: Any) -> Any:
+    return original(_filesystem_for(guard, fs), *args, **more)
+
+
+def _check_dataset(guard: Guard, dataset: Any) -> None:
+    for child in getattr(dataset, "children", ()):
+        _check_dataset(guard, child)
+    if hasattr(type(dataset), "files"):
+        # It has listed the real store, so it can have no twin.
+        fs = getattr(next(iter(dataset._get_fragments(None)), None), "filesystem", None)
+        if _filesystem_for(guard, fs) is not fs:
+            raise out_of_reach("The source of this dataset, which was opened before the test,")
+
+
+def _on_dataset(guard: Guard, original: Any, dataset: Any, /, *args: Any, **more: Any) -> Any:
+    _check_dataset(guard, dataset)
+    return original(dataset, *args, **more)
+
+
+def _guard_filesystems(patches: Patches, module: Any) -> None:
+    _guard_methods(patches, module.FileSystem, _on_filesystem, *_PYARROWS_METHODS)
+    # Datasets and Parquet files pass a filesystem through this, and then use it from C++.
+    _guard_functions(patches, module, _on_filesystem, "_ensure_filesystem")
+    if original := getattr(sys.modules.get("pyarrow._s3fs"), "S3FileSystem", None):
+        _guard_methods(patches, original, _on_filesystem, "__reduce__")  # A worker gets the twin.
+        if vars(module).get("S3FileSystem") is original:
+            patches.replace(module, "S3FileSystem", _steered(original))
+
+
+def _guard_datasets(patches: Patches, module: Any) -> None:
+    _guard_methods(patches, module.Dataset, _on_dataset, "_scanner_options", "get_fragments")
+
+
+# obstore
+
+
+def _store_for(guard: Guard, store: Any) -> Any:
+    kinds = sys.modules["obstore.store"]
+    if not isinstance(store, kinds.S3Store | kinds.GCSStore | kinds.AzureStore):
         return store
-    if type(store).__name__ != "S3Store":
-        return _Refusing(store)
-    return type(store)(store.config["bucket"], prefix=store.prefix)
+    if not _is_real(guard, config := store.config):
+        return store
+    if not isinstance(store, kinds.S3Store):
+        raise out_of_reach(f"This {type(store).__name__}")
+    kept = {k: v for k, v in sorted(config.items()) if k.startswith(_KEPT_BY_OBSTORE)}
+    client = {k: v for k, v in sorted((store.client_options or {}).items()) if "proxy" not in k}
+    return _twin(
+        kinds.S3Store,
+        **kept,
+        prefix=store.prefix,
+        endpoint=guard.endpoint.url,
+        retry_config=store.retry_config,
+        client_options=client | {"allow_http": True},
+    )
 
 
-def _for_deltalake(guard: Guard, table: Any) -> object:
-    # It holds what it read from the real table, so it can have no twin.
-    is_in_a_bucket = (row := row_of(scheme_of(table.table_uri))) and row.key_rules
-    return _Refusing(table) if is_in_a_bucket and _is_real(guard, table._storage_options) else table
+def _on_store(guard: Guard, original: Any, /, store: Any, *args: Any, **more: Any) -> Any:
+    return original(_store_for(guard, store), *args, **more)
 
 
-_Replace = Callable[[Guard, Any], object]
-_CLASSES: list[tuple[str, str, _Replace]] = [
-    ("pyarrow._s3fs", "S3FileSystem", _for_pyarrow),
-    ("pyarrow._gcsfs", "GcsFileSystem", _for_pyarrow),
-    ("pyarrow._azurefs", "AzureFileSystem", _for_pyarrow),
-    ("obstore.store", "S3Store", _for_obstore),
-    ("obstore.store", "GCSStore", _for_obstore),
-    ("obstore.store", "AzureStore", _for_obstore),
-    ("deltalake.table", "DeltaTable", _for_deltalake),
-]
+def _guard_obstore(patches: Patches, module: ModuleType) -> None:
+    """A store's methods call the module's functions, which take the store first."""
+    names = [k for k, v in vars(module).items() if type(v) is BuiltinFunctionType]
+    _guard_functions(patches, module, _on_store, *(n for n in names if n != "parse_scheme"))
 
-# Each of these has the object under its id, which keeps that id from being used again.
-_seen_modules: dict[int, object] = {}
-_holders: dict[int, object] = {}
-_twins: dict[tuple[int, str], tuple[object, object]] = {}
-for _kept in (_seen_modules, _holders, _twins):
-    atexit.register(_kept.clear)  # Otherwise finalizers would run after their modules were emptied.
+
+# deltalake and polars
+
+
+def _serial_of_fake() -> int:
+    served = _Current.guard and _Current.guard.endpoint.served
+    return _serials.setdefault(served.backends, _next_serial()) if served else 0
+
+
+def _get_raw_table(table: Any) -> Any:
+    """A table holds what it has read of one store, so it can be used on no other."""
+    if (raw := vars(table).get("_table")) is None:
+        raise AttributeError("_table")
+    if (guard := _Current.guard) and vars(table).get(_MADE_ON) != _serial_of_fake():
+        is_in_a_bucket = (row := row_of(scheme_of(raw.table_uri()))) and row.key_rules
+        options = table._storage_options or {}
+        was_on_a_fake = _MADE_ON in vars(table) and _own_endpoint(options) in (
+            "",
+            guard.endpoint.url,
+        )
+        if is_in_a_bucket and was_on_a_fake:
+            raise RuntimeError("This DeltaTable was opened on another FakeEnv; open it again")
+        if is_in_a_bucket and _is_real(guard, options):
+            raise out_of_reach("The source of this DeltaTable, which was opened before the test,")
+    return raw
+
+
+def _set_raw_table(table: Any, raw: object) -> None:
+    vars(table).update({"_table": raw, _MADE_ON: _serial_of_fake()})
+
+
+def _guard_deltalake(patches: Patches, module: Any) -> None:
+    kind = module.DeltaTable
+    patches.replace(kind, "_table", property(_get_raw_table, _set_raw_table))
+    _guard_methods(patches, kind, _checking_options, "__init__", "create", "is_deltatable")
+    _guard_functions(patches, module, _checking_options, "convert_to_deltalake")
+
+
+def _guard_polars(patches: Patches, module: ModuleType) -> None:
+    """Each of polars' readers and writers shows its options to this function."""
+    _guard_functions(patches, module, _checking_options, "_init_credential_provider_builder")
 
 
 def install(patches: Patches, guard: Guard) -> None:
     patches.replace(_Current, "guard", guard)
-    patches.when_imported("pyarrow.fs", functools.partial(_steer_pyarrow, patches))
-    loaded = ((getattr(sys.modules.get(m), name, None), how) for m, name, how in _CLASSES)
-    if not (ways := {id(kind): how for kind, how in loaded if isinstance(kind, type)}):
-        return
-    pyarrows = getattr(sys.modules.get("pyarrow._s3fs"), "S3FileSystem", _Current)
-
-    def has_any(holder: object) -> bool:
-        values = [*vars(holder).values()]
-        return id(pyarrows) in map(id, values) or not ways.keys().isdisjoint(
-            map(id, map(type, values))
-        )
-
-    _note_new_holders(has_any)
-    for holder in filter(has_any, [*_holders.values()]):
-        for name, value in [*vars(holder).items()]:
-            if value is pyarrows:
-                patches.replace(holder, name, _steered(pyarrows))
-            elif how := ways.get(id(type(value))):
-                key = id(value), guard.endpoint.url
-                _twins[key] = _twins.get(key) or (value, how(guard, value))
-                patches.replace(holder, name, _twins[key][1])
+    for name, protect in {
+        "pyarrow.fs": _guard_filesystems,
+        "pyarrow.dataset": _guard_datasets,
+        "obstore": _guard_obstore,
+        "deltalake": _guard_deltalake,
+        "polars.io.cloud.credential_provider._builder": _guard_polars,
+    }.items():
+        patches.when_imported(name, functools.partial(_unless_mocked, protect, patches))
 
 
-def _steer_pyarrow(patches: Patches, module: ModuleType) -> None:
-    original = getattr(sys.modules.get("pyarrow._s3fs"), "S3FileSystem", None)
-    if original and vars(module).get("S3FileSystem") is original:
-        patches.replace(module, "S3FileSystem", _steered(original))
-
-
-def _note_new_holders(has_any: Callable[[object], bool]) -> None:
-    """An installed module is looked at once, and the user's own before each block."""
-    modules = sys.modules.copy()
-    if _seen_modules.keys() >= set(map(id, modules.values())):
-        return
-    for name, module in modules.items():
-        if id(module) not in _seen_modules:
-            _seen_modules[id(module)] = module
-            if type(module) is not ModuleType or name.startswith(_LIBRARIES):
-                continue
-            if _source.is_users(vars(module).get("__file__") or "<frozen "):
-                _holders.update({id(each): each for each in _users_holders(module)})
-            elif has_any(module):
-                _holders[id(module)] = module
-
-
-def _users_holders(module: ModuleType) -> Iterator[object]:
-    """Yield a module, and those of its classes and objects that the user's code defines."""
-    yield module
-    for value in [*vars(module).values()]:
-        kind = value if issubclass(type(value), type) else type(value)
-        home = getattr(sys.modules.get(str(kind.__module__)), "__dict__", {}).get("__file__")
-        if home and _source.is_users(home) and (kind is value or kind.__dictoffset__):
-            yield value
+def _unless_mocked(protect: Callable[[Patches, Any], None], patches: Patches, module: Any) -> None:
+    if type(module) is ModuleType:
+        protect(patches, module)

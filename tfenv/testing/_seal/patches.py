@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import functools
+import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Self
@@ -12,6 +15,32 @@ from typing import Any, Self
 # This is called with the original function, and then the arguments of a call.
 Wrapper = Callable[..., Any]
 _INHERITED = object()
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class _Homes:
+    """The globals that hold some functions. Each module is looked at once."""
+
+    def __init__(self, functions: frozenset[object]) -> None:
+        self._ids = set(map(id, functions))
+        self._seen: dict[int, object] = {}  # To keep a module keeps its id from being used again.
+        self._newest: object = None
+        self._found: list[tuple[ModuleType, str]] = []
+
+    def now(self) -> list[tuple[ModuleType, str]]:
+        # An import puts its module last.
+        if (newest := (len(sys.modules), next(reversed(sys.modules.values())))) != self._newest:
+            self._newest = newest
+            for module in [*sys.modules.values()]:
+                if id(module) not in self._seen and type(module) is ModuleType:
+                    self._seen[id(module)], names = module, vars(module).copy()
+                    if not self._ids.isdisjoint(map(id, names.values())):
+                        self._found += [(module, k) for k, v in names.items() if id(v) in self._ids]
+        return self._found
+
+
+_homes_of = functools.cache(_Homes)
+atexit.register(_homes_of.cache_clear)  # Modules that are kept would be finalized out of order.
 
 
 class Patches:
@@ -25,6 +54,13 @@ class Patches:
     def replace(self, owner: object, name: str, value: object) -> None:
         self._made.append((owner, name, vars(owner).get(name, _INHERITED), value))
         _set(owner, name, value)
+
+    def replace_everywhere(self, functions: Mapping[Any, object]) -> None:
+        """Replace functions in each module that has imported them by name."""
+        by_id = {id(old): new for old, new in functions.items()}
+        for module, name in _homes_of(frozenset(functions)).now():
+            if new := by_id.get(id(vars(module).get(name))):
+                self.replace(module, name, new)
 
     def when_imported(self, module: str, patch: Callable[[ModuleType], None]) -> None:
         if module in sys.modules:
@@ -83,10 +119,12 @@ class Patches:
 
 
 def _set(owner: object, name: str, value: object) -> None:
-    if isinstance(owner, type):
-        type.__setattr__(owner, name, value)
+    if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
+        # A compiled type refuses setattr, so its hidden dict is changed and its caches dropped.
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
     else:
-        vars(owner)[name] = value  # A frozen object would refuse `setattr`.
+        setattr(owner, name, value)
 
 
 class _Loader:
