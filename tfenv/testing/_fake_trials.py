@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import signal
 import sys
 import threading
@@ -25,7 +26,7 @@ from tfenv.testing._crash.trials import (
 )
 from tfenv.testing._disk.faults import Fault
 from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
-from tfenv.testing._source import Origin, Program, frame_of, site_of
+from tfenv.testing._source import Origin, Program, frame_of, runs_users_code, site_of, stack
 
 _TAKE_SPACE = ("write", "sync", "close", "rename", "mkdir")
 _CHANGE_A_STORE = ("close", "rename", "delete", "mkdir")
@@ -70,11 +71,12 @@ class _EachCall(Fault):  # type: ignore[misc]  # Only users are kept from subcla
         super().__init__(env.faults, "*", "*", error, "after" if is_late else "before", 0, bool, 1)
         self.made: list[_Made] = []
         self.failed: Failure | None = None
+        self._client: object = None
         self._failure, self._counter, self._thread = failure, counter, threading.get_ident()
 
     def _fires_on(self, op: str, paths: tuple[str, ...]) -> bool:
         if self.failed:
-            return False
+            return self._is_a_clients_repeat(op, paths)
         self._counter.count(call := self._counter.next(op, paths))
         if not self._failure:
             self.made.append(_Made(call, self._origin(), _endpoint_threads.is_current()))
@@ -82,7 +84,19 @@ class _EachCall(Fault):  # type: ignore[misc]  # Only users are kept from subcla
             self.failed = self._failure._replace(
                 call=call._replace(paths=paths), origin=self._origin()
             )
+            if _endpoint_threads.is_current() and not self.failed.loses_reply:
+                self._client, self._most_hits = self._library_call(), 2
         return bool(self.failed)
+
+    def _is_a_clients_repeat(self, op: str, paths: tuple[str, ...]) -> bool:
+        """polars sends a refused request once more, with a new client, before it tells the work."""
+        is_alike = self.failed and (op, paths) == self.failed.call[:2]
+        return bool(is_alike and self._client and self._client is self._library_call())
+
+    def _library_call(self) -> object:
+        """Return the frame that the work's line has called, which is a new one for each call."""
+        frames = stack(frame_of(self._thread))
+        return [None, *itertools.takewhile(lambda each: not runs_users_code(each), frames)][-1]
 
     def _origin(self) -> Origin | None:
         site = site_of(sys._getframe())
@@ -126,6 +140,7 @@ def trials(
             error = raised
         finally:
             fault.remove()
+            fault._client = None  # A frame would keep the client's open files alive.
             recording._stop()
         return _Run(env, recording, error), fault
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import errno
+import re
 import signal
 import threading
 
+import boto3
 import pytest
+from botocore.config import Config
 
 from tfenv import Env, errors
 from tfenv.testing import FakeEnv
@@ -79,24 +82,67 @@ def test_each_write_to_a_store_also_loses_its_reply():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_careful", [True, False])
-def test_a_manifest_after_a_failed_upload_through_pandas(fake_env, is_careful):
-    pandas = pytest.importorskip("pandas")
-    if not hasattr(fake_env, "serve_s3"):
-        pytest.skip("This fake does not serve other clients")
+@pytest.mark.parametrize(
+    ("library", "method"), [("pandas", "to_csv"), ("pandas", "to_parquet"), ("polars", "write_csv")]
+)
+def test_a_manifest_after_another_clients_failed_upload(fake_env, library, method, is_careful):
+    upload = getattr(pytest.importorskip(library).DataFrame({"n": [1]}), method)
 
     def job(env):
-        with contextlib.suppress(*[OSError] * (not is_careful)):
-            pandas.DataFrame({"n": [1]}).to_csv("s3://lake/part.csv")
-        env.write_file("s3://lake/manifest", b"part.csv")
+        with contextlib.suppress(*[Exception] * (not is_careful)):
+            upload("s3://lake/part")
+        env.write_file("s3://lake/manifest", b"part")
 
     reports = [
-        str(trial)
+        str(trial).splitlines()
         for trial in fake_env.each_fault(job)
         if trial.env.file_exists("s3://lake/manifest")
-        and not trial.env.file_exists("s3://lake/part.csv")
+        and not trial.env.file_exists("s3://lake/part")
     ]
-    assert bool(reports) != is_careful
-    assert all("'s3://lake/part.csv' failed" in each and ".to_csv(" in each for each in reports)
+    assert [call for call, _, _ in reports] == [
+        f"The {step} of 's3://lake/part' failed with EACCES (Permission denied)"
+        for step in ("open", "write", "close")
+        if not is_careful
+    ]
+    for _, line, _ in reports:
+        assert re.search(r'another client, during .*test_each_fault.py:\d+: upload\("s3:', line)
+
+
+@pytest.mark.slow
+def test_another_clients_reads_fail_and_its_writes_lose_their_replies(fake_env):
+    config = Config(retries={"total_max_attempts": 1})
+    s3 = boto3.Session().client("s3", config=config)
+    fake_env.write_file("s3://b/old", b"data")
+
+    def move(env):
+        s3.put_object(
+            Bucket="b", Key="new", Body=s3.get_object(Bucket="b", Key="old")["Body"].read()
+        )
+        s3.delete_object(Bucket="b", Key="old")
+
+    seen = [
+        (str(trial).split()[1], "lost" in str(trial), trial.env.get_children("s3://b"))
+        for trial in fake_env.each_fault(move)
+        if trial.error
+    ]
+    assert seen == [
+        *((step, False, ["old"]) for step in ("open", "read", "open", "write", "close")),
+        ("close", True, ["new", "old"]),
+        ("delete", False, ["new", "old"]),
+        ("delete", True, ["new"]),
+    ]
+
+
+@pytest.mark.slow
+def test_the_works_own_repeat_of_a_request_succeeds(fake_env):
+    s3 = boto3.Session().client("s3")
+
+    def upload(env):
+        for _ in range(2):
+            with contextlib.suppress(s3.exceptions.ClientError):
+                return s3.put_object(Bucket="b", Key="a", Body=b"data")
+
+    assert [t.env.read_file("s3://b/a") for t in fake_env.each_fault(upload)] == [b"data"] * 4
 
 
 def test_a_hang_is_reported_and_pytests_timer_is_kept():

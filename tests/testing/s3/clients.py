@@ -177,3 +177,9 @@ def _run(*command, text=""):
 def with_rclone(n):
     _run("rclone", "-q", "rcat", ":s3:prod/rclone/a", text=str(n))
     return int(_run("rclone", "-q", "cat", ":s3:prod/rclone"))
+
+
+def with_the_aws_command(n):
+    """It takes seconds to start, so it is not among the clients that every test tries."""
+    _run("aws", "s3", "cp", "-", "s3://prod/aws/a", text=str(n))
+    return int(_run("aws", "s3", "cp", "s3://prod/aws/a", "-"))

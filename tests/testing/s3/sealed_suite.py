@@ -6,8 +6,10 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import itertools
 import os
+import pickle
 import sys
 import urllib.request
 
@@ -17,14 +19,16 @@ import botocore.endpoint
 import fsspec
 import pandas
 import pyarrow
+import pyarrow.dataset
+import pyarrow.parquet
 import pytest
 import requests
 import s3fs
 from cloudpathlib import CloudPath
 from moto import mock_aws
-from pyarrow.fs import FileSystem, GcsFileSystem, S3FileSystem
+from pyarrow.fs import FileSystem, GcsFileSystem, S3FileSystem, SubTreeFileSystem
 
-from tests.testing.s3.clients import CLIENTS
+from tests.testing.s3.clients import CLIENTS, with_the_aws_command
 from tfenv import Env, use_env
 from tfenv.testing import FakeEnv, explore, simulate
 
@@ -64,21 +68,38 @@ OLD_OBSTORE = obstore.store.S3Store("prod")
 OLD_TABLE = deltalake.DeltaTable("s3://prod/deltalake")
 OLD_ENV.file_exists("s3://prod/a")
 OLD_S3FS.ls("prod")
+OLD_DATASET = pyarrow.dataset.dataset("s3://prod/pandas/a.parquet")
+OLD_SUBTREE, OLD_OPTIONS = SubTreeFileSystem("prod", OLD_PYARROW), {"endpoint_url": ADDRESS}
+put = obstore.put
+ROW = pyarrow.table({"n": [1]})
 
 
 def state_of_the_process():
     environ = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
     methods = botocore.endpoint.Endpoint.create_request, aiohttp.BaseConnector.connect
+    methods += FileSystem.move, put, hasattr(deltalake.DeltaTable, "_table")
     classes = pyarrow.fs.S3FileSystem, S3FileSystem, fsspec.registry.get("az")
-    return environ, methods, classes, id(OLD_OBSTORE), boto3.DEFAULT_SESSION.get_credentials()
+    return environ, methods, classes, boto3.DEFAULT_SESSION.get_credentials()
 
 
-@pytest.fixture(autouse=True)
-def production_is_left_alone(request):
-    hits, before = REQUESTS.hits, state_of_the_process()
-    yield
-    assert (REQUESTS.hits > hits) == ("production" in request.node.name)
-    assert state_of_the_process() == before
+class Watch:
+    """A fixture would run inside the seal, so these hooks look before and after all of them."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self):
+        self.hits, self.before = REQUESTS.hits, state_of_the_process()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self, item):
+        yield
+        assert (REQUESTS.hits > self.hits) == ("production" in item.name)
+        assert state_of_the_process() == self.before
+
+
+@pytest.fixture(autouse=True, scope="session")
+def production_is_left_alone(pytestconfig):
+    pytestconfig.pluginmanager.register(watch := Watch())
+    watch.pytest_runtest_setup()
 
 
 def check(name, env):
@@ -129,8 +150,8 @@ def test_with_the_simulators_fixture(sim_env):
     check("obstore", sim_env)
 
 
-def write_by_pyarrow(fs):
-    with fs.open_output_stream("prod/old") as file:
+def write_by_pyarrow(fs, path="prod/old"):
+    with fs.open_output_stream(path) as file:
         file.write(b"new")
 
 
@@ -142,6 +163,13 @@ OLD_WRITES = {
     "pyarrow": lambda: write_by_pyarrow(OLD_PYARROW),
     "pyarrow's class": lambda: write_by_pyarrow(S3FileSystem()),
     "obstore": lambda: obstore.put(OLD_OBSTORE, "old", b"new"),
+    "obstore's function": lambda: put(store=OLD_OBSTORE, path="old", file=b"new"),
+    "obstore's bound method": functools.partial(OLD_OBSTORE.put, "old", b"new"),
+    "obstore with old options": lambda: obstore.store.S3Store("prod", **OLD_OPTIONS).put(
+        "old", b"new"
+    ),
+    "pyarrow in a closure": functools.partial(write_by_pyarrow, S3FileSystem()),
+    "pyarrow's subtree": lambda: write_by_pyarrow(OLD_SUBTREE, "old"),
     "boto3 with no keys": lambda: Aimed.boto3.put_object(Bucket="prod", Key="old", Body=b"new"),
     "pyarrow for AWS": lambda: write_by_pyarrow(Aimed.pyarrow),
     "obstore for AWS": lambda: Aimed.obstore.put("old", b"new"),
@@ -152,6 +180,91 @@ OLD_WRITES = {
 def test_an_older_client_reaches_the_fake(name, fake_env):
     OLD_WRITES[name]()
     assert fake_env.read_file("s3://prod/old") == b"new"
+
+
+@pytest.fixture(scope="session")
+def kept():
+    return FileSystem.from_uri("s3://prod/a")[0], obstore.store.S3Store("prod", prefix="kept")
+
+
+def test_a_sessions_clients_reach_the_fake(kept, fake_env):
+    fs, store = kept
+    pyarrow.parquet.write_table(ROW, "prod/kept/a", filesystem=fs)
+    pyarrow.dataset.write_dataset(ROW, "prod/kept/b", format="parquet", filesystem=fs)
+    store.copy("a", "c")
+    assert fake_env.get_children("s3://prod/kept") == ["a", "b", "c"]
+    assert pyarrow.parquet.read_table("prod/kept", filesystem=fs).num_rows == 3
+    assert pyarrow.dataset.dataset(["prod/kept/c"], filesystem=fs).to_table() == ROW
+    assert os.environ["AWS_ENDPOINT_URL"].removeprefix("http://").encode() in pickle.dumps(fs)
+
+
+def test_older_clients_reach_production_again_after_a_block():
+    with use_env(FakeEnv()):
+        assert not OLD_PYARROW.get_file_info("prod/boto3/b").is_file
+    assert OLD_PYARROW.get_file_info("prod/boto3/b").is_file
+    assert OLD_OBSTORE.head("boto3/b")["size"] == 1
+    assert OLD_TABLE.to_pyarrow_table().num_rows == 2
+
+
+def test_a_table_of_one_fake_is_refused_on_the_next(tmp_path):
+    deltalake.write_deltalake(tmp_path, ROW)
+    local = deltalake.DeltaTable(tmp_path)
+    with use_env(FakeEnv()):
+        append(1)
+        table = deltalake.DeltaTable("s3://prod/table")
+        with use_env(FakeEnv()), pytest.raises(RuntimeError, match="another FakeEnv"):
+            table.version()
+        assert table.version() == local.version() == 0
+
+
+@pytest.fixture
+def seeded():
+    boto3.client("s3").put_object(Bucket="prod", Key="seed", Body=b"n\n1\n")
+    yield
+    boto3.client("s3").delete_object(Bucket="prod", Key="seed")
+
+
+@pytest.fixture
+def with_productions_settings(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", ADDRESS)
+
+
+def test_earlier_fixtures_reach_the_fake(with_productions_settings, seeded, fake_env):
+    assert fake_env.file_exists("s3://prod/seed")
+    assert polars.scan_csv("s3://prod/seed").collect().item() == 1
+
+
+@pytest.fixture
+def refusal():
+    with pytest.raises(Exception) as caught:
+        boto3.client("s3").put_object(Bucket="prod", Key="seed")
+    return str(caught.value)
+
+
+def test_a_fixture_that_comes_before_the_simulator_is_refused(refusal, sim_env):
+    assert "must take sim_env" in refusal
+
+
+class TestWithAnUnrelatedFixture:
+    @pytest.fixture
+    def fake_env(self):
+        return {}
+
+    def test_production_is_not_sealed_by_a_name(self, seeded, fake_env):
+        assert PRODUCTION.file_exists("s3://prod/seed")
+
+
+def test_polars_passes_over_the_endpoint_of_a_profile(tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(f"[default]\nendpoint_url = {ADDRESS}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    with use_env(FakeEnv()) as env:
+        polars.DataFrame({"n": [1]}).write_csv("s3://by-profile/a")
+        assert env.read_file("s3://by-profile/a") == b"n\n1\n"
+
+
+def test_the_aws_command(fake_env):
+    assert with_the_aws_command(7) == 7
+    assert fake_env.read_file("s3://prod/aws/a") == b"7"
 
 
 def test_an_older_clients_signed_url_reaches_the_fake(fake_env):
@@ -193,6 +306,17 @@ REFUSED = {
     "deltalake": lambda: deltalake.write_deltalake(
         OLD_TABLE, pyarrow.table({"n": [1]}), mode="append"
     ),
+    "deltalake with old options": lambda: deltalake.write_deltalake(
+        "s3://prod/new", ROW, storage_options=OLD_OPTIONS
+    ),
+    "deltalake's create": lambda: deltalake.DeltaTable.create(
+        "s3://prod/new", ROW.schema, storage_options=OLD_OPTIONS
+    ),
+    "polars with old options": lambda: polars.DataFrame({"n": [1]}).write_parquet(
+        "s3://prod/new", storage_options=OLD_OPTIONS
+    ),
+    "a dataset": lambda: OLD_DATASET.to_table(),
+    "a dataset's sort": lambda: OLD_DATASET.sort_by("n"),
     "an Env on GCS": lambda: Aimed.env.write_file("gs://prod/a", b"new"),
     "a new Env on GCS": lambda: Env(storage_options={"gs": {"token": "anon"}}).read_file(
         "gs://prod/a"

@@ -244,6 +244,18 @@ def _guard_polars(patches: Patches, module: ModuleType) -> None:
     _guard_functions(patches, module, _checking_options, "_init_credential_provider_builder")
 
 
+def _without_real_endpoint(guard: Guard, original: Any, provider: object) -> object:
+    """polars would prefer the endpoint in a profile to the one in the environment."""
+    options = original(provider)
+    is_real = (endpoint := _own_endpoint(options)) and guard.is_real(endpoint)
+    return {k: v for k, v in options.items() if not (is_real and "endpoint" in k)}
+
+
+def _guard_profiles(patches: Patches, module: ModuleType) -> None:
+    kind = getattr(module, "CredentialProviderAWS", None)
+    _guard_methods(patches, kind, _without_real_endpoint, "_storage_update_options")
+
+
 def install(patches: Patches, guard: Guard) -> None:
     patches.replace(_Current, "guard", guard)
     for name, protect in {
@@ -252,6 +264,7 @@ def install(patches: Patches, guard: Guard) -> None:
         "obstore": _guard_obstore,
         "deltalake": _guard_deltalake,
         "polars.io.cloud.credential_provider._builder": _guard_polars,
+        "polars.io.cloud.credential_provider._providers": _guard_profiles,
     }.items():
         patches.when_imported(name, functools.partial(_unless_mocked, protect, patches))
 
