@@ -140,7 +140,8 @@ def test_the_works_own_repeat_of_a_request_succeeds(fake_env):
     def upload(env):
         for _ in range(2):
             with contextlib.suppress(s3.exceptions.ClientError):
-                return s3.put_object(Bucket="b", Key="a", Body=b"data")
+                s3.put_object(Bucket="b", Key="a", Body=b"data")
+                break
 
     assert [t.env.read_file("s3://b/a") for t in fake_env.each_fault(upload)] == [b"data"] * 4
 

@@ -63,7 +63,7 @@ def _guard_methods(patches: Patches, kind: Any, wrapper: Wrapper, *names: str) -
 
 
 def _guard_functions(patches: Patches, module: object, wrapper: Wrapper, *names: str) -> None:
-    originals = filter(None, (getattr(module, "__dict__", {}).get(name) for name in names))
+    originals = filter(inspect.isroutine, map(vars(module).get, names))
     patches.replace_everywhere({each: _guarded(each, wrapper) for each in originals})
 
 
