@@ -209,10 +209,10 @@ class Mirror(Update):
         self.result.deleted.sort()
 
     def _refuse_source_among(self, pair: Pair, directories: set[str]) -> None:
-        """Look for the source behind another filesystem, as with a shared home folder over SFTP."""
+        """Look for the source under another name, such as a second one of its SFTP server."""
         is_real = disks.is_real(pair.src_fs)
         last = _paths.split(os.path.realpath(pair.src) if is_real else pair.src)[1]
-        for name in directories if pair.src_fs is not pair.dst_fs else ():
+        for name in directories:
             there = _paths.join(pair.dst, name)
             if _paths.split(name)[1] == last and is_one_directory(*pair[:3], there):
                 raise _holds_its_source(pair)

@@ -86,7 +86,7 @@ class Move(Copy):
         fs, src, dst = item.pair.src_fs, item.entry.path, item.destination
         if _is_renamed(item.pair, src, dst):
             return
-        if not item.pair.is_tree:
+        if not item.pair.is_tree or item.pair in self._merged:
             removal.refuse_same_file(fs, src, item.target.fs, dst)
         link, info, tells = fs.read_link(src) if item.entry.is_link else None, None, True
         if item.entry.kind == "link":
