@@ -58,9 +58,11 @@ class ViewBase(fsspec.AbstractFileSystem, metaclass=_NamingOptions):  # type: ig
         # A library may also build a view from another's `storage_options`, and add to those.
         usual = fsspec.config.apply_config(type(self), {})
         given = {k: v for k, v in options.items() if k in tfenv_given or usual.get(k) != v}
-        self._given = deciding(given, names)
+        # SFTP has no `anon`, which pandas adds for a second try after a refusal.
+        self._given = deciding(given, (*names, "anon") if self._family == "sftp" else names)
         # Credentials that come with the name of an account are for that account alone.
-        wanted = self._given and {**self._address, **self._given}
+        account = self._address if self._family == "az" else {}
+        wanted = self._given and {**account, **self._given}
         self._other_env = env_with(self._shown, self._family, wanted)
         is_real = isinstance(backend_of(self._shown.get_file_system("file")), LocalFileSystem)
         self._spelling = self._spelling_class(self.protocol, {**self._address, "is_real": is_real})

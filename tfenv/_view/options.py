@@ -11,7 +11,7 @@ from typing import Any
 from tfenv.env import Env
 from tfenv.errors import InvalidArgumentError, PermissionDeniedError
 from tfenv.fs._backends import RealBackends
-from tfenv.fs._forwarding import backend_of
+from tfenv.fs._forwarding import ForwardingFileSystem
 from tfenv.fs._storage_options import (
     Options,
     StorageOptions,
@@ -109,5 +109,9 @@ def check_for_call(env: Env, family: str, call: str, given: Options) -> None:
 
 
 def _in_effect(env: Env, family: str) -> StorageOptions:
-    settings = getattr(backend_of(env.get_file_system(family)), "settings", None) or {}
+    fs = env.get_file_system(family)
+    # SFTP's settings are on the wrapper that retries its calls, so `backend_of` would pass them.
+    while isinstance(fs, ForwardingFileSystem) and not getattr(fs, "settings", None):
+        fs = fs._inner
+    settings = getattr(fs, "settings", None) or {}
     return by_bucket(family, settings.get("options", {}), settings.get("buckets", {}))
