@@ -1,11 +1,14 @@
 """`~/.ssh/config`, jump hosts and the home folder."""
 
+import os
+import subprocess
 import sys
 
+import fsspec
 import pytest
 
-from tests.support.openssh import make_key, openssh, public_key
-from tfenv import Env, errors
+from tests.support.openssh import make_key, openssh, program, public_key
+from tfenv import Env, errors, use_env
 from tfenv.testing import FileSystemContract
 
 ALONE = {"allow_agent": False, "look_for_keys": False}
@@ -107,3 +110,77 @@ with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as server:
 def test_a_bad_file_is_named(tmp_path, text, words):
     with pytest.raises(errors.InvalidArgumentError, match=words):
         configured(tmp_path, text).stat("sftp://127.0.0.1:1/")
+
+
+def test_the_usual_file_with_a_final_match(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ssh").mkdir()
+    (tmp_path / ".ssh/config").write_text("Match final all\n" + section("127.0.0.2", target))
+    for more in ({}, {"ssh_config": "~/.ssh/config"}):
+        env = Env(storage_options={"sftp": {**ALONE, "deadline": 5, **more}})
+        assert env.is_directory("sftp://127.0.0.2/")
+
+
+def test_a_changed_key_is_refused_under_its_alias(target, tmp_path):
+    (tmp_path / "hosts").write_text(f"box {public_key(make_key(tmp_path / 'other'))}")
+    text = section("box", target, "HostKeyAlias box", f"UserKnownHostsFile {tmp_path}/hosts")
+    with pytest.raises(errors.UnauthenticatedError, match=r"of box .* does not match"):
+        configured(tmp_path, text, host_key_policy="auto_add").stat("sftp://box/")
+
+
+def test_revoked_host_keys(target, tmp_path):
+    def connect():
+        text = section("box", target, f"RevokedHostKeys {revoked}")
+        return configured(tmp_path, text).is_directory("sftp://box/")
+
+    revoked, key = tmp_path / "revoked", target.folder / "host_ed25519"
+    with pytest.raises(errors.InvalidArgumentError, match="missing"):
+        connect()
+    revoked.write_text(other := f"# Stolen:\n{public_key(make_key(tmp_path / 'other'))}\n")
+    assert connect()
+    revoked.write_text(other + public_key(key))
+    with pytest.raises(errors.UnauthenticatedError, match="is revoked"):
+        connect()
+    subprocess.run([program("ssh-keygen"), "-qk", "-f", revoked, f"{key}.pub"], check=True)
+    with pytest.raises(errors.InvalidArgumentError, match="binary"):
+        connect()
+
+
+@pytest.fixture
+def two_names(target, tmp_path):
+    """An Env to which `box` and `alias` are one server, with the file `in/f` in `tmp_path`."""
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/f").write_bytes(b"data")
+    os.utime(tmp_path / "in/f", (1e9, 1e9))
+    return configured(tmp_path, section("box alias", target))
+
+
+def test_a_mirror_does_not_delete_its_source_under_another_name(two_names, tmp_path):
+    (tmp_path / "in/in").mkdir()
+    (tmp_path / "in/in/g").write_bytes(b"data")
+    src, dst = f"sftp://box{tmp_path}/in/in", f"sftp://alias{tmp_path}/in"
+    with pytest.raises(errors.InvalidArgumentError, match="own source"):
+        two_names.mirror_tree(src, dst, delete=True)
+    assert (tmp_path / "in/in/g").read_bytes() == b"data"
+
+
+def test_a_tree_is_not_moved_onto_itself_under_another_name(two_names, tmp_path):
+    src, dst = f"sftp://box{tmp_path}/in", f"sftp://alias{tmp_path}/"
+    with pytest.raises(errors.InvalidArgumentError, match="onto itself"):
+        two_names.as_fsspec("sftp").mv(src, dst, recursive=True)
+    assert [path.read_bytes() for path in (tmp_path / "in").iterdir()] == [b"data"]
+
+
+def test_a_librarys_options_are_honoured(two_names, tmp_path):
+    pandas, url = pytest.importorskip("pandas"), f"ssh://box{tmp_path}/in/f"
+    with use_env(two_names, fsspec=True):
+        with pytest.raises(errors.UnauthenticatedError, match="is not known"):
+            pandas.read_csv(url, storage_options={"known_hosts": os.devnull})
+        # pandas adds `anon` for a second try after a refusal, which must not hide the first.
+        assert list(pandas.read_csv(url, storage_options={"anon": True})) == ["data"]
+
+
+def test_a_librarys_address_is_not_used_for_another_host(two_names, tmp_path):
+    with use_env(two_names, fsspec=True):
+        fs = fsspec.filesystem("sftp", host="box", username="nobody", compress=True)
+        assert fs.cat_file(f"sftp://alias{tmp_path}/in/f") == b"data"

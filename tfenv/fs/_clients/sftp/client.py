@@ -12,6 +12,7 @@ from typing import Any
 import asyncssh
 
 from tfenv.errors import InvalidArgumentError, OpError, UnauthenticatedError
+from tfenv.fs._clients.sftp.config import revoked_keys
 
 _USUAL_KEYS = [f"~/.ssh/id_{kind}" for kind in ("rsa", "ecdsa", "ed25519")]
 _USUAL_HOSTS = {
@@ -30,7 +31,9 @@ class Client(asyncssh.SSHClient):
         self._options, self._config = options, server.config
         self.doubt, self.offered, self._unusable = "", dict[bytes, str](), list[str]()
         self._failure: type[OpError] = UnauthenticatedError
-        self._read_known_hosts(server.host_key_alias or server.host, server.port)
+        alias = server.host_key_alias  # As in OpenSSH, it stands for the port too.
+        self._read_known_hosts(alias or server.host, 22 if alias else server.port)
+        self.revoked += revoked_keys(options, is_final=self._config.has_match_final())
         self._keys: list[tuple[str, Any]] = []
         self._wanted: list[bytes] = []
         self._agent: Any = None

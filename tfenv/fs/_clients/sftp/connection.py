@@ -11,6 +11,7 @@ import asyncssh
 
 from tfenv.errors import InvalidArgumentError, UnauthenticatedError
 from tfenv.fs._clients.sftp.client import Client
+from tfenv.fs._clients.sftp.config import config_files
 
 _MOST_JUMPS = 8
 _KEEPALIVE_SECONDS = 15  # This finds a dead connection even if every call on it is cancelled.
@@ -68,7 +69,8 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
         fault = "The URL names no host"
     else:
         options |= {"port": int(options["port"])} if "port" in options else {}
-        return options | {"host_key_policy": policy, "ssh_config": given.get("ssh_config", ())}
+        options |= {"ssh_config": given["ssh_config"]} if "ssh_config" in given else {}
+        return options | {"host_key_policy": policy}
     raise InvalidArgumentError(fault)
 
 
@@ -94,7 +96,7 @@ def _settings(options: Mapping[str, Any]) -> Any:
     fixed: dict[str, Any] = {"client_keys": None, "agent_forwarding": False, "command": None}
     fixed |= {"request_pty": False, "utf8_decode_errors": "replace", "window": _WINDOW_BYTES}
     given = {name: options[name] for name in ("host", "port", "username") if name in options}
-    server = asyncssh.SSHClientConnectionOptions(config=options["ssh_config"], **fixed, **given)
+    server = asyncssh.SSHClientConnectionOptions(config=config_files(options), **fixed, **given)
     if server.config.has_match_final():
         server.update(reload=True, final=True)
     return server
@@ -120,7 +122,7 @@ async def _log_in(options: Mapping[str, Any], server: Any, tunnel: Any, flaw: st
         return await asyncssh.connect(
             options["host"],
             server.port,
-            config=options["ssh_config"],
+            config=config_files(options),
             options=server,
             tunnel=tunnel,
             client_factory=lambda: client,
