@@ -1,11 +1,12 @@
 """Small requests skip botocore's client, and must be the very requests that it would send.
 
-Nothing here opens a socket: a recorder stands in for aiohttp, below both ways.
+Where a test names AWS, no socket is opened: a recorder stands in for aiohttp, below both ways.
 """
 
 import datetime
 import logging
 import random
+import ssl
 import types
 from urllib.parse import urlsplit
 
@@ -247,3 +248,104 @@ def test_odd_replies_mean_what_they_do_to_the_client(moto_endpoint, caplog):
         proxy.on("GET", Reply(403, b"<Error><Code>AccessDenied</Code></Error>"))
         with pytest.raises(errors.PermissionDeniedError, match="AccessDenied"):
             env.read_file(url)
+
+
+def error_reply(status, code, **headers):
+    return Reply(status, f"<Error><Code>{code}</Code></Error>".encode(), headers)
+
+
+ODD_REPLIES = {
+    "empty": Reply(200),
+    "no-content": Reply(204),
+    "page": Reply(200, b"<html><body>Please log in</body></html>"),
+    "not-modified": Reply(304),
+    "bare-400": Reply(400),
+    "expired": error_reply(400, "ExpiredToken"),
+    "timeout": error_reply(400, "RequestTimeout"),
+    "skewed": error_reply(403, "RequestTimeTooSkewed"),
+    "no-bucket": error_reply(404, "NoSuchBucket"),
+    "gateway": Reply(502, b"<html><hr></html>"),
+    "later": error_reply(503, "SlowDown", **{"Retry-After": "7"}),
+    "bad-header": Reply(200, headers={"a b": "c"}),
+    "cut": "cut reply",
+    "lost": "lose reply",
+}
+
+
+@pytest.mark.parametrize("reply", ODD_REPLIES.values(), ids=ODD_REPLIES)
+def test_both_ways_make_the_same_of_a_reply(moto_endpoint, monkeypatch, reply):
+    def outcome(pattern, call, *arguments):
+        env.write_file(url, b"data")
+        proxy.on(pattern, reply, times=99)
+        try:
+            result = call(*arguments)
+        except errors.OpError as error:
+            result = type(error)
+        proxy.rules.clear()
+        return pattern, result
+
+    def outcomes():
+        return [
+            outcome("GET", env.read_file, url),
+            outcome("HEAD", lambda: env.file_info(url).metadata),
+            outcome("PUT", env.write_file, url, b"new"),
+            outcome("DELETE", env.delete_file, url),
+            outcome("list-type", env.get_children, folder),
+        ]
+
+    folder = f"s3://bucket/{unique_name()}"
+    with Proxy(moto_endpoint) as proxy:
+        once = {"retries": {"total_max_attempts": 1}}
+        options = s3_options(proxy.endpoint, check_conflicts=False, config_kwargs=once)
+        env, url = Env(clock=FakeClock(), storage_options={"s3": options}), f"{folder}/f"
+        ours = outcomes()
+        monkeypatch.setattr(direct, "METHODS", ())
+        assert ours == outcomes()
+        assert proxy.fired >= 10
+
+
+def test_a_write_is_repeated_if_something_else_has_answered_it(moto_endpoint):
+    with Proxy(moto_endpoint) as proxy:
+        env = Env(clock=FakeClock(), storage_options={"s3": s3_options(proxy.endpoint)})
+        url, data = f"s3://bucket/{unique_name()}", bytes(9 << 20)
+        for pattern in ("PUT [^?]*$", "partNumber=2"):
+            proxy.on(pattern, ODD_REPLIES["empty"])
+        for content in (b"small", data):
+            env.write_file(url, content)
+            assert env.stat(url).length == len(content)
+        assert proxy.fired == 2
+
+
+PEER = types.SimpleNamespace(host="127.0.0.1", port=9, ssl=True, is_ssl=True)
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        aiohttp.ClientConnectorSSLError(PEER, ssl.SSLError(1, "wrong version number")),
+        aiohttp.ClientConnectorCertificateError(PEER, ssl.SSLCertVerificationError(1, "expired")),
+        aiohttp.ClientConnectorDNSError(PEER, OSError(-2, "Name or service not known")),
+        aiohttp.ConnectionTimeoutError("Connection timeout"),
+        aiohttp.ClientOSError(32, "Broken pipe"),
+    ],
+    ids=lambda failure: type(failure).__name__,
+)
+def test_both_ways_make_the_same_of_a_failed_connection(wire, monkeypatch, failure):
+    async def fail(*arguments, **options):
+        raise failure
+
+    env = env_with(config_kwargs={"retries": {"total_max_attempts": 1}})
+    env.write_file("s3://bucket/f", b"data")
+    monkeypatch.setattr(aiohttp.ClientSession, "request", fail)
+    with pytest.raises(errors.OpError) as ours:
+        env.write_file("s3://bucket/f", b"data")
+    monkeypatch.setattr(direct, "METHODS", ())
+    with pytest.raises(ours.type):
+        env.write_file("s3://bucket/f", b"data")
+
+
+def test_a_proxy_is_never_passed_by(wire):
+    env = env_with(config_kwargs={"proxies": {"https": "http://127.0.0.1:9"}})
+    for _ in range(3):
+        env.write_file("s3://bucket/f", b"data")
+    assert wire.were_direct() == [False] * 3

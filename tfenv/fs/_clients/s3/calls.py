@@ -10,7 +10,7 @@ import botocore
 import s3fs
 from botocore.exceptions import ClientError
 
-from tfenv.errors import InvalidArgumentError
+from tfenv.errors import InvalidArgumentError, UnavailableError
 from tfenv.fs._clients.activity import Activity, Line
 from tfenv.fs._clients.client import warn_of_idle_options
 from tfenv.fs._clients.requests import Send
@@ -23,6 +23,7 @@ from tfenv.fs._clients.s3.session import ViewFile, WatchedSession
 _CONNECTIONS = 64
 _IDLE_OPTIONS = ("default_cache_type", "default_fill_cache", "local_expiry_check")
 _CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
+_ANSWERED_WITH_AN_ETAG = ("put_object", "upload_part", "complete_multipart_upload")
 
 
 def connect(options: Mapping[str, Any]) -> Any:
@@ -129,7 +130,10 @@ async def call(fs: Any, activity: Activity, method: str, **arguments: Any) -> An
         activity.describe(ours.client.meta.method_to_api_mapping[method], f"s3://{bucket}/{key}")
         return await ours.send(method, arguments, activity)
 
-    return await with_current_keys(fs, ours.client, send)
+    reply = await with_current_keys(fs, ours.client, send)
+    if method in _ANSWERED_WITH_AN_ETAG and "ETag" not in reply:
+        raise UnavailableError("The reply to a write has no ETag, so a gateway may have sent it")
+    return reply
 
 
 def sender(method: str, /, **arguments: Any) -> Send[Any]:

@@ -110,7 +110,7 @@ class Template:
             return {**reply, "Body": body}
         if self._method == "GET" and b"<ListBucketResult" in body[:200]:
             return {**reply, "xml": body}
-        if body:
+        if body or self._method == "GET":
             return await self._parsed(raw)
         return {**reply, "ETag": headers["etag"]} if "etag" in headers else reply
 

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
+import aiohttp
 from botocore import exceptions as boto
 
 from tfenv import errors
@@ -150,7 +151,8 @@ def classify(error: Exception) -> OpError:
     if isinstance(error, boto.ClientError):
         retry_after = headers_of(error.response).get("retry-after")
         return from_code(error.response.get("Error", {}), http_status(error), retry_after)
-    if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError | boto.SSLError):
+    distrust = boto.SSLError | aiohttp.ClientSSLError
+    if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError | distrust):
         return errors.UnauthenticatedError(str(error))
     if isinstance(error, boto.ConnectionError | boto.HTTPClientError | boto.IncompleteReadError):
         return errors.UnavailableError(str(error))
