@@ -6,7 +6,7 @@ import fsspec
 import pytest
 
 from tests.support.proxy import Proxy, Reply
-from tests.support.servers import s3_options, unique_name
+from tests.support.servers import gcs_options, s3_options, unique_name
 from tests.support.wrappers import watching, wrap
 from tfenv import Env, errors, use_env
 from tfenv.testing import FakeEnv
@@ -107,6 +107,14 @@ def test_the_encryption_of_one_call_is_refused_unless_the_env_has_it(usual, url)
     env = Env(storage_options={"s3": s3_options(usual.endpoint, s3_additional_kwargs=ENCRYPTED)})
     env.as_fsspec("s3").open(url, "wb", **ENCRYPTED).close()
     assert puts(usual)[-1].headers["x-amz-server-side-encryption"] == "aws:kms"
+
+
+@pytest.mark.slow
+def test_pandas_second_try_does_not_hide_a_refusal_on_gcs(usual):
+    usual.on("GET", 403, times=9)
+    env = Env(storage_options={"gs": gcs_options(usual.endpoint)})
+    with use_env(env, fsspec=True), pytest.raises(errors.PermissionDeniedError, match="403"):
+        pandas.read_csv("gs://bucket/f.csv")
 
 
 @pytest.mark.slow

@@ -58,8 +58,7 @@ class ViewBase(fsspec.AbstractFileSystem, metaclass=_NamingOptions):  # type: ig
         # A library may also build a view from another's `storage_options`, and add to those.
         usual = fsspec.config.apply_config(type(self), {})
         given = {k: v for k, v in options.items() if k in tfenv_given or usual.get(k) != v}
-        # SFTP has no `anon`, which pandas adds for a second try after a refusal.
-        self._given = deciding(given, (*names, "anon") if self._family == "sftp" else names)
+        self._given = deciding(given, names)
         # Credentials that come with the name of an account are for that account alone.
         account = self._address if self._family == "az" else {}
         wanted = self._given and {**account, **self._given}

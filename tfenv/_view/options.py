@@ -31,6 +31,8 @@ _TUNING = frozenset(
     | {"batch_size", "max_concurrency", "concurrency", "callback", "on_error", "autocommit"}
     | {"recursive", "maxdepth", "exist_ok", "compression", "encoding", "errors", "newline"}
 )
+# pandas follows a refusal with `anon=True`, even to these, which have no such option.
+_IN_PLACE_OF_ANON: StorageOptions = {"gs": {"token": "anon"}, "sftp": {}}
 _IN_S3FS = {name.replace("-", ""): name for name in HEADERS}
 _IN_GCSFS = {name.lower().replace("-", "_"): name for name in HEADERS}
 ATTRIBUTES = frozenset(
@@ -68,6 +70,9 @@ def env_with(env: Env, family: str, given: Options) -> Env | None:
     """
     if not given or not is_real(env) or env._files.is_registered(family) or family == "file":
         return None
+    if family in _IN_PLACE_OF_ANON and "anon" in given:
+        others = {name: value for name, value in given.items() if name != "anon"}
+        given = {**others, **_IN_PLACE_OF_ANON[family]} if given["anon"] else others
     state = env.__getstate__()
     own = state["storage_options"]
     wanted = {

@@ -15,7 +15,7 @@ from tfenv.errors import InvalidArgumentError
 
 
 class _WithRevocations(SSHClientConfig):
-    _handlers = {
+    _handlers = {  # noqa: RUF012
         **SSHClientConfig._handlers,
         "revokedhostkeys": ("RevokedHostKeys", SSHClientConfig._set_string),
     }
