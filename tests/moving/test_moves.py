@@ -47,10 +47,10 @@ def test_the_deletion_of_an_object_has_a_condition(minio_endpoint, tmp_path):
         env = Env(storage_options={"s3": s3_options(proxy.endpoint)})
         env.write_file(f"s3://bucket/{key}", b"old")
         version = env.file_info(f"s3://bucket/{key}").version
-        proxy.on("^DELETE", 412)
+        proxy.on("^DELETE", 412, times=2)  # The second try spells the ETag as Ceph wants it.
         assert move(env, f"s3://bucket/{key}", tmp_path / "f") == 1
         sent = [each.headers["If-Match"] for each in proxy.received if "DELETE" in each.request]
-        assert sent == [f'"{version}"'] and env.file_exists(f"s3://bucket/{key}")
+        assert sent == [f'"{version}"', version] and env.file_exists(f"s3://bucket/{key}")
 
 
 @pytest.fixture
