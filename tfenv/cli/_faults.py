@@ -17,9 +17,6 @@ from tfenv.testing._crash.trials import Failure, Plan, check_untouched_run
 from tfenv.testing._source import Program
 from tfenv.testing._trace.each_fault import Run, Runs
 from tfenv.testing._trace.forks import in_words
-from tfenv.testing._trace.real_folder import Guard
-from tfenv.testing._trace.scan import scan
-from tfenv.testing._trace.session import Outcome
 
 
 class _Finding(NamedTuple):
@@ -63,7 +60,7 @@ def run_faults(arguments: argparse.Namespace) -> int:
             if findings
             else f"All {trials:,} trials passed"
         )
-        extent = "" if is_all else f" Those are a sample of {plan.possible:,} calls: see --limit."
+        extent = "" if is_all else f" Those are a sample of {plan.possible:,}: see --limit."
         if findings or not untested:
             print_line(f"{verdict}.{extent}")
     if untested:
@@ -87,10 +84,8 @@ def _try_each(arguments: argparse.Namespace) -> tuple[Plan, list[_Finding], OSEr
         def judge(run: Run) -> Verdict | None:
             assert run.ending
             output.seek(0)
-            with contextlib.closing(Guard(_changed(runs.folder, run), ())) as guard:
-                verdict = check.run(run.path, output.read(), TFENV_STATUS=str(run.ending.value))
-                guard.check()
-            return verdict
+            with runs.guarding(run):
+                return check.run(run.path, output.read(), TFENV_STATUS=str(run.ending.value))
 
         run, possible = runs.untouched()
         if run.ending and isinstance(run.ending.error, OSError):
@@ -131,13 +126,6 @@ def _call(program: list[str], copy: Path, output: IO[bytes], errors: IO[bytes]) 
     return subprocess.call(
         program, cwd=copy, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
     )
-
-
-def _changed(folder: str, run: Run) -> set[str]:
-    """Return the real folder's paths whose twins in the copy the program has changed."""
-    outcome = run.recording._outcome
-    paths = outcome.differ if isinstance(outcome, Outcome) else scan(str(run.path)).keys()
-    return {folder + path.removeprefix(str(run.path)) for path in paths}
 
 
 def _ending(runs: Runs, run: Run) -> str:

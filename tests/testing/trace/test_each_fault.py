@@ -110,6 +110,39 @@ def test_a_close_that_fails_loses_nothing_synced_and_still_unlocks(folder):
     assert not caught(folder, save, timeout=20)
 
 
+@pytest.mark.parametrize("counts", [True, False])
+@pytest.mark.parametrize("call", ["write", "append", "pwrite"])
+def test_a_write_that_stops_short_is_caught_unless_its_count_is_used(folder, call, counts):
+    data = bytes(range(250)) * 40
+
+    def save(path):
+        descriptor = os.open(
+            path / "t", os.O_WRONLY | os.O_CREAT | os.O_APPEND * (call == "append")
+        )
+        done = os.write(descriptor, data[:100])
+        os.lseek(descriptor, done * (call == "write"), os.SEEK_SET)
+        while done < len(data):
+            rest = data[done:]
+            count = (
+                os.pwrite(descriptor, rest, done)
+                if call == "pwrite"
+                else os.write(descriptor, rest)
+            )
+            done += count if counts else len(rest)
+        os.fsync(descriptor)
+        os.replace(path / "t", path / "f")
+
+    found = {}
+    for trial in each_fault(folder, save):
+        if "stopped short" in str(trial):
+            left = {tree(state.path)["f"] for state in trial.crash_states()}
+            found[str(trial)] = trial.error, tree(trial.path)["f"], left
+    [(report, outcome)] = found.items()  # The small write fits in one page.
+    assert report.startswith("The write number 2 of 't' stopped short") and ", rest" in report
+    saved = data if counts else data[:4096]
+    assert outcome == (None, saved, {b"old", saved})
+
+
 def test_a_retried_fsync_is_caught_by_a_cut_after_it(folder):
     def save(path):
         with open(path / "t", "wb", 0) as file:
@@ -215,13 +248,44 @@ def test_the_copy_is_faithful_and_a_sample_has_each_line(folder):
             os.mkdir(path / f"link/{number}")
         os.rmdir(path / "link/0")
 
-    reports = []
+    reports, real_modes = [], modes(folder)
     for trial in each_fault(folder, work, limit=4):
-        assert modes(folder).items() <= modes(trial.path).items()
+        assert real_modes.items() <= modes(trial.path).items()
         assert (trial.path / "h").samefile(trial.path / "link/g")
         reports.append(str(trial))
     assert len(reports) == 4 and reports[-1].startswith("The deletion of 'd/0' failed with EIO")
     assert not trial.path.exists() and os.listdir(folder / "d") == ["g"]
+
+
+def test_a_check_that_follows_a_stored_path_never_passes_on_the_real_files(folder):
+    (folder / "index").symlink_to("0.index")
+    (folder / "0.index").write_text(str(folder / "f"))
+
+    def save(path):
+        os.unlink(path / "f")  # This is too early.
+        (path / "g").write_text("new")
+        (path / "1.index").write_text(str(path / "g"))
+        os.symlink("1.index", path / "link")
+        os.replace(path / "link", path / "index")
+
+    stat = os.stat
+    with pytest.raises(errors.FailedPreconditionError, match=f"read the real folder.*{folder}/f"):
+        for trial in each_fault(folder, save):
+            with open((trial.path / "index").read_text()) as file:
+                assert file.read() in ("old", "new")
+    assert os.stat is stat
+
+
+def test_a_temporary_file_can_be_moved_in_as_it_can_into_the_real_folder(folder, tmp_path):
+    if os.stat(tempfile.gettempdir()).st_dev != folder.stat().st_dev:
+        pytest.skip("The folder is not on TMPDIR's filesystem")
+
+    def save(path):
+        (tmp_path / "t").write_text("new")
+        os.replace(tmp_path / "t", path / "f")
+
+    [trial] = (str(each) for each in each_fault(folder, save) if is_right(each.path, each.error))
+    assert trial.startswith("The rename of") and "ENOSPC" in trial
 
 
 def test_a_call_that_is_never_reached_is_no_pass(folder, tmp_path):
@@ -270,6 +334,7 @@ def test_what_would_make_a_pass_hollow_is_refused(folder):
         (never_run, "plain function"),
         (lambda path: (folder / "f").write_text("x"), "tried to change the real folder"),
         (lambda path: sh("rm f || true", folder), "tried to change the real folder"),
+        (lambda path: os.link(folder / "f", path / "g"), "tried to change the real folder"),
     ]:
         with pytest.raises(errors.FailedPreconditionError, match=words):
             list(each_fault(folder, work))

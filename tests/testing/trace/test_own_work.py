@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import os
+import tempfile
 
 import pytest
 
@@ -96,12 +97,14 @@ def test_mv(trials):
         check_nothing_is_lost(trial, contents(env, src), contents(env, dst))
 
 
-def test_mv_to_another_real_disk(folder, tmp_path):
-    """A trial's copy is in memory, if there is room."""
+def test_mv_to_another_real_disk(folder, request):
     fill(env := Env(), f"{folder}/src", SOURCE)
+    request.addfinalizer((memory := tempfile.TemporaryDirectory(dir="/dev/shm")).cleanup)
 
     def dst(path):
-        return f"{tmp_path}/moved-{path.parent.name}"
+        if path.stat().st_dev == os.stat(memory.name).st_dev:
+            return f"{folder.parent}/moved-{path.parent.name}"
+        return f"{memory.name}/moved-{path.parent.name}"
 
     for trial in each_fault(folder, lambda path: move(f"{path}/src", dst(path)), limit=MOST):
         left = contents(env, f"{trial.path}/src")

@@ -43,17 +43,22 @@ class Call(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """What to do to one call. If it `loses_reply`, the call has its effect first."""
+    """What to do to one call. If it `loses_reply`, the call has its effect first.
+
+    A write that `stops_short` stores only its first bytes, and returns their count with no error.
+    """
 
     call: Call
     error: int
     origin: Origin | None
     loses_reply: bool = False
+    stops_short: bool = False
 
     def lines(self) -> list[str]:
         how = "took effect, but its reply was lost" if self.loses_reply else "failed"
         error = f"{errno.errorcode[self.error]} ({os.strerror(self.error)})"
-        return [f"The {self.call} {how} with {error}", *[f"  {self.origin}"] * bool(self.origin)]
+        what = "stopped short, as on a full disk" if self.stops_short else f"{how} with {error}"
+        return [f"The {self.call} {what}", *[f"  {self.origin}"] * bool(self.origin)]
 
 
 class Counter:
@@ -102,7 +107,8 @@ class Plan:
         self._paths: _Paths = collections.defaultdict(dict)
         kinds = collections.defaultdict(list)
         for number, failure in enumerate(possible):
-            kinds[failure.call.name, failure.origin, failure.loses_reply].append(number)
+            how = failure.loses_reply, failure.stops_short
+            kinds[failure.call.name, failure.origin, how].append(number)
             for path in failure.call.paths:
                 while path:
                     parent, slash, _ = path.rpartition("/")

@@ -32,11 +32,12 @@ from tfenv.testing._trace import notes
 from tfenv.testing._trace.failing import Failer
 from tfenv.testing._trace.follow import TRACED_CALLS
 from tfenv.testing._trace.forks import Ending, Fork, in_words
+from tfenv.testing._trace.real_folder import Guard
 from tfenv.testing._trace.recording import FolderRecording, FolderState
-from tfenv.testing._trace.scan import Identity, Kind, Scan, identity, owner_of
+from tfenv.testing._trace.scan import Identity, Kind, Scan, identity, owner_of, scan
 from tfenv.testing._trace.scratch import Scratch
 from tfenv.testing._trace.seccomp import Listener, hold_my_calls, this_processor
-from tfenv.testing._trace.session import Session, first_scan
+from tfenv.testing._trace.session import Outcome, Session, first_scan
 from tfenv.testing._trace.tracer import Tracer, allow_tracer, find_strace
 
 _ROOM_TO_WRITE = 256 << 20
@@ -55,8 +56,9 @@ def each_fault(
 
     In each trial that one call fails: with ENOSPC where a full disk can cause it, and otherwise
     with EIO. All code counts, with its threads and child processes. A `close` that fails loses what
-    its file has grown by since its last sync. If there are more than `limit` calls, the trials are
-    a seeded sample that has each kind of call from each line.
+    its file has grown by since its last sync. A write that runs on into another page has a second
+    trial, in which it stops short there. If there are more than `limit` trials, they are a seeded
+    sample that has each kind of call from each line.
 
     The work runs in a forked child, so its changes to variables are not seen here, and whatever it
     leaves running is killed. A signal whose handler lacks SA_RESTART can interrupt a file call
@@ -64,7 +66,8 @@ def each_fault(
 
     Work that crashes, or outlasts `timeout` seconds, raises `AssertionError`. It raises
     `FailedPreconditionError` if the work fails untouched, makes no call in the copy, tries to
-    change the real folder, or never repeats some call.
+    change the real folder, or never repeats some call; and if the loop reads a file in the real
+    folder that the trial has changed in its copy.
     """
     check_arguments(work, limit, timeout)
     return _trials(Runs(folder, work, timeout), limit)
@@ -103,11 +106,15 @@ class Runs:
         self._strace, _ = find_strace(), this_processor()
         self.folder = os.path.realpath(os.fsdecode(folder))
         self.timeout, self._work = timeout, work
+        self._spelling = os.path.abspath(os.fsdecode(folder))
         entries = first_scan(self.folder)
+        self._files = {p for p, entry in entries.items() if not stat.S_ISDIR(entry.status.st_mode)}
         self._top = _as_snapshot(self.folder, entries)
         self.has_other_owners = any(owner_of(entry.status) for entry in entries.values())
         most_bytes = sum(len(entry.data) for entry in entries.values()) + _ROOM_TO_WRITE
-        self._scratch = Scratch(self.folder, most_bytes, has_other_owners=self.has_other_owners)
+        self._scratch = Scratch(
+            self.folder, most_bytes, has_other_owners=self.has_other_owners, is_for_work=True
+        )
 
     def close(self) -> None:
         self._scratch.clear()
@@ -115,8 +122,11 @@ class Runs:
     def untouched(self) -> tuple[Run, list[Failure]]:
         """Run with no call failing, and return each failure that could be tried."""
         run, failer, session = self._run(None, Counter())
-        made = failer.made
-        return run, [Failure(m.call, m.error, session.origin_at(m.task, m.time)) for m in made]
+        possible = []
+        for made in failer.made:
+            failure = Failure(made.call, made.error, session.origin_at(made.task, made.time))
+            possible += [failure, *[failure._replace(stops_short=True)] * made.stops_short]
+        return run, possible
 
     def failing(self, failure: Failure, counter: Counter) -> Run | None:
         """Return None if the work ended and never made the call."""
@@ -129,7 +139,22 @@ class Runs:
         origin = session.origin_at(made.task, made.time)
         is_lost = self.mishap_in(run) and not isinstance(origin, Site)
         origin = (failure.origin or origin) if is_lost else origin
-        return run._replace(failure=Failure(made.call, failure.error, origin))
+        done = Failure(made.call, failure.error, origin, stops_short=made.stops_short)
+        return run._replace(failure=done)
+
+    @contextlib.contextmanager
+    def guarding(self, run: Run) -> Iterator[None]:
+        """Raise if the block reads a real file whose twin in the copy the run has changed."""
+        outcome, copy = run.recording._outcome, str(run.path)
+        if isinstance(outcome, Outcome):
+            changed = {self.folder + path.removeprefix(copy) for path in outcome.differ}
+        else:
+            changed = self._files | {self.folder + path.removeprefix(copy) for path in scan(copy)}
+        files = changed & self._files
+        files |= {self._spelling + path.removeprefix(self.folder) for path in files}
+        with contextlib.closing(Guard(changed, files)) as guard:
+            yield
+            guard.check()
 
     def mishap_in(self, run: Run) -> str | None:
         if not run.ending:
@@ -216,7 +241,8 @@ def _trials(runs: Runs, limit: int) -> Iterator[FolderTrial]:
             if what := runs.mishap_in(run):
                 raise mishap(run.failure, what)
             try:
-                yield FolderTrial(run)
+                with runs.guarding(run):
+                    yield FolderTrial(run)
             finally:
                 run.recording._drop_copies()
 

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import psutil
 
 from tfenv.errors import FailedPreconditionError, OpError
+from tfenv.testing._crash.tearing import PAGE_BYTES
 from tfenv.testing._crash.trials import Call, Counter, Failure
-from tfenv.testing._trace.call_table import OPENAT2, File
+from tfenv.testing._trace.call_table import OPENAT2, PWRITE, WRITE, File
 from tfenv.testing._trace.scan import Identity, identity, is_within
-from tfenv.testing._trace.seccomp import Listener, Request
+from tfenv.testing._trace.seccomp import Listener, Request, borrow_descriptor
 
 _AT_FDCWD, _MAP_SHARED, _MS_SYNC, _SA_RESTART = -100, 0x1, 0x4, 0x10000000
 _LONGEST_PATH = 4096
@@ -25,12 +26,16 @@ _OWN = re.compile(r"^/(?:proc/(?:self|thread-self)|dev(?=/fd/))")
 
 
 class Made(NamedTuple):
-    """A call in the copy, the error that suits it, and the thread that made it and when."""
+    """A call in the copy, the error that suits it, and the thread that made it and when.
+
+    `stops_short` tells whether a write could be made to, or in the failed call whether it was.
+    """
 
     call: Call
     error: int
     task: int
     time: int
+    stops_short: bool
 
 
 class Failer:
@@ -76,7 +81,8 @@ class Failer:
         flags = _open_flags(request)
         paths = [_path(request, file, follows=flags is not None) for file in request.call.files]
         paths = _mapped_paths(request) if name == "msync" else paths
-        changed = paths if name == "rename" else paths[-1:]
+        # A link to a real file would let later writes in the copy reach it.
+        changed = paths if name in ("rename", "link") else paths[-1:]
         is_change = effect in ("changes", "takes space", "writes") or bool(
             (flags or 0) & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC)
         )
@@ -102,12 +108,15 @@ class Failer:
         names = [self._relative(path) for path in paths]
         call = self._counter.next(request.call.name, names)
         now = time.clock_gettime_ns(time.CLOCK_REALTIME)
-        made = Made(call._replace(paths=tuple(names)), error, request.task, now)
+        can_stop_short = not self._failure and bool(_bytes_that_fit(request))
+        made = Made(call._replace(paths=tuple(names)), error, request.task, now, can_stop_short)
         if not self.failed and self._failure and call == self._failure.call:
             if request.call.effect == "closes":
                 self._lose_unsaved_bytes(request)
                 listener.release(request, _number(request.arguments[0]))
-            self.failed = made if listener.answer(request, self._failure.error) else None
+            count = self._write_what_fits(request) if self._failure.stops_short else 0
+            if listener.answer(request, 0 if count else self._failure.error, result=count):
+                self.failed = made._replace(stops_short=bool(count))
             return
         if is_within(paths[-1], self._copy):
             self._note(request)
@@ -136,6 +145,22 @@ class Failer:
         ):
             self._saved_lengths.pop(identity(os.stat(_link(request, request.call.files[0]))), None)
 
+    def _write_what_fits(self, request: Request) -> int:
+        """Make the first part of a write for the process. If this returns 0, it fails whole."""
+        number, address, _, offset, *_ = request.arguments
+        data = _read(request, address, _bytes_that_fit(request))
+        try:
+            descriptor = borrow_descriptor(request.task, _number(number))
+        except OSError:  # A sandbox may forbid this.
+            return 0
+        try:
+            self._note(request)
+            if request.call is PWRITE:
+                return os.pwrite(descriptor, data, offset)
+            return os.write(descriptor, data)
+        finally:
+            os.close(descriptor)
+
     def _lose_unsaved_bytes(self, request: Request) -> None:
         """A `close` fails when a delayed write does, as on NFS. What the file grew by is gone."""
         status = os.stat(link := _link(request, File(0)))
@@ -153,6 +178,19 @@ def _can_fail(request: Request) -> bool:
         is_writable = _descriptor_flags(request) & os.O_ACCMODE != os.O_RDONLY
         return is_writable and os.path.isfile(_link(request, File(0)))
     return request.call.name not in ("read", "write") or os.path.isfile(_link(request, File(0)))
+
+
+def _bytes_that_fit(request: Request) -> int:
+    """A disk fills a page at a time. Return 0 for a call that could only fail whole."""
+    if request.call not in (WRITE, PWRITE):
+        return 0
+    position, flags = _position_and_flags(request)
+    if flags & os.O_APPEND:
+        position = os.stat(_link(request, File(0))).st_size
+    elif request.call is PWRITE:
+        position = request.arguments[3]
+    count = PAGE_BYTES - position % PAGE_BYTES
+    return count if count < request.arguments[2] and not flags & os.O_DIRECT else 0
 
 
 def _takes_space(request: Request, paths: list[str], flags: int | None) -> bool:
@@ -196,8 +234,13 @@ def _open_flags(request: Request) -> int | None:
 
 
 def _descriptor_flags(request: Request) -> int:
+    return _position_and_flags(request)[1]
+
+
+def _position_and_flags(request: Request) -> tuple[int, int]:
     with open(f"/proc/{request.task}/fdinfo/{_number(request.arguments[0])}", "rb", 0) as info:
-        return int(info.read(100).split()[3], 8)
+        words = info.read(100).split()
+    return int(words[1]), int(words[3], 8)
 
 
 def _restart_after_the_signal(request: Request) -> None:

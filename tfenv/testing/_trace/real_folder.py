@@ -1,4 +1,4 @@
-"""Keeps a check from passing on the real folder, which no power cut has touched."""
+"""Keeps a check from passing on the real folder, which no power cut or failed call has touched."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 _EVENT = struct.Struct("iIII")
 _REMEDY = (
-    "Name files from the state's copy: `state.path`, or a command's current directory. If the"
-    " program stores absolute paths, use run.check(check, at_real_path=True) or `pytfenv powercut`,"
-    " where mount namespaces are allowed. To compare with the real files, read them before the"
-    " loop, and stop any process that still uses them"
+    "Name files from the copy: `state.path`, `trial.path`, or a command's current directory. If the"
+    " program stores absolute paths, use run.check(check, at_real_path=True), `pytfenv powercut` or"
+    " `pytfenv faults`, where mount namespaces are allowed. To compare with the real files, read"
+    " them before the loop, and stop any process that still uses them"
 )
 
 
@@ -79,7 +79,7 @@ class Guard:
                 self._touched = self._touched or path
         if self._touched:
             raise FailedPreconditionError(
-                f"A check read the real folder, which no power cut has touched. {_REMEDY}",
+                f"A check read the real folder, which no cut or failure has touched. {_REMEDY}",
                 filename=self._touched,
             )
 

@@ -23,10 +23,16 @@ _NOTHING = DirectorySnapshot({}, 0, None, 0o700)
 
 
 class Scratch:
-    """Each copy has a new path, so that nothing a check has cached by path applies to the next."""
+    """Each copy has a new path, so that nothing a check has cached by path applies to the next.
 
-    def __init__(self, folder: str, most_bytes: int, *, has_other_owners: bool) -> None:
-        self._folder, self._most_bytes = folder, most_bytes
+    Work must be able to rename a file from TMPDIR into its copy if it can into the folder. So a
+    copy that `is_for_work` is not put in memory if those two share a filesystem.
+    """
+
+    def __init__(
+        self, folder: str, most_bytes: int, *, has_other_owners: bool, is_for_work: bool = False
+    ) -> None:
+        self._folder, self._most_bytes, self._is_for_work = folder, most_bytes, is_for_work
         # Other owners must get through to the copy, so only its secret name keeps the rest out.
         self._above = _NOTHING._replace(permissions=0o711 if has_other_owners else 0o700)
         self._secret = f"-{os.urandom(8).hex()}" * has_other_owners
@@ -70,13 +76,17 @@ class Scratch:
         self._shown, self._untouched = top, builder.placed if sees_access else {}
 
     def _roomy_place(self) -> str:
+        is_inside = is_within(place := os.path.realpath(tempfile.gettempdir()), self._folder)
         with contextlib.suppress(OSError):
+            is_beside = not is_inside and os.stat(place).st_dev == os.stat(self._folder).st_dev
+            if self._is_for_work and is_beside:
+                return place
             status = os.statvfs(_IN_MEMORY)
             has_room = status.f_bavail * status.f_frsize > 2 * self._most_bytes + _SPARE_BYTES
             is_usable = os.access(_IN_MEMORY, os.W_OK) and not status.f_flag & os.ST_NOEXEC
             if has_room and is_usable and not is_within(_IN_MEMORY, self._folder):
                 return os.path.realpath(_IN_MEMORY)
-        if is_within(place := os.path.realpath(tempfile.gettempdir()), self._folder):
+        if is_inside:
             raise FailedPreconditionError(
                 "Copies cannot be built inside the recorded folder. Set TMPDIR to another place",
                 filename=place,

@@ -21,6 +21,7 @@ _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
 _PR_SET_NO_NEW_PRIVS, _SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 38, 1, 0x08, 0x20
 _RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
 _CONTINUE = _SET_DESCRIPTOR = 1
+_PIDFD_GETFD = 438
 _REQUEST = struct.Struct("QIIiIQ6Q")
 
 
@@ -58,6 +59,19 @@ def hold_my_calls() -> int:
     )
 
 
+def borrow_descriptor(task: int, descriptor: int) -> int:
+    """Return a duplicate of another process's descriptor, with the same position."""
+    with open(f"/proc/{task}/status", "rb") as status:
+        process = os.pidfd_open(int(status.read().split(b"\nTgid:")[1].split()[0]))
+    try:
+        words = map(ctypes.c_long, (_PIDFD_GETFD, process, descriptor, 0))
+        if (borrowed := ctypes.CDLL(None, use_errno=True).syscall(*words)) < 0:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        return int(borrowed)
+    finally:
+        os.close(process)
+
+
 class Listener:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -72,9 +86,10 @@ class Listener:
             return None
         return Request(fields[0], fields[1], self._calls[fields[3]], fields[6:])
 
-    def answer(self, request: Request, error: int = 0) -> bool:
-        """Let a call go on, or fail it. Tell whether it was still waiting."""
-        reply = struct.pack("QqiI", request.number, 0, -error, 0 if error else _CONTINUE)
+    def answer(self, request: Request, error: int = 0, *, result: int = 0) -> bool:
+        """Let a call go on, or end it with an error or a result. Tell whether it still waited."""
+        flags = 0 if error or result else _CONTINUE
+        reply = struct.pack("QqiI", request.number, result, -error, flags)
         try:
             fcntl.ioctl(self.descriptor, _SEND, reply)
         except FileNotFoundError:
