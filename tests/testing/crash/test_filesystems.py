@@ -56,6 +56,24 @@ def test_the_order_of_names_and_what_a_files_sync_saves(model, unsynced, synced)
     assert new_names(recorded(a_synced_file_after_a_directory), model) == synced
 
 
+@pytest.mark.parametrize("is_synced", [False, True])
+def test_btrfs_may_give_a_name_that_it_never_saved_to_a_new_file(is_synced):
+    def work(env):
+        with env.new_writable_file("/w/p") as file:
+            file.append(b"first")
+            if is_synced:
+                file.sync()
+        env.rename_file("/w/p", "/w/q")
+        with env.new_writable_file("/w/p") as file:
+            file.append(b"second"), file.sync()
+
+    def loses_the_first(model):
+        found = map(dict, disks(recorded(work), model))
+        return any(disk.get("p") == b"second" and "q" not in disk for disk in found)
+
+    assert (loses_the_first("btrfs"), loses_the_first("ext4")) == (not is_synced, False)
+
+
 def test_a_real_disk_tears_only_between_sectors():
     def log(env):
         with env.new_writable_file("/w/p") as file:

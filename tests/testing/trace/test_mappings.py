@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import shutil
 import subprocess
 import sys
 
@@ -88,6 +89,15 @@ def test_the_same_bytes_are_written_again_after_a_truncation(folder, file):
                 mapped.flush()
             run.mark(number)
     assert firsts(run, marks=(0, 1)) == {b"a"}
+
+
+def test_a_file_is_copied_before_it_is_mapped(folder, file):
+    with record(folder) as run:
+        shutil.copyfile(folder / "f", folder / "g")
+        os.unlink(folder / "g")
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[0] = ord("a")
+    assert {data[:1] for data in contents(run, "g", model="kill") if data} == {b"."}
 
 
 def test_a_file_is_mapped_outside_by_a_child_and_moved_in(folder, tmp_path):

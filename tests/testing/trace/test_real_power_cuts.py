@@ -29,8 +29,10 @@ pytestmark = pytest.mark.slow
 FIRST = int(os.environ.get("TFENV_FIRST_SEED", "0"))
 # On these, a size lags behind the bytes, a truncation is torn, or Btrfs tears an exchange.
 TELLING_SEEDS = [93, 114, 145, 170, 290, 475, 509, 10126]
-# On this one, Btrfs removes the directory that a rename replaces, and loses the rename.
-SEEDS = [*TELLING_SEEDS, 60136, *range(FIRST, FIRST + int(os.environ.get("TFENV_POWER_CUTS", "9")))]
+# On these, Btrfs loses a rename, yet removes the directory it replaced or reuses the old name.
+BTRFS_SEEDS = [60136, 710745]
+COUNT = int(os.environ.get("TFENV_POWER_CUTS", "8"))
+SEEDS = [*TELLING_SEEDS, *BTRFS_SEEDS, *range(FIRST, FIRST + COUNT)]
 WRITE_AND_WAIT = 7
 
 

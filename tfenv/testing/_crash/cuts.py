@@ -234,12 +234,21 @@ class PowerCut:
         self.changes[change], self._needs[change] = self.number, needs
         for inode in (change.inode, change.replaced):
             # Btrfs may skip a name that the file has left again, and still drop the one before.
-            # So the removal of that older name no longer needs the skipped one.
             if (removal := self._old_name_removals.pop(inode, None)) and removal in self._needs:
-                skipped = removal.reached_through
-                self._needs[removal] = tuple(n for n in self._needs[removal] if n not in skipped)
+                self._let_new_name_be_skipped(removal)
+        for need in filter(self._needs.__contains__, needs):
+            # A name that never reached the disk can go to a new file, with no trace of the old one.
+            if isinstance(need, NameChange) and need.source == change.target and not need.target:
+                earlier = {*self._needs[need]}.difference(need.reached_through, self.commits.logged)
+                if not self.changes.keys().isdisjoint(earlier):
+                    self._let_new_name_be_skipped(need)
         if change.reached_through and not change.target:
             self._old_name_removals[change.inode] = change
+
+    def _let_new_name_be_skipped(self, removal: NameChange) -> None:
+        """The removal of the old name in a rename on Btrfs no longer needs the new name."""
+        skipped = removal.reached_through
+        self._needs[removal] = tuple(n for n in self._needs[removal] if n not in skipped)
 
     def _sync_file(self, file: FileInode, sync: FileSynced) -> None:
         data, edits, at_risk = self.unsynced[file]

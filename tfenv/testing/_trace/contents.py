@@ -89,7 +89,7 @@ class Contents:
             return None
         node, start = source.opening.node, source.offset
         start = source.opening.position if start is None else start
-        if node in self._files and (not node.is_mapped or node in self.were_read):
+        if node in self._files and (not source.was_mapped or node in self.were_read):
             whole = self._files[node].data
         elif (unchanged := self._disk.unchanged_data(node)) is not None:
             whole = unchanged

@@ -37,6 +37,11 @@ class Copied(NamedTuple):
 
     opening: Opening | None
     offset: int | None
+    was_mapped: bool  # The file had been mapped for writing by then.
+
+    @classmethod
+    def of(cls, opening: Opening | None, offset: int | None) -> Copied:
+        return cls(opening, offset, bool(opening and opening.node.is_mapped))
 
 
 class Wrote(NamedTuple):

@@ -55,7 +55,7 @@ def _write_with_flags(machine: Machine, call: Call, arguments: list[str]) -> Non
 
 @handles("copy_file_range", "splice", sendfile="{1}, {2}, {0}, NULL")
 def _copy(machine: Machine, call: Call, arguments: list[str]) -> None:
-    source = Copied(machine.opening(call, arguments[0]), _offset(arguments[1]))
+    source = Copied.of(machine.opening(call, arguments[0]), _offset(arguments[1]))
     _add_write(machine, call, arguments[2], _offset(arguments[3]), call.result, source)
     if source.opening and source.offset is None:
         machine.add(call, Sought(source.opening, call.result or 0, is_relative=True))
@@ -69,7 +69,7 @@ def _control_device(machine: Machine, call: Call, arguments: list[str]) -> None:
         fields = dict(re.findall(r"(\w+)=(\d+)", call.arguments))
         number = Descriptor.parse(fields.get("src_fd", arguments[2])).number or 0
         handle = machine.tasks[call.task].handles.get(number)
-        source = Copied(handle.opening if handle else None, int(fields.get("src_offset", 0)))
+        source = Copied.of(handle.opening if handle else None, int(fields.get("src_offset", 0)))
         offset, count = int(fields.get("dest_offset", 0)), int(fields.get("src_length", 0))
         _add_write(machine, call, arguments[0], offset, count or None, source)
 
