@@ -97,7 +97,8 @@ def test_a_file_is_copied_before_it_is_mapped(folder, file):
         os.unlink(folder / "g")
         with mmap.mmap(file.fileno(), 0) as mapped:
             mapped[0] = ord("a")
-    assert {data[:1] for data in contents(run, "g", model="kill") if data} == {b"."}
+    found = contents(run, "g") - {None}
+    assert b"." * 2 * PAGE in found and not any(b"a" in data for data in found)
 
 
 def test_a_file_is_mapped_outside_by_a_child_and_moved_in(folder, tmp_path):
