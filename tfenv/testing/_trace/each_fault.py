@@ -105,7 +105,7 @@ class Runs:
     ) -> None:
         self._strace, _ = find_strace(), this_processor()
         self.folder = os.path.realpath(os.fsdecode(folder))
-        self.timeout, self._work = timeout, work
+        self.timeout, self._work, self._guard = timeout, work, Guard()
         self._spelling = os.path.abspath(os.fsdecode(folder))
         entries = first_scan(self.folder)
         self._files = {p for p, entry in entries.items() if not stat.S_ISDIR(entry.status.st_mode)}
@@ -117,6 +117,7 @@ class Runs:
         )
 
     def close(self) -> None:
+        self._guard.close()
         self._scratch.clear()
 
     def untouched(self) -> tuple[Run, list[Failure]]:
@@ -152,9 +153,12 @@ class Runs:
             changed = self._files | {self.folder + path.removeprefix(copy) for path in scan(copy)}
         files = changed & self._files
         files |= {self._spelling + path.removeprefix(self.folder) for path in files}
-        with contextlib.closing(Guard(changed, files)) as guard:
+        self._guard.start(changed, files)
+        try:
             yield
-            guard.check()
+            self._guard.check()
+        finally:
+            self._guard.stop()
 
     def mishap_in(self, run: Run) -> str | None:
         if not run.ending:

@@ -49,13 +49,21 @@ class Guard:
     Those count for the paths in `come_and_go`, which are all but the directories that always exist.
     """
 
-    def __init__(self, differ: Collection[str], come_and_go: Collection[str]) -> None:
-        self._differ, self._come_and_go = differ, come_and_go
+    def __init__(self) -> None:
+        self._differ: Collection[str] = ()
+        self._come_and_go: Collection[str] = ()
         self._directories: dict[int, str] = {}
         self._touched: str | None = None
         self._descriptor = -1
+
+    def start(self, differ: Collection[str], come_and_go: Collection[str]) -> None:
+        """Watch these paths from now on. One guard may start again, since closing it is slow."""
+        self._differ, self._come_and_go, self._touched = differ, come_and_go, None
         try:
-            self._descriptor = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+            if self._descriptor < 0:
+                self._descriptor = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+            for _ in self._events():
+                pass
             for directory in {*map(os.path.dirname, differ)}:
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                     path, events = os.fsencode(directory), _IN_OPEN | _IN_ACCESS
@@ -83,13 +91,16 @@ class Guard:
                 filename=self._touched,
             )
 
+    def stop(self) -> None:
+        _guards.discard(self)
+        if not _guards:
+            _stats_watched.close()
+
     def close(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
         self._descriptor = -1
-        _guards.discard(self)
-        if not _guards:
-            _stats_watched.close()
+        self.stop()
 
     def _events(self) -> Iterator[str]:
         with contextlib.suppress(BlockingIOError):

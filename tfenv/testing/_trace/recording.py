@@ -114,7 +114,8 @@ class Copies:
         if not self._guard:
             paths = self._outcome.differ - self._outcome.always_directories
             paths |= {self._spelling + path.removeprefix(self._folder) for path in paths}
-            self._guard = Guard(self._outcome.differ, paths)
+            (guard := Guard()).start(self._outcome.differ, paths)
+            self._guard = guard
             self._close_guard = weakref.finalize(self, self._guard.close)
         self._guard.check()
 
