@@ -211,4 +211,5 @@ def test_leveldb_fails_only_where_ext4_cannot_follow(folder):
             assert all(db.get(b"%d" % number) == b"x" for number in state.marks)
 
     assert not any("XFS and Btrfs can leave" in each for each in causes(run, check, limit=400))
+    assert "but ext4 and XFS cannot" in causes(run, check, limit=400, model="linux")[0]
     run.check(check, limit=400, model="ext4")

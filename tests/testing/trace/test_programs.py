@@ -136,6 +136,7 @@ def test_a_git_commit(folder, syncs, monkeypatch):
     assert all("by `git -c user.name=t" in report for report in failed)
     if syncs == "all":
         assert not failures(run, shows_a_commit, 200, "ext4")
+        assert any("Btrfs can leave" in each for each in failures(run, shows_a_commit, 60, "linux"))
 
 
 @pytest.mark.parametrize("syncs_file", [True, False])
