@@ -91,6 +91,19 @@ def test_the_same_bytes_are_written_again_after_a_truncation(folder, file):
     assert firsts(run, marks=(0, 1)) == {b"a"}
 
 
+@pytest.mark.parametrize(("offset", "is_safe"), [(10, True), (PAGE, False)])
+def test_a_synced_page_may_lie_past_the_size_if_a_write_skipped_it(folder, offset, is_safe):
+    (folder / "f").write_bytes(b"." * 10)
+    with record(folder) as run, open(folder / "f", "r+b", 0) as file:
+        os.pwrite(file.fileno(), b"." * 2 * PAGE, offset)
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[100] = ord("a")
+            mapped.flush(0, PAGE)
+        run.mark(1)
+    states = (state for state in run.crash_states(model="ext4") if state.marks)
+    assert all((state.path / "f").read_bytes()[100:101] == b"a" for state in states) == is_safe
+
+
 def test_a_file_is_copied_before_it_is_mapped(folder, file):
     with record(folder) as run:
         shutil.copyfile(folder / "f", folder / "g")

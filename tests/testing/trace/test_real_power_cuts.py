@@ -29,10 +29,11 @@ pytestmark = pytest.mark.slow
 FIRST = int(os.environ.get("TFENV_FIRST_SEED", "0"))
 # On these, a size lags behind the bytes, a truncation is torn, or Btrfs tears an exchange.
 TELLING_SEEDS = [93, 114, 145, 170, 290, 475, 509, 10126]
-# On these, Btrfs loses a rename, yet removes the directory it replaced or reuses the old name.
-BTRFS_SEEDS = [60136, 710745]
-COUNT = int(os.environ.get("TFENV_POWER_CUTS", "8"))
-SEEDS = [*TELLING_SEEDS, *BTRFS_SEEDS, *range(FIRST, FIRST + COUNT)]
+# On two of these, Btrfs loses a rename, yet removes the directory that it replaced or reuses the
+# old name. On the last, ext4 syncs a page and not the size that leads to it.
+WIDE_SEEDS = [60136, 710745, 720693]
+COUNT = int(os.environ.get("TFENV_POWER_CUTS", "7"))
+SEEDS = [*TELLING_SEEDS, *WIDE_SEEDS, *range(FIRST, FIRST + COUNT)]
 WRITE_AND_WAIT = 7
 
 

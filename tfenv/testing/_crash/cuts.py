@@ -256,9 +256,10 @@ class PowerCut:
         if not sync.succeeded:
             self._given_up.update(number for number in covered if edits[number].data)
             return
+        beyond_the_size = self.unsynced[file].beyond_the_saved_size(covered)
         emptied_at = max((number for number in covered if not edits[number].length), default=0)
         edits = {number: edit for number, edit in edits.items() if number >= emptied_at}
-        saved = covered - self._given_up
+        saved = covered - self._given_up - beyond_the_size
         at_risk = [number for number in at_risk if number in edits and number not in saved]
         # Edits after a write that is still at risk stay unmerged, so that they go on top of it.
         settled = {n: edits.pop(n) for n in list(edits) if not at_risk or n < at_risk[0]}

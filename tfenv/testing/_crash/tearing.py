@@ -60,6 +60,22 @@ class Unsynced(NamedTuple):
                 _apply(draft, edit, damage)
         return draft.content()
 
+    def beyond_the_saved_size(self, covered: set[int]) -> set[int]:
+        """Return the writes that a sync of just the `covered` edits can leave past the file's end.
+
+        ext4 saves a larger size as it gives the file a new block. So after an unsynced write that
+        skipped the rest of the last page, a sync of that page alone saves no size.
+        """
+        length, unsaved = len(self.data), set(self.at_risk) - covered
+        ends = {n: e.offset + len(e.data) for n, e in self.edits.items() if e.data}
+        reach = max((end for number, end in ends.items() if number not in unsaved), default=0)
+        for number, edit in self.edits.items():
+            page_end = length + -length % PAGE_BYTES
+            if number in unsaved and edit.data and reach <= page_end <= edit.offset:
+                return {n for n in covered if n > number and ends.get(n, 0) > length}
+            length = edit.length
+        return set()
+
     def each_distinct(self) -> Iterator[Damages]:
         """Yield one way to reach each content. A route chooses damages for the first edits."""
         edits, at_risk = list(self.edits.items()), set(self.at_risk)
