@@ -54,6 +54,8 @@ def two_trees(env, src, dst):
 
 def check_is_old_or_new(trial, found):
     for name, data in found.items():
+        if name.startswith(".tfenv-") and not data and f" of 'dst/{name}' failed" in str(trial):
+            continue  # An empty temporary name may stay if the call that fails is on that name.
         assert data in (SOURCE.get(name, ...), OLD.get(name, ...)), (name, str(trial))
     assert "a" in found, str(trial)
 
