@@ -58,6 +58,8 @@ class Env:
     """
 
     __module__ = "tfenv"
+    # A default Env that stands for several machines has this, to say which one is calling.
+    _for_this_thread: Callable[[], Env] | None = None
 
     def __init__(
         self,
@@ -107,7 +109,8 @@ class Env:
     @staticmethod
     def default() -> Env:
         """Return the process's shared real Env, or the one that `use_env` put in its place."""
-        return _defaults[-1][0]
+        env = _defaults[-1][0]
+        return env._for_this_thread() if env._for_this_thread else env
 
     @property
     def aio(self) -> AsyncEnv:
@@ -656,7 +659,7 @@ def use_env(env: AnyEnv, *, fsspec: bool = False, real_cloud: bool = False) -> I
             from tfenv.testing._seal import sealed
 
             undo.enter_context(sealed(real_cloud))
-        undo.callback(lambda: setattr(clocks.default_slot, "clock", Env.default().clock))
+        undo.callback(lambda: setattr(clocks.default_slot, "clock", _defaults[-1][0].clock))
         _defaults.append(entry)
         undo.callback(_defaults.remove, entry)
         clocks.default_slot.clock = env.clock

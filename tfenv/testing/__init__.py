@@ -17,6 +17,8 @@ __all__ = [
     "FolderState",
     "FolderTrial",
     "FreezegunClock",
+    "HostEnv",
+    "Network",
     "Recording",
     "S3Server",
     "ScheduleFailure",
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from tfenv.testing._s3.serving import S3Server
     from tfenv.testing._sim.exploration import Exploration, explore, replay
     from tfenv.testing._sim.failures import DeadlockError, ScheduleFailure
+    from tfenv.testing._sim.hosts.cluster import HostEnv
+    from tfenv.testing._sim.hosts.network import Network
     from tfenv.testing._sim.simulation import simulate
     from tfenv.testing._trace.each_fault import FolderTrial, each_fault
     from tfenv.testing._trace.recording import FolderRecording, FolderState, record
@@ -57,6 +61,8 @@ else:
         "FolderState": "_trace.recording",
         "FolderTrial": "_trace.each_fault",
         "FreezegunClock": "_freezegun_clock",
+        "HostEnv": "_sim.hosts.cluster",
+        "Network": "_sim.hosts.network",
         "Recording": "_fake_env",
         "S3Server": "_s3.serving",
         "ScheduleFailure": "_sim.failures",

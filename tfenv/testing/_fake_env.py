@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     from tfenv.testing._fake_trials import Trial
     from tfenv.testing._s3.endpoint import Served
     from tfenv.testing._s3.serving import S3Server
+    from tfenv.testing._sim.hosts.cluster import Cluster, HostEnv
+    from tfenv.testing._sim.hosts.network import Network
 
 _TEMP_DIRECTORY = "/tmp"
 _SAW_NO_CHANGE = (
@@ -263,6 +265,26 @@ class FakeEnv(Env):
     def wait_idle(self) -> None:
         """Inside `simulate`, return once all other threads are blocked. No time passes."""
         self.clock.wait_idle()
+
+    # Hosts
+
+    def add_host(self, name: str) -> HostEnv:
+        """Inside `simulate` or `explore`, add a machine with its own disk, wall clock and address.
+
+        `name` is a host name that no other host has. It resolves to the host's `address`.
+        """
+        return self._cluster("add_host()").add_host(name)
+
+    @property
+    def network(self) -> Network:
+        """Inside `simulate` or `explore`, the links between the hosts, and to the stores."""
+        return self._cluster("network").network
+
+    def _cluster(self, purpose: str) -> Cluster:
+        import_whole("tfenv.testing._sim.hosts.cluster")
+        from tfenv.testing._sim.hosts.cluster import cluster_of
+
+        return cluster_of(self, purpose)
 
     # The disk
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, final
 
 from tfenv.clock import NANOS_PER_SECOND, Duration, to_nanos
-from tfenv.errors import DeadlineExceededError, FailedPreconditionError
+from tfenv.errors import AbortedError, DeadlineExceededError, FailedPreconditionError
 from tfenv.threads._checks import check_callable, check_name
 from tfenv.threads._launch import Launcher
 from tfenv.threads._options import ThreadOptions
@@ -62,6 +62,8 @@ class Thread(Generic[T]):
         if self._error is not None:
             self._was_joined, self._error_is_unseen = True, False
             raise self._error
+        if not self._returned and self._process == os.getpid():
+            raise AbortedError(f"thread {self.name!r} was killed before it returned")
         if not self._returned:
             raise FailedPreconditionError(f"thread {self.name!r} belongs to the parent process")
         return self._result

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tfenv.fs import FsInfo
 
 Sign = Callable[["FakeStore", str, Link], str]
+Request = contextlib.AbstractContextManager[logged_request | None]
 
 _AFTER_SLASH = chr(ord("/") + 1)
 _KEYS_PER_PAGE = 1000
@@ -67,7 +68,10 @@ class FakeStore(Store):
     None for one that it deleted.
 
     `boot` is in the text of each new version, so that none is given out again after a restart.
+    `route`, if it is set, wraps each request in its way to the store and back.
     """
+
+    route: Callable[[Request], Request] | None = None
 
     def __init__(
         self,
@@ -221,15 +225,13 @@ class FakeStore(Store):
         usual = self._accounts[key_among(self._accounts, container)]
         return container if account in ("", usual) else f"{container}@{account}"
 
-    def _request(
-        self, operation: str, name: str, byte_count: int = 0
-    ) -> contextlib.AbstractContextManager[logged_request | None]:
+    def _request(self, operation: str, name: str, byte_count: int = 0) -> Request:
         """Hold the disk's lock for one request, and log that if anyone listens."""
-        lock = self._disk.lock
+        request: Request = self._disk.lock
         if logger.isEnabledFor(logging.DEBUG):
             entry = logged_request(operation, f"{self.scheme}://{name}", byte_count)
-            return _logged_hold(lock, entry)
-        return lock
+            request = _logged_hold(self._disk.lock, entry)
+        return self.route(request) if self.route else request
 
     def describe(self) -> FsInfo:
         import_whole("tfenv.fs._types")

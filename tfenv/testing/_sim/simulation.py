@@ -198,9 +198,11 @@ class Run:
                 self.resume()
 
     def explain(self, error: BaseException | None) -> None:
-        """Say on a failure that the clock did not wait for the outside, which may be the cause."""
+        """Add to a failure what may be its cause: an outside that was not awaited, and faults."""
         if error is not None and self.scheduler.outside.given_up:
             error.add_note(messages.gave_up(self.scheduler))
+        if error is not None and self.scheduler.hosts:
+            self.scheduler.hosts.explain(error)
 
     def finish(self, error: BaseException | None) -> None:
         """End the threads. Raise the run's failure, unless `error`, the root's, should go on."""
@@ -220,6 +222,8 @@ class Run:
         finally:
             self.pause()
             active.scheduler = active.run = None
+            if scheduler.hosts:
+                scheduler.hosts.close()
             trio_state.put_back(self._trio_state, scheduler)
             if scheduler.collects_garbage:
                 gc.enable()

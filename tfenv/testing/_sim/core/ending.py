@@ -30,6 +30,8 @@ def outlives(task: Task) -> bool:
     wait = task.wait
     if not task.is_librarys or wait is None or task.unwinds or task.pools_queue is not None:
         return False
+    if task.host:
+        return False
     if wait.action is not Action.EVENT_LOOP and (
         wait.deadline_nanos is not None
         or wait.action not in (Action.ITEM, Action.NOTIFICATION, Action.SOCKET)
@@ -46,7 +48,7 @@ def outlives(task: Task) -> bool:
 
 
 def is_left_over(task: Task) -> bool:
-    return not (task.thread.daemon or task.is_idle_in_a_pool or outlives(task))
+    return not (task.thread.daemon or task.host or task.is_idle_in_a_pool or outlives(task))
 
 
 def next_to_unwind(tasks: dict[int, Task], holds: dict[object, Hold]) -> Task:

@@ -58,7 +58,7 @@ class Network:
 
     def aims(self, sock: _socket.socket, address: Any) -> bool:
         """Count a socket as inside or outside by the address that it connects or sends to."""
-        if is_inside := self._is_served(sock, address):
+        if is_inside := self.is_served(sock, address):
             self.add(sock)
         elif inode := _inode(sock.fileno()):
             self._inodes.discard(inode)
@@ -77,7 +77,7 @@ class Network:
             self._unaccepted[connection] -= 1
             self.add(sock)
 
-    def _is_served(self, sock: _socket.socket, address: Any) -> bool:
+    def is_served(self, sock: _socket.socket, address: Any) -> bool:
         try:
             hosts = self._hosts.get(_key(sock, address))
         except (TypeError, IndexError):  # The real call will refuse this address.

@@ -50,4 +50,4 @@ class Policy(ABC):
 
     @abstractmethod
     def choose(self, task: Task, what: Action, count: int) -> int:
-        """Return one of `count` lengths for `HELD_UP`, or of `count` orders for `TIMERS`."""
+        """Return one of `count` lengths for `HELD_UP`, orders for `TIMERS` or disks for `FAULT`."""

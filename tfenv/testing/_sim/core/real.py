@@ -86,6 +86,8 @@ alarm = Hidden(signal.alarm)
 getitimer, setitimer = Hidden(signal.getitimer), Hidden(signal.setitimer)
 set_asyncgen_hooks = Hidden(sys.set_asyncgen_hooks)
 start_new_thread = Hidden(_thread.start_new_thread)
+_LOOKUPS = "getaddrinfo gethostbyaddr gethostbyname gethostbyname_ex gethostname getnameinfo"
+RESOLVER = {name: Hidden(vars(_socket)[name]) for name in _LOOKUPS.split()}
 
 # A built-in function refers to its module, so it is found even while a mock has its name.
 time: Any = SimpleNamespace(**vars(time_module))

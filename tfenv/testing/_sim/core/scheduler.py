@@ -20,6 +20,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from tfenv.clock import Clock
 from tfenv.testing._sim.core import ending, jitter, real
+from tfenv.testing._sim.core.hosting import Hosts, Traffic
 from tfenv.testing._sim.core.network import Network
 from tfenv.testing._sim.core.outside import Outside
 from tfenv.testing._sim.core.policy import Policy
@@ -67,6 +68,8 @@ class Scheduler:
 
     `on_step`, if it is set, sees every step up to the ending.
     """
+
+    hosts: Hosts | None = None
 
     def __init__(
         self, policy: Policy, messages: Messages, settings: Settings, time: VirtualTime
@@ -214,6 +217,11 @@ class Scheduler:
         """Make ready the threads whose sockets the running one has just given work."""
         self.unsimulated(self._waits.poll)
 
+    def carry(self, traffic: Traffic) -> Waits:
+        """Move this traffic from now on. It is given the waits, to set some of them aside."""
+        self._waits.traffic = traffic
+        return self._waits
+
     def unsimulated(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function with the real primitives, and no switch point."""
         task = self.running
@@ -266,6 +274,21 @@ class Scheduler:
         sys.modules["concurrent.futures.thread"]._threads_queues.pop(task.thread, None)
         self._unjoined = None
         self._leave(task)
+
+    def remove(self, tasks: list[Task]) -> None:
+        """Never run these parked threads again."""
+        waits = self._waits
+        for task in tasks:
+            del self.tasks[id(task.thread)]
+            if task.wait is not None:
+                waits.end(task)
+            waits.ready.remove(task)
+        # They may have been woken for a lock or an item in the place of a thread that goes on.
+        for task in self.tasks.values():
+            if task.wait and task.wait.action in (Action.LOCK, Action.ITEM):
+                waits.end(task)
+        for task in tasks:
+            waits.end_all_for(task.thread)
 
     def finish(self) -> None:
         """End the simulation, from the root. Return when the other threads are gone."""
@@ -348,7 +371,7 @@ class Scheduler:
             _release(successor.baton)
             _acquire(task.baton)
             if task.is_released:
-                raise Released
+                raise task.death.begin() if task.death else Released
             self._join_ended_thread()
 
     def _leave(self, task: Task) -> None:
@@ -370,7 +393,7 @@ class Scheduler:
         ready = self._waits.ready
         if self.outside.woken:
             self.outside.admit(self._waits)
-        if not ready and not self.ending:
+        while not ready and not self.ending:  # Traffic may arrive and wake nobody.
             self._when_all_wait()
         if not ready:
             unwound = ending.next_to_unwind(self.tasks, self.holds) if self.tasks else self.root
@@ -394,6 +417,7 @@ class Scheduler:
             self.time.jump_to(deadline_nanos)
             waits.time_out(deadline_nanos)
             self.polling.on_rest(self.steps)
+            return
         if not waits.ready:
             self.outside.wait_before_a_deadlock(waits, lambda: self.ending)
         if not waits.ready:

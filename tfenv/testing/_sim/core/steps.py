@@ -31,6 +31,8 @@ class Action(enum.Enum):
     # These actions are no switch points. A loop reorders its timers, or runs an asyncio task.
     TIMERS = "timers"
     RESUME = "resume"
+    # Nor is this one. A host or a link fails or recovers, and the wait's target has the words.
+    FAULT = "fault"
 
 
 # A step that may touch anything, such as a turn of an event loop, has this target.

@@ -5,12 +5,17 @@ import threading
 from types import CodeType
 
 from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.hosting import Death, Place
 from tfenv.testing._sim.core.steps import Action, Wait
 from tfenv.testing._source import Site
 
 
 class Task:
     """A simulated thread."""
+
+    host: Place | None = None
+    starts_on: Place | None = None  # The threads that it starts belong to this host.
+    death: Death | None = None  # It has this once its host is killed.
 
     def __init__(self, number: int, thread: threading.Thread, origin: Site | None) -> None:
         self.number = number  # Tasks count up as they start, so a replay has the same numbers.

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable
 
 from tfenv._deadlines import Deadlines
+from tfenv.testing._sim.core.hosting import Traffic
 from tfenv.testing._sim.core.steps import Wait
 from tfenv.testing._sim.core.task import Task
 
 
 class Waits:
     """Moves tasks between waiting and `ready`. Every order here is the same in a replay."""
+
+    traffic: Traffic | None = None
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         self.ready: list[Task] = []  # The first task has been ready longest.
@@ -39,7 +42,7 @@ class Waits:
                 if not waiters:
                     del self.by_target[id(wait.target)]
             if wait.poll is not None:
-                del self.polled[task]
+                self.polled.pop(task, None)
             if not wait.timed_out and wait.deadline_nanos is not None:
                 self._deadlines.cancel(task.deadline_serial)
         self.ready.append(task)
@@ -50,15 +53,24 @@ class Waits:
 
     def poll(self) -> None:
         """End the waits for things that wake nobody, such as sockets, if they have happened."""
+        if self.traffic:
+            self.traffic.move()
         for task, has_happened in tuple(self.polled.items()):
             if has_happened():
                 self.end(task)
+        if self.traffic:
+            self.traffic.set_aside()
 
     def earliest_nanos(self) -> int | None:
-        return self._deadlines.earliest_nanos()
+        nanos = self._deadlines.earliest_nanos()
+        if self.traffic and (arrival_nanos := self.traffic.earliest_nanos()) is not None:
+            return arrival_nanos if nanos is None else min(nanos, arrival_nanos)
+        return nanos
 
     def time_out(self, now_nanos: int) -> None:
         """End all the waits that are due."""
+        if self.traffic:
+            self.poll()
         while due := self._deadlines.pop_due(now_nanos):
             task = due[1]
             assert task.wait is not None

@@ -25,6 +25,7 @@ from tfenv.testing._source import Site
 _MOST_ROWS_SHOWN_WHOLE, _MOST_ROWS_IN_A_REPLAY = 60, 10_000
 _ROWS_AROUND_A_SWITCH, _MOST_SWITCHES, _LAST_ROWS = 5, 20, 20
 _MOST_THREADS, _LAST_ROWS_OF_A_THREAD = 10, 8
+_MOST_FAULTS = 100
 _MAX_SOURCE_WIDTH = 60
 _CHOSEN = "<- the next thread goes out of turn"
 _VERBS = {Action.ACQUIRE: "acquires", Action.RELEASE: "releases", Action.YIELD: "yields"}
@@ -43,6 +44,7 @@ class _Row:
     actions: list[Action]
     coroutine: str = ""  # This names the asyncio task that the thread was running.
     delay_seconds: float = 0
+    fault: str = ""  # Its first line is the row's note, and the others come below the row.
     number: int = 0
     is_left: bool = False  # The next row is another thread's.
     is_forced: bool = False  # The schedule chose who was to run next.
@@ -51,7 +53,8 @@ class _Row:
     def line(self) -> object:
         """What consecutive steps must share to make one row."""
         sites = [site and site[:2] for site in (self.site, self.library_site)]
-        return self.task, self.coroutine, sites, self.elapsed_seconds, self.actions == [Action.END]
+        apart = self if self.fault else self.actions == [Action.END]
+        return self.task, self.coroutine, sites, self.elapsed_seconds, apart
 
     @property
     def is_direct(self) -> bool:
@@ -76,6 +79,7 @@ class Interleaving:
         # Each list holds the rows around one forced switch, and the last may be filling up still.
         self._surroundings: collections.deque[list[_Row]] = collections.deque(maxlen=_MOST_SWITCHES)
         self._rows_to_keep = 0
+        self._faults: collections.deque[_Row] = collections.deque(maxlen=_MOST_FAULTS)
 
     def on_step(self, scheduler: Scheduler, action: Action, wait: Wait | None) -> None:
         task, elapsed_seconds = scheduler.running, scheduler.time.elapsed_seconds()
@@ -84,7 +88,7 @@ class Interleaving:
             self._switches_seen, self._rows_to_keep = switches, _ROWS_AROUND_A_SWITCH
             latest_first = itertools.islice(reversed(self._rows), _ROWS_AROUND_A_SWITCH)
             self._surroundings.append(list(latest_first))
-            if self._rows and action not in (Action.TIMERS, Action.HELD_UP):
+            if self._rows and action not in (Action.TIMERS, Action.HELD_UP, Action.FAULT):
                 self._rows[-1].is_forced = True
         latest = self._latest[task][-1] if task in self._latest else None
         if latest and latest is not self._rows[-1] and latest.is_yet_to_happen:
@@ -99,6 +103,8 @@ class Interleaving:
         else:
             frame = None if action is Action.END else sys._getframe()
             site, library_site = _source.site_of(frame), packages.library_site(frame)
+            if scheduler.hosts:
+                del frame  # This cycle would keep a killed thread's frames past its end.
         if not (site and site.is_users):
             site, library_site = library_site, None
         row = _Row(task, site, library_site, elapsed_seconds, [action], self._name_of(coroutine))
@@ -107,6 +113,9 @@ class Interleaving:
         if action is Action.HELD_UP and wait and wait.deadline_nanos:
             row.delay_seconds = (wait.deadline_nanos - scheduler.time.monotonic_nanos) / 1e9
         self._add(row)
+        if action is Action.FAULT and wait:
+            self._rows[-1].fault = str(wait.target)
+            self._faults.append(self._rows[-1])
 
     def _name_of(self, coroutine: asyncio.Task[Any] | None) -> str:
         """Count unnamed tasks afresh, since asyncio's numbers run on from one run to the next."""
@@ -140,7 +149,7 @@ class Interleaving:
         rows = list(self._rows)
         if rows and rows[0].number:
             groups = [*self._surroundings, *list(self._latest.values())[:_MOST_THREADS]]
-            kept = {*rows[-_LAST_ROWS:], *itertools.chain(*groups)}
+            kept = {*rows[-_LAST_ROWS:], *self._faults, *itertools.chain(*groups)}
             rows = sorted(kept, key=lambda row: row.number)
         names = messages.distinct_names(self._latest)
         table: list[tuple[str, ...] | str] = []
@@ -153,6 +162,7 @@ class Interleaving:
                 table.append(f"-- at {row.elapsed_seconds:.12g} s --")
             name = printable(names[row.task] + row.coroutine)
             table += [(name, *cells) for cells in _lines(row, previous)]
+            table += [f"    {line}" for line in row.fault.splitlines()[1:]]
             previous = row
         if previous and previous.number >= len(rows):
             table.append(f"A replay shows every line, up to {_MOST_ROWS_IN_A_REPLAY:,}.")
@@ -193,6 +203,8 @@ def _lines(row: _Row, previous: _Row | None) -> list[tuple[str, str, str]]:
 def _note(row: _Row) -> str:
     actions, last = row.actions, row.actions[-1]
     ending = ""
+    if row.fault:
+        return f"<- {row.fault.splitlines()[0]}"
     if last is Action.HELD_UP:
         actions, ending = [], f"<- held up for {row.delay_seconds:g} s"
     elif Action.TIMERS in actions:

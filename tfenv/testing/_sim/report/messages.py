@@ -94,9 +94,10 @@ def nested(outer: Site | None, inner: Site | None) -> FailedPreconditionError:
 
 
 def distinct_names(tasks: Collection[Task]) -> dict[Task, str]:
-    """Return each thread's name, with its number if another has the same."""
-    uses = collections.Counter(task.thread.name for task in tasks)
-    return {t: t.thread.name + (f"#{t.number}" if uses[t.thread.name] > 1 else "") for t in tasks}
+    """Return each thread's name, after its host's, and with its number if another has the same."""
+    names = {t: (f"{t.host.name}:" if t.host else "") + t.thread.name for t in tasks}
+    uses = collections.Counter(names.values())
+    return {t: name + (f"#{t.number}" if uses[name] > 1 else "") for t, name in names.items()}
 
 
 def _name(scheduler: Scheduler, task: Task) -> str:

@@ -58,9 +58,9 @@ class PctPolicy(Policy):
         return self._best(candidates)
 
     def choose(self, task: Task, what: Action, count: int) -> int:
-        is_due = self._choices in self._demotion_points
+        is_due, is_delay = self._choices in self._demotion_points, what is Action.HELD_UP
         self._choices += 1
-        return _any_choice(self._random, what, count) if is_due or what is Action.TIMERS else 0
+        return _any_choice(self._random, what, count) if is_due or not is_delay else 0
 
     def _count_choice(self, task: Task, yielding: bool) -> None:
         if self._choices >= self._fair_from:
@@ -78,7 +78,7 @@ class PctPolicy(Policy):
 
 
 def _any_choice(generator: random.Random, what: Action, count: int) -> int:
-    """Return any order of timers, or any delay other than none."""
+    """Return any order of timers, any crash state, or any delay other than none."""
     least = int(what is Action.HELD_UP)
     return least + int(generator.random() * (count - least))
 

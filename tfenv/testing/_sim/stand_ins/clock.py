@@ -11,6 +11,7 @@ from tfenv.testing import _endpoint_threads
 from tfenv.testing._fake_clock import FakeClock
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.hosting import Place
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
 from tfenv.testing._sim.stand_ins import threads
@@ -23,11 +24,13 @@ _system_call_at = SystemClock.call_at
 class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final only to users.
     """A FakeClock whose time is the scheduler's. Timers run on tfenv's real timer thread."""
 
+    _place: Place | None = None  # The timers run on this host.
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._time = scheduler.time
         self._timer_thread: TimerThread | None = None  # Few runs need timers, so this comes late.
-        scheduler.clock = self
+        scheduler.clock = scheduler.clock or self
 
     def now_nanos(self) -> int:
         self._take_time()
@@ -71,7 +74,10 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
                 threads.report_failure(scheduler, task, error)
 
         self._timer_thread = self._timer_thread or TimerThread(self.monotonic_nanos)
-        return self._timer_thread.call_at(deadline_nanos, call)
+        if scheduler.running.starts_on is self._place:
+            return self._timer_thread.call_at(deadline_nanos, call)
+        with threads.starting_on(scheduler.running, self._place):
+            return self._timer_thread.call_at(deadline_nanos, call)
 
     def wait_idle(self) -> None:
         self._scheduler_to("call wait_idle").wait(Wait(Action.IDLE, UNKNOWN))
@@ -118,4 +124,5 @@ def system_call_at(clock: SystemClock, deadline_nanos: int, callback: Callable[[
     scheduler = current_scheduler()
     if scheduler is None or scheduler.clock is None:
         return _system_call_at(clock, deadline_nanos, callback)
-    return scheduler.clock.call_at(deadline_nanos, callback)
+    host = scheduler.running.host
+    return (host.clock if host else scheduler.clock).call_at(deadline_nanos, callback)

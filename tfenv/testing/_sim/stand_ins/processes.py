@@ -7,6 +7,7 @@ import select
 from collections.abc import Callable
 from typing import Any
 
+from tfenv.errors import UnimplementedError
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.outside import is_running
@@ -24,6 +25,7 @@ def noticed(start: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(start)
     def stand_in(process: Any, /, *args: Any, **kwargs: Any) -> None:
+        _refuse_on_a_host()
         start(process, *args, **kwargs)
         _notice(getattr(process, "pid", None))
 
@@ -31,6 +33,7 @@ def noticed(start: Callable[..., None]) -> Callable[..., None]:
 
 
 def fork() -> int:
+    _refuse_on_a_host()
     pid: int = real.fork()
     _notice(pid)
     return pid
@@ -108,6 +111,15 @@ def _scheduler_with_company() -> Scheduler | None:
     """A thread that is alone holds nobody up, and may simply block."""
     scheduler = current_scheduler()
     return scheduler if scheduler and len(scheduler.tasks) > 1 else None
+
+
+def _refuse_on_a_host() -> None:
+    """An import is let through, since libraries run programs then to learn about the machine."""
+    scheduler = current_scheduler()
+    if scheduler and (host := scheduler.running.host) and not scheduler.running.no_preempt_depth:
+        raise UnimplementedError(
+            f"Hosts cannot simulate a process, which the host {host.name!r} has tried to start"
+        )
 
 
 def _notice(pid: object) -> None:

@@ -37,12 +37,13 @@ class Rebinding:
         self._in_the_table: list[_Change] = []  # These are the changes that are not of aliases.
         self._stand_ins: dict[int, object] = {}  # The key is the id of an original.
 
-    def apply(self) -> None:
+    def apply(self, *, to_aliases: bool = True) -> None:
         for owner, stand_ins in self._table.items():
             for name, stand_in in stand_ins.items():
                 self._set_attribute(owner, name, stand_in)
         self._in_the_table = self._changes[:]
-        self._rebind_aliases()
+        if to_aliases:
+            self._rebind_aliases()
 
     def has_lost_a_stand_in(self) -> bool:
         """Tell whether a mock from before `apply` has since put a built-in back."""

@@ -68,6 +68,8 @@ def _watched_by(poller: Any) -> set[int]:
     watched = scheduler.network.watched
     if id(poller) not in watched:
         watched[id(poller)] = poller, set()
+        if host := scheduler.running.host:
+            host.own(poller)
         if hasattr(poller, "fileno"):  # An `epoll` may be older than the block.
             details = real.read_from_proc(f"fdinfo/{poller.fileno()}")
             watched[id(poller)][1].update(map(int, re.findall(rb"tfd: +(\d+)", details)))

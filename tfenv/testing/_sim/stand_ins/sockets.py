@@ -22,15 +22,15 @@ from tfenv.testing._sim.stand_ins.socket_calls import make_call
 __tracebackhide__ = True
 
 # Each method has the place of its flags among its arguments.
-_RECEIVING = {"recv": 1, "recv_into": 2, "recvfrom": 1, "recvfrom_into": 2}
-_RECEIVING |= {"recvmsg": 2, "recvmsg_into": 2}
+RECEIVING = {"recv": 1, "recv_into": 2, "recvfrom": 1, "recvfrom_into": 2}
+RECEIVING |= {"recvmsg": 2, "recvmsg_into": 2}
 _SENDING = {"send": 1, "sendmsg": 2}
 
 
 def for_sockets() -> dict[str, object]:
     stand_ins: dict[str, object] = {
         name: _transfer(getattr(real.Socket, name), events, place)
-        for places, events in ((_RECEIVING, READABLE), (_SENDING, WRITABLE))
+        for places, events in ((RECEIVING, READABLE), (_SENDING, WRITABLE))
         for name, place in places.items()
     }
     written_out = (bind, listen, connect, connect_ex, _accept, sendall, sendto, sendfile, shutdown)
@@ -58,8 +58,11 @@ def socketpair(*arguments: Any) -> Any:
 
 def pipe() -> tuple[int, int]:
     ends: tuple[int, int] = real.pipe()
-    if network := _network():
-        network.add_pipe(ends[0])
+    if scheduler := current_scheduler():
+        scheduler.network.add_pipe(ends[0])
+        if host := scheduler.running.host:
+            host.own_pipe(ends[0])
+            host.own_pipe(ends[1])
     return ends
 
 

@@ -28,6 +28,7 @@ from tfenv.testing._sim.stand_ins import (
     loop_errors,
     processes,
     repeatable,
+    resolver,
     selects,
     sockets,
     streams,
@@ -104,7 +105,9 @@ def table() -> dict[object, dict[str, object]]:
             "_write_to_self": event_loop.write_to_self,
         },
         real.Handle.cls: {"_run": event_loop.run_callback},
-        _socket: built_ins.for_module(_socket, socketpair=sockets.socketpair),
+        _socket: built_ins.for_module(
+            _socket, socketpair=sockets.socketpair, **resolver.for_socket_module()
+        ),
         # `os` takes its functions from this module.
         posix: built_ins.for_module(
             posix,

@@ -11,6 +11,7 @@ from typing import Any
 from tfenv.testing import _source
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
+from tfenv.testing._sim.core.hosting import Place
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import READS, Action, Wait
 from tfenv.testing._sim.core.task import Task
@@ -41,6 +42,9 @@ def start(thread: threading.Thread) -> None:
     child = Task(scheduler.next_serial("task"), thread, origin)
     is_tfenvs = str(caller.f_globals.get("__name__")).partition(".")[0] == "tfenv"
     child.is_librarys = not (is_tfenvs or _source.runs_users_code(caller))
+    # The whole process shares fsspec's loop, and nothing would start it again after a kill.
+    if parent.starts_on and thread.name != "fsspecIO":
+        child.host = child.starts_on = parent.starts_on
     parent.simulated = False
     try:
         _start_parked(scheduler, child)
@@ -48,6 +52,18 @@ def start(thread: threading.Thread) -> None:
     finally:
         parent.simulated = True
     scheduler.switch(Action.CALL)
+
+
+@contextlib.contextmanager
+def starting_on(task: Task, host: Place | None) -> Iterator[None]:
+    """Have the threads that `task` starts belong to a host, which cannot be killed meanwhile."""
+    before, task.starts_on = task.starts_on, host
+    task.no_preempt_depth += 1
+    try:
+        yield
+    finally:
+        task.starts_on = before
+        task.no_preempt_depth -= 1
 
 
 def start_new_thread(function: Callable[..., object], args: Any, *rest: Any) -> Any:
@@ -171,7 +187,7 @@ def _restore(thread: threading.Thread, own_run: object, daemon: bool) -> None:
 def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: object) -> None:
     real.Lock.release(parked)
     real.Lock.acquire(task.baton)
-    if scheduler.running is not task:  # An interrupt cut this thread's start short.
+    if scheduler.running is not task:  # An interrupt or a kill cut this thread's start short.
         return
     # A pool's worker is given a weak reference to the pool, which `Thread.run` drops at its end.
     is_in_a_pool = getattr(task.thread, "_target", None) is _POOLS_WORKER
@@ -180,12 +196,15 @@ def _run(scheduler: Scheduler, task: Task, run: Callable[[], object], parked: ob
         scheduler.begin_first_turn(task)
         lines.call(scheduler, run)
     except BaseException as error:
-        if task.is_released:
-            raise
-        report_failure(scheduler, task, error)
+        if not task.death:
+            if task.is_released:
+                raise
+            report_failure(scheduler, task, error)
     finally:
         task.simulated = False
-        if task.unwinds and find_pool:
+        if task.death:
+            task.death.finish()
+        if (task.unwinds or task.death) and find_pool:
             _leave_pool(task.thread, find_pool())
         scheduler.end_task(task)
 

@@ -107,22 +107,31 @@ def date_today(cls: Any) -> Any:
     return real.date.today(cls) if seconds is None else cls.fromtimestamp(seconds)
 
 
+def _time(scheduler: Scheduler) -> VirtualTime:
+    """Return the time as the running thread's host has it, to be read at once."""
+    if (host := scheduler.running.host) is None:
+        return scheduler.time
+    local = object.__new__(VirtualTime)
+    vars(local).update(vars(scheduler.time), wall_offset_nanos=host.wall_offset_nanos)
+    return local
+
+
 def _read(name: str) -> Any:
     scheduler = scheduler_for_time(reads_clock=True)
-    return getattr(real.time, name)() if scheduler is None else _READINGS[name](scheduler.time)
+    return getattr(real.time, name)() if scheduler is None else _READINGS[name](_time(scheduler))
 
 
 def _convert(name: str, seconds: float | None = None, /) -> Any:
     """Call a function of `time` that takes seconds, whose default is now."""
     if seconds is None and (scheduler := scheduler_for_time()):
-        seconds = scheduler.time.wall_seconds()
+        seconds = _time(scheduler).wall_seconds()
     return getattr(real.time, name)(seconds)
 
 
 def _read_clock(clock_id: int) -> int | None:
     scheduler, name = scheduler_for_time(reads_clock=True), _CLOCK_NAMES.get(clock_id)
     if scheduler and name in ("CLOCK_REALTIME", "CLOCK_TAI"):
-        return scheduler.time.wall_nanos()
+        return _time(scheduler).wall_nanos()
     if scheduler and name in ("CLOCK_MONOTONIC", "CLOCK_MONOTONIC_RAW", "CLOCK_BOOTTIME"):
         return scheduler.time.monotonic_nanos
     return None
@@ -131,4 +140,4 @@ def _read_clock(clock_id: int) -> int | None:
 def _wall_seconds_for_datetime() -> float | None:
     """Return virtual time rounded down to a microsecond, as `datetime.now` rounds, or None."""
     scheduler = scheduler_for_time(reads_clock=True)
-    return None if scheduler is None else scheduler.time.wall_nanos() // 1000 / 1_000_000
+    return None if scheduler is None else _time(scheduler).wall_nanos() // 1000 / 1_000_000
