@@ -230,7 +230,8 @@ def test_held_bytes_outlast_a_kill_of_their_sender_but_not_a_power_cut(sim_env, 
             if fault == web.kill:
                 assert read_all(peer) == b"last words"
             else:
-                pytest.raises(TimeoutError, peer.recv, 1)
+                with pytest.raises(TimeoutError):
+                    peer.recv(1)
 
 
 # Partitions, latency and resets
@@ -281,7 +282,8 @@ def test_a_one_way_partition(sim_env, db, web):
     near.sendall(b"there")
     far.sendall(b"back")
     assert far.recv(9) == b"there"
-    pytest.raises(TimeoutError, near.recv, 9)
+    with pytest.raises(TimeoutError):
+        near.recv(9)
     sim_env.network.heal()
     assert near.recv(9) == b"back"
     far.close()
@@ -316,7 +318,8 @@ def test_a_range_of_latency_follows_the_seed_and_reorders_only_datagrams():
 def test_a_reset_ends_connections_and_allows_new_ones(sim_env, web, client):
     bystander = connect("db")
     sim_env.network.reset("db", "web")
-    pytest.raises(ConnectionResetError, client.recv, 1)
+    with pytest.raises(ConnectionResetError):
+        client.recv(1)
     for sock in (bystander, on(web, connect, "db")):
         with sock:
             sock.sendall(b"x")
@@ -391,20 +394,26 @@ def test_udp_under_each_fault(sim_env, db, web):
     sock.settimeout(3)
     for message in (b"", b"ping"):
         sock.sendto(message, ("db", PORT))
-        assert sock.recvfrom(9, socket.MSG_PEEK) == sock.recvfrom(9) == (message, (db.address, PORT))
+        assert (
+            sock.recvfrom(9, socket.MSG_PEEK) == sock.recvfrom(9) == (message, (db.address, PORT))
+        )
     sim_env.network.partition("db", "web")
     sock.sendto(b"lost", ("db", PORT))
     sim_env.network.heal()
-    pytest.raises(TimeoutError, sock.recv, 9)
+    with pytest.raises(TimeoutError):
+        sock.recv(9)
     db.kill()
     sock.sendto(b"only a connected socket is told", ("db", PORT))
-    pytest.raises(TimeoutError, sock.recv, 9)
+    with pytest.raises(TimeoutError):
+        sock.recv(9)
     sock.connect(("db", PORT))
     sock.send(b"refused")
-    pytest.raises(ConnectionRefusedError, sock.recv, 9)
+    with pytest.raises(ConnectionRefusedError):
+        sock.recv(9)
     db.power_cut()
     sock.send(b"lost")
-    pytest.raises(TimeoutError, sock.recv, 9)
+    with pytest.raises(TimeoutError):
+        sock.recv(9)
     start(db, udp_echo)
     sock.send(b"again")
     assert sock.recv(9) == b"again"

@@ -271,7 +271,7 @@ class Calls:
         except (ConnectionError, ssl.SSLEOFError, ssl.SSLSyscallError):
             if not (end and end.error):
                 raise
-        raise os_error(end.take_error())
+        raise os_error(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
     def _send(
         self, name: str, below: _Below, sock: Any, end: End | None, *args: Any, **more: Any

@@ -39,6 +39,8 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _MOST_FAULTS_SHOWN = 30
+# Pipes lead to no other host and are slow to close, so those of several kills are closed together.
+_MOST_PIPE_ENDS_LEFT = 64
 
 
 def cluster_of(env: FakeEnv, purpose: str) -> Cluster:
@@ -115,7 +117,8 @@ class Cluster:
         for machine in self.links.by_address.values():
             for end in list(machine.ends):
                 end.vanish()
-            killing.release(machine, machine.take_owned())
+            killing.release(machine.take_owned())
+            killing.close_pipes(machine)
         self.links.close()
 
     def _here(self) -> Machine | None:
@@ -258,12 +261,14 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
             tasks = scheduler.unsimulated(killing.stop_threads, scheduler, machine, owned)
             for end in list(machine.ends) if cuts_power else ():
                 end.vanish()
-            scheduler.unsimulated(killing.release, machine, owned)
+            scheduler.unsimulated(killing.release, owned)
             for end in list(machine.ends):
                 end.hang_up()
             self._backends.end()
             others = [task for task in tasks if task is not scheduler.running]
             scheduler.unsimulated(killing.end_threads, others)
+            if len(machine.pipes) > _MOST_PIPE_ENDS_LEFT:
+                killing.close_pipes(machine)
             self._clock._timer_thread = None  # type: ignore[attr-defined]
             if cuts_power:
                 return self._lose_power()

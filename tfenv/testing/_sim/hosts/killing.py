@@ -16,7 +16,6 @@ import select
 import socket
 import sys
 from _thread import get_ident
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -43,6 +42,9 @@ _SPARED_FUNCTIONS = frozenset(
 _set_trace = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(
     ("PyEval_SetTrace", ctypes.pythonapi)
 )
+_set_handled_exception = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
+    ("PyErr_SetHandledException", ctypes.pythonapi)
+)
 # Python removes a trace function of `sys.settrace` when it raises, but not one in C. This function
 # takes the same first argument as one of those, and returns 0, or -1 if `__bool__` raises.
 _ASK_TRUTH = ctypes.cast(ctypes.pythonapi["PyObject_IsTrue"], ctypes.c_void_p)
@@ -52,8 +54,19 @@ class Killed(SystemExit):
     """No code ever catches this."""
 
 
+class _Barrier:
+    """The trace function's argument, which is asked at each call and each line."""
+
+    def __bool__(self) -> bool:
+        frame = sys._getframe(1)
+        module = frame.f_globals.get("__name__")
+        if module in _SPARED_MODULES or (module, frame.f_code.co_qualname) in _SPARED_FUNCTIONS:
+            return False
+        raise Killed
+
+
 class _Death:
-    """Implements `Death`, and is the trace function's argument."""
+    """Implements `Death`."""
 
     def __init__(self, task: Task, loops: list[Any]) -> None:
         self._ident: int | None = task.ident
@@ -70,14 +83,7 @@ class _Death:
 
     def stop_all_lines(self) -> None:
         if get_ident() == self._ident:
-            _set_trace(_ASK_TRUTH, self)
-
-    def __bool__(self) -> bool:
-        frame = sys._getframe(1)
-        module = frame.f_globals.get("__name__")
-        if module in _SPARED_MODULES or (module, frame.f_code.co_qualname) in _SPARED_FUNCTIONS:
-            return False
-        raise Killed
+            _set_trace(_ASK_TRUTH, _Barrier())
 
     def finish(self) -> None:
         while self._coroutines:  # The collector would otherwise run their `finally` blocks.
@@ -85,6 +91,8 @@ class _Death:
                 self._coroutines.pop().close()
             except BaseException:
                 pass
+        # A handler that was cut short has left its exception, which holds the thread's frames.
+        _set_handled_exception(None)
         self._ident = None
         sys.settrace(None)
         sys.unraisablehook = self._hook
@@ -140,8 +148,8 @@ def end_threads(tasks: list[Task]) -> None:
         real.Thread.join(task.thread)
 
 
-def release(host: Machine, owned: list[Any]) -> None:
-    """Close the host's descriptors, and leave their owners nothing to do or say when dropped."""
+def release(owned: list[Any]) -> None:
+    """Close a host's descriptors, and leave their owners nothing to do or say when dropped."""
     while owned:
         thing = owned.pop()
         if isinstance(thing, real.Socket.cls):
@@ -156,21 +164,19 @@ def release(host: Machine, owned: list[Any]) -> None:
             thing._is_shut_down = True
         elif isinstance(thing, asyncio.BaseEventLoop):
             _silence(thing)
+
+
+def close_pipes(host: Machine) -> None:
+    """This scans the heap, for objects that would close a number again once it is another's."""
     pipes = {descriptor for descriptor, inode in host.pipes if inode_of(descriptor) == inode}
     host.pipes.clear()
-    for owner in _owners_of(pipes):
-        pipes.discard(owner.fileno())
-        owner.close()
+    kinds = {io.FileIO, Connection}
+    for owner in [each for each in gc.get_objects() if type(each) in kinds] if pipes else ():
+        if not owner.closed and owner.fileno() in pipes:
+            pipes.remove(owner.fileno())
+            owner.close()
     for descriptor in pipes:
         os.close(descriptor)
-
-
-def _owners_of(descriptors: set[int]) -> Iterator[Any]:
-    """Yield the objects that would close these descriptors again, when they are another's."""
-    for each in gc.get_objects() if descriptors else ():
-        if type(each) in (io.FileIO, Connection) and not each.closed:  # noqa: SIM102
-            if each.fileno() in descriptors:
-                yield each
 
 
 def _tasks_of(loop: Any) -> list[Any]:

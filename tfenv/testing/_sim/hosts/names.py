@@ -24,6 +24,13 @@ _NAME = re.compile(rf"(?=.{{1,253}}$)({_LABEL}\.)*(?!(\d+|0x[0-9a-f]+)$){_LABEL}
 _Original = Callable[..., Any]
 
 
+def _numbers(text: str | bytes, explain: Callable[[], str] = str) -> str:
+    try:
+        return str(ipaddress.ip_address(os.fsdecode(text)))
+    except ValueError:
+        raise socket.gaierror(socket.EAI_NONAME, f"Name or service not known{explain()}") from None
+
+
 class Names:
     """`tester` is the machine of the threads that are on no host."""
 
@@ -60,11 +67,7 @@ class Names:
             return "255.255.255.255" if key else "0.0.0.0"
         if key == "localhost" or (not self._here() and text == socket.gethostname()):
             return LOCALHOST
-        try:
-            return str(ipaddress.ip_address(text))
-        except ValueError:
-            reason = f"Name or service not known: {self.no_such_host(text)}"
-            raise socket.gaierror(socket.EAI_NONAME, reason) from None
+        return _numbers(text, lambda: f": {self.no_such_host(text)}")
 
     def no_such_host(self, name: object) -> str:
         return f"no host is named {name!r}; the hosts are {', '.join(self.hosts) or 'none'}"
@@ -111,8 +114,8 @@ class Names:
     ) -> Any:
         if host is None and self._here():
             family = family or socket.AF_INET
-        elif host is not None and not flags & socket.AI_NUMERICHOST:
-            host = self.address_of(host)
+        elif host is not None:
+            host = _numbers(host) if flags & socket.AI_NUMERICHOST else self.address_of(host)
         # The real machine's interfaces must not decide which addresses a host has.
         flags = flags & ~socket.AI_ADDRCONFIG | socket.AI_NUMERICHOST
         found = original(host, port, family, type, proto, flags)
