@@ -66,7 +66,7 @@ def udp_echo():
 
 
 def test_the_guard_of_these_tests_stops_a_lookup(no_real_resolver):  # noqa: F811
-    with pytest.raises(RuntimeError, match="real resolver"):
+    with pytest.raises(RuntimeError, match="real resolver"), simulate():
         socket.getaddrinfo("localhost", 80)
     assert no_real_resolver.pop() == "localhost"
 
@@ -164,6 +164,16 @@ def test_a_kill_resets_a_connection_with_unread_bytes(db, web, call, is_accepted
     with pytest.raises(ConnectionResetError):
         sock.send(b"x") if call == "send" else sock.recv(1)
     assert sock.recv(1) == b""
+
+
+def test_a_copy_of_a_socket_is_reset_too(sim_env, client):
+    with client.dup() as copy:
+        client.close()
+        copy.sendall(b"x")
+        assert copy.recv(1) == b"x"
+        sim_env.network.reset("db", "web")
+        with pytest.raises(ConnectionResetError):
+            copy.recv(1)
 
 
 def test_a_power_cut_is_silent_until_the_host_is_back(db, web, client):
@@ -456,9 +466,20 @@ def serve_the_tests_socket(db):
         on(db, server.accept)
 
 
+def use_trios_udp(db):
+    trio = pytest.importorskip("trio")
+
+    async def bind():
+        with trio.socket.socket(type=socket.SOCK_DGRAM) as sock:
+            await sock.bind(("0.0.0.0", PORT))
+
+    on(db, trio.run, bind)
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
+        (use_trios_udp, "trio's UDP"),
         (share_a_port, "SO_REUSEPORT"),
         (send_urgent_data, "MSG_OOB"),
         (serve_the_tests_socket, "make it on the host's thread"),

@@ -133,7 +133,8 @@ def test_a_web_server_and_its_client_under_each_fault(server, client, scheme, tl
         works(20, path=5)
 
         env.schedule_after(1, lambda: env.network.reset("db", "web"))
-        fails(1, "ConnectionResetError", path=3600)
+        # The `ssl` of Python 3.11 takes a reset for the end of the stream.
+        fails(1, "ConnectionResetError" + "|Disconnected" * bool(context), path=3600)
 
         env.schedule_after(1, db.kill)
         fails(1, "[dD]isconnected", path=5)
@@ -180,7 +181,7 @@ def test_boto3_shares_the_buckets_and_meets_a_partition():
 
         on(db, put, b"first")
         env.network.partition("db", "s3")
-        with taking(7), pytest.raises(Exception, match="[tT]imeout|closed"):
+        with taking(7), pytest.raises(Exception, match=r"[tT]imeout|closed"):
             on(db, put, b"second")
         assert env.read_file("s3://bucket/f") == b"first"
         env.schedule_after(3, env.network.heal)

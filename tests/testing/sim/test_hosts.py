@@ -78,9 +78,12 @@ def test_a_host_has_its_own_wall_clock(sim_env, db, web):
 
 
 def test_disks_are_apart_and_stores_are_shared(sim_env, db, web):
+    def write(path):
+        with gfile.GFile(path, "w") as file:
+            file.write("x")
+
     for path in ("/tmp/f", "memory://f", "s3://b/f", "gs://b/f", "sftp://server/f"):
-        on(db, lambda path=path: gfile.GFile(path, "w").__enter__().close())
-        db.write_file(path, b"x")
+        on(db, write, path)
         is_shared = not path.startswith(("/", "memory"))
         assert web.file_exists(path) == sim_env.file_exists(path) == is_shared
     db.kill()
@@ -300,7 +303,7 @@ def test_a_killed_thread_takes_no_wake_up_from_the_living(kind, is_woken):
             items.put("item")
         assert survivor.join() == "item"
 
-    explore(body, runs=1)
+    explore(body, runs=1)  # The first run preempts nobody.
 
 
 def test_env_aio_works_after_a_kill_in_the_middle_of_a_call(db):
@@ -391,7 +394,7 @@ def test_a_long_report_keeps_every_fault():
             time.sleep(1)
         raise AssertionError
 
-    with pytest.raises(ScheduleFailure, match="(?s)db is killed.*heals.*db steps by -2 s"):
+    with pytest.raises(ScheduleFailure, match=r"(?s)db is killed.*heals.*db steps by -2 s"):
         explore(body)
 
 

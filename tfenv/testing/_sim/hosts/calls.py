@@ -70,7 +70,10 @@ class Calls:
             is_ours = active.scheduler is self._scheduler and sock.fileno() >= 0
             if not (is_ours and _family_of(sock) in _INTERNET):
                 return below(sock, *args, **kwargs)
-            return method(below, sock, self._ends.get(inode_of(sock.fileno())), *args, **kwargs)
+            end = self._ends.get(inode_of(sock.fileno()))
+            if end and end.descriptor != sock.fileno():
+                end.give_out(sock.fileno())
+            return method(below, sock, end, *args, **kwargs)
 
         return stand_in
 
@@ -80,13 +83,16 @@ class Calls:
         host = self._scheduler.running.host if current_scheduler() else None
         return host if isinstance(host, Machine) else None
 
-    def _resolved(self, address: Any) -> Any:
+    def _resolved(self, sock: Any, address: Any) -> Any:
         """The kernel's call would give a name to the real resolver."""
         if not (isinstance(address, tuple) and len(address) > 1):
             raise TypeError(f"AF_INET address must be a pair (host, port), not {address!r}")
         if not 0 <= address[1] <= 0xFFFF:
             raise OverflowError("port must be 0-65535.")
-        return self._names.address_of(address[0]), *address[1:]
+        ip = self._names.address_of(address[0])
+        if sock.family == socket.AF_INET6:
+            ip = {"0.0.0.0": "::", LOCALHOST: "::1"}.get(ip, ip)
+        return ip, *address[1:]
 
     def _target(self, sock: Any, end: End | None, address: Any) -> Address | None:
         """Return where on the links a resolved address is, or None if the kernel serves it."""
@@ -140,9 +146,7 @@ class Calls:
         raise error
 
     def _bind(self, below: _Below, sock: Any, end: End | None, address: Any) -> None:
-        if sock.family == socket.AF_INET6 and address[:1] == ("",):
-            address = ("::", *address[1:])
-        address, host = self._resolved(address), self._host()
+        address, host = self._resolved(sock, address), self._host()
         ip = address[0]
         if end:
             raise os_error(errno.EINVAL)
@@ -208,7 +212,7 @@ class Calls:
         return self._call(sock, READABLE, attempt)
 
     def _connect(self, below: _Below, sock: Any, end: End | None, address: Any) -> Any:
-        if (target := self._target(sock, end, address := self._resolved(address))) is None:
+        if (target := self._target(sock, end, address := self._resolved(sock, address))) is None:
             self._stores.await_endpoint(self._host(), sock, address)
             return below(sock, address)
         callers.switch_point(Action.CALL, UNKNOWN, WRITES)
@@ -276,17 +280,15 @@ class Calls:
     def _send(
         self, name: str, below: _Below, sock: Any, end: End | None, *args: Any, **more: Any
     ) -> Any:
+        has_address = (name == "sendto" and args[1:]) or (name == "sendmsg" and any(args[3:]))
+        if has_address:
+            args = *args[:-1], self._resolved(sock, args[-1])
         if sock.type != socket.SOCK_DGRAM or not args:
             if end and name in ("send", "sendall") and args[1:] and args[1] & socket.MSG_OOB:
                 self._refuse("urgent data, which is sent with MSG_OOB")
-            if name == "sendto" and args:
-                args = *args[:-1], self._resolved(args[-1])
             return self._transfer(below, sock, end, *args, **more)
-        target = None
-        if (name == "sendto" and args[1:]) or (name == "sendmsg" and args[3:] and args[3]):
-            args = *args[:-1], self._resolved(args[-1])
-            if target := self._target(sock, end, args[-1]):
-                end = end or self._open_to_call(sock)
+        if target := self._target(sock, end, args[-1]) if has_address else None:
+            end = end or self._open_to_call(sock)
         if not isinstance(end, Datagrams):
             return below(sock, *args, **more)
         data = b"".join(args[0] if name == "sendmsg" else args[:1])

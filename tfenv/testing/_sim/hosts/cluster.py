@@ -24,7 +24,7 @@ from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
 from tfenv.testing._sim.hosts import killing, storage
 from tfenv.testing._sim.hosts.calls import Calls
 from tfenv.testing._sim.hosts.links import Links
-from tfenv.testing._sim.hosts.machines import Machine
+from tfenv.testing._sim.hosts.machines import Machine, fsspecs_loop
 from tfenv.testing._sim.hosts.names import Names
 from tfenv.testing._sim.hosts.network import Network, streams_of
 from tfenv.testing._sim.stand_ins.clock import SimulatedClock
@@ -91,7 +91,8 @@ class Cluster:
             site, seconds = _source.site_of(sys._getframe()), scheduler.time.elapsed_seconds()
             words += f"\n{details}" if details else ""
             first, *rest = words.splitlines()
-            self._history.append("\n    ".join([f"  at {seconds:g} s, {first}: {site}", *rest]))
+            first = f"  at {seconds:g} s, {first}" + (f": {site}" if site else "")
+            self._history.append("\n    ".join([first, *rest]))
             if scheduler.on_step and not scheduler.ending:
                 step = Action.FAULT, Wait(Action.FAULT, words)
                 scheduler.unsimulated(scheduler.on_step, scheduler, *step)
@@ -109,7 +110,7 @@ class Cluster:
         if self._history and not self.scheduler.settings.is_exploration:
             lines = ["  ..."] * (len(self._history) > _MOST_FAULTS_SHOWN)
             lines += self._history[-_MOST_FAULTS_SHOWN:]
-            error.add_note("\n".join(["The hosts and links had met with:", *lines]))
+            error.add_note("\n".join(["The faults so far:", *lines]))
 
     def close(self) -> None:
         self._stand_ins.undo()
@@ -145,7 +146,7 @@ class Cluster:
         return table
 
     def _check_shared_loop(self, host: Machine, loop: object) -> None:
-        if loop in getattr(sys.modules.get("fsspec.asyn"), "loop", ()):
+        if loop is fsspecs_loop():
             self.stores.check_client("s3", "s3fs, whose one thread serves all hosts")
 
 
@@ -261,6 +262,8 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
             tasks = scheduler.unsimulated(killing.stop_threads, scheduler, machine, owned)
             for end in list(machine.ends) if cuts_power else ():
                 end.vanish()
+            for key in map(id, owned):
+                scheduler.network.watched.pop(key, None)
             scheduler.unsimulated(killing.release, owned)
             for end in list(machine.ends):
                 end.hang_up()

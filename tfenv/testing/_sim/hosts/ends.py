@@ -61,7 +61,7 @@ class End:
         self.options: dict[Option, bytes] = {}
         self.error = 0  # The program has yet to be told of this errno.
         self.inner: _socket.socket | None = None
-        self._descriptor = self.inode = -1
+        self.descriptor = self.inode = -1
         self._keys: list[tuple[socket.SocketKind, str, int]] = []
 
     def open(self) -> _socket.socket:
@@ -74,7 +74,7 @@ class End:
         for option in self.options.keys() & TIMEOUTS:
             outer.setsockopt(*option, self.options[option])
         self.inner, self.inode = inner, os.fstat(outer.fileno()).st_ino
-        self._descriptor = outer.fileno()
+        self.descriptor = outer.fileno()
         self.links.scheduler.network.add(outer)
         self.links.watch(inner.fileno(), self._on_change)
         self.machine.ends[self] = None
@@ -100,8 +100,11 @@ class End:
                 poller.register(descriptor, events)
 
     def give_out(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self.machine.descriptors.add(descriptor)
+        """Note the number under which the program has the socket, which a `dup` changes."""
+        if self.inner:
+            self.machine.descriptors.discard(self.descriptor)
+            self.machine.descriptors.add(descriptor)
+        self.descriptor = descriptor
 
     def bind(self, ip: str | None, port: int) -> None:
         """An `ip` of None stands for every address of the machine."""
@@ -161,7 +164,7 @@ class End:
             self.inner.close()
             self.inner = None
             del self.machine.ends[self]
-            self.machine.descriptors.discard(self._descriptor)
+            self.machine.descriptors.discard(self.descriptor)
             while self._keys:
                 del self.machine.bound[self._keys.pop()]
             self.links.stir(self.machine)
@@ -172,16 +175,16 @@ class End:
 
     def _write_as_the_program(self, data: bytes) -> bool:
         """Leave bytes for `inner` to read. Return False if there was no room."""
-        if inode_of(self._descriptor) != self.inode:
+        if inode_of(self.descriptor) != self.inode:
             return False
-        was_blocking = os.get_blocking(self._descriptor)
-        os.set_blocking(self._descriptor, False)
+        was_blocking = os.get_blocking(self.descriptor)
+        os.set_blocking(self.descriptor, False)
         try:
-            return bool(os.write(self._descriptor, data))
+            return bool(os.write(self.descriptor, data))
         except (BlockingIOError, ConnectionError):
             return False
         finally:
-            os.set_blocking(self._descriptor, was_blocking)
+            os.set_blocking(self.descriptor, was_blocking)
 
 
 def _events_watched(poller: select.epoll, descriptor: int) -> int | None:

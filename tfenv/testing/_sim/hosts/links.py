@@ -123,6 +123,7 @@ class Links:
         return self.timers.earliest_nanos()
 
     def move(self) -> None:
+        self.stir(self.scheduler.running.host)  # It may have changed what another thread watches.
         has_moved = True
         while has_moved:
             changes = _EPOLL.poll(self._epoll, 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,12 @@ LOCALHOST = "127.0.0.1"
 _EPHEMERAL_PORTS = range(32768, 61000)
 
 Address = tuple[str, int]
+
+
+def fsspecs_loop() -> Any:
+    """Return the event loop of s3fs and its like, or None if there is none of asyncio's own."""
+    loop = getattr(sys.modules.get("fsspec.asyn"), "loop", [None])[0]
+    return loop if hasattr(loop, "_ssock") else None
 
 
 class Machine:
@@ -49,6 +56,9 @@ class Machine:
         owned = [*self._owned, *self._pollers]
         self._owned.clear()
         self._pollers.clear()
+        if loop := fsspecs_loop():  # It serves the whole process, whichever host has made it.
+            parts = loop, loop._ssock, loop._csock, getattr(loop._selector, "_selector", None)
+            owned = [each for each in owned if not any(each is part for part in parts)]
         return owned
 
     def free_port(self, kind: socket.SocketKind) -> int | None:
