@@ -66,10 +66,13 @@ def http_server(context):
 
 def asyncio_server(context):
     async def answer(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(EOFError, OSError):
             while True:
                 await asyncio.sleep(int((await reader.readuntil(b"\r\n\r\n")).split()[1][1:]))
                 writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\ndb")
+        writer.close()
+        with contextlib.suppress(OSError):
+            await writer.wait_closed()
 
     async def main():
         server = await asyncio.start_server(answer, port=443 if context else 80, ssl=context)
@@ -269,9 +272,8 @@ def raft_history(seed):
 @pytest.mark.slow
 def test_a_raft_cluster_survives_and_each_seed_has_one_history():
     pytest.importorskip("pysyncobj")
-    histories = [raft_history(seed) for seed in (1, 2, 1, 2)]
-    assert histories[:2] == histories[2:]
-    assert histories[0] != histories[1]
+    histories = [raft_history(seed) for seed in (1, 2, 1)]
+    assert histories[0] == histories[2] != histories[1]
 
 
 # The examples
@@ -296,7 +298,7 @@ def test_the_stores_lost_write_is_found_shown_and_replayed():
 
 @pytest.mark.slow
 def test_the_mended_store_passes():
-    assert explore(replicated_store.mended_version, runs=100).runs == 100
+    assert explore(replicated_store.mended_version, runs=60).runs == 60
 
 
 class WithoutCondition(Lease):

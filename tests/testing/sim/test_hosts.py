@@ -196,6 +196,7 @@ def test_killed_threads_never_run_again_and_leave_in_silence(fault, capfd, caplo
     assert (capfd.readouterr(), caplog.text) == (("", ""), "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preempt", ["sync", "lines", "opcodes"])
 def test_a_kill_at_any_point_stops_a_thread_there(preempt):
     points = set()
@@ -353,6 +354,7 @@ def test_a_thousand_kills_leak_no_descriptor_and_no_thread():
 # Power cuts
 
 
+@pytest.mark.slow
 def test_a_power_cut_leaves_a_crash_state_by_the_seed():
     def left(seed):
         with simulate(seed) as env:

@@ -71,11 +71,13 @@ class _Death:
     def __init__(self, task: Task, loops: list[Any]) -> None:
         self._ident: int | None = task.ident
         tasks = [t for loop in loops if loop._thread_id == task.ident for t in _tasks_of(loop)]
-        self._coroutines = [each.get_coro() for each in tasks]
+        # The collector would otherwise run what is left in coroutines and frames, on a live thread.
+        self._disposals = [each.get_coro().close for each in tasks]
 
     def begin(self) -> BaseException:
         self._hook, sys.unraisablehook = sys.unraisablehook, id  # Finalizers are stopped too.
         for frame in _source.stack(sys._getframe()):
+            self._disposals.append(frame.clear)
             if frame.f_trace is not None:
                 frame.f_trace = _WhenCleared(self)  # type: ignore[assignment]
         self.stop_all_lines()
@@ -86,10 +88,10 @@ class _Death:
             _set_trace(_ASK_TRUTH, _Barrier())
 
     def finish(self) -> None:
-        while self._coroutines:  # The collector would otherwise run their `finally` blocks.
+        while self._disposals:
             try:  # noqa: SIM105
-                self._coroutines.pop().close()
-            except BaseException:
+                self._disposals.pop()()
+            except BaseException:  # It has met the barrier, or is a frame that still runs.
                 pass
         # A handler that was cut short has left its exception, which holds the thread's frames.
         _set_handled_exception(None)
