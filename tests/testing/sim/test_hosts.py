@@ -228,6 +228,28 @@ def test_a_kill_at_any_point_stops_a_thread_there(preempt):
     assert len(points) > 1
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_killed_task_is_no_failure_but_a_kill_hides_none(has_failed):
+    async def work():
+        assert not has_failed, "before the kill"
+        time.sleep(60)
+
+    async def main():
+        _kept = asyncio.create_task(work())
+        await asyncio.sleep(60)
+
+    def body(env):
+        db = env.add_host("db")
+        start(db, lambda: asyncio.run(main()))
+        db.kill()
+
+    if has_failed:
+        with pytest.raises(ScheduleFailure, match="before the kill"):
+            explore(body, runs=4)
+    else:
+        assert explore(body, runs=4).runs == 4
+
+
 def test_a_thread_can_kill_its_own_host(sim_env, db):
     ran = []
     db.start_thread(stubborn(forever, ran))

@@ -70,7 +70,8 @@ class _Death:
 
     def __init__(self, task: Task, loops: list[Any]) -> None:
         self._ident: int | None = task.ident
-        tasks = [t for loop in loops if loop._thread_id == task.ident for t in _tasks_of(loop)]
+        own = [loop for loop in loops if loop._thread_id == task.ident]
+        tasks: list[Any] = [each for loop in own for each in asyncio.all_tasks(loop)]
         # The collector would otherwise run what is left in coroutines and frames, on a live thread.
         self._disposals = [each.get_coro().close for each in tasks]
 
@@ -181,13 +182,15 @@ def close_pipes(host: Machine) -> None:
         os.close(descriptor)
 
 
-def _tasks_of(loop: Any) -> list[Any]:
-    return list(asyncio.all_tasks(loop))
-
-
 def _silence(loop: Any) -> None:
-    for task in _tasks_of(loop):
-        task._log_destroy_pending = False
+    report = loop.call_exception_handler
+
+    def report_only_failed_tasks(context: dict[str, Any]) -> None:
+        is_a_task = isinstance(context.get("future"), asyncio.Task)
+        if is_a_task and not isinstance(context.get("exception"), Killed):
+            report(context)
+
+    loop.call_exception_handler = report_only_failed_tasks
     for transport in list(getattr(loop, "_transports", {}).values()):
         transport._sock, transport._closing = None, True
         if secure := getattr(transport._protocol, "_app_transport", None):
