@@ -27,6 +27,7 @@ from tfenv.testing._sim.hosts.links import Links
 from tfenv.testing._sim.hosts.machines import Machine, fsspecs_loop
 from tfenv.testing._sim.hosts.names import Names
 from tfenv.testing._sim.hosts.network import Network, streams_of
+from tfenv.testing._sim.stand_ins import loop_errors
 from tfenv.testing._sim.stand_ins.clock import SimulatedClock
 from tfenv.testing._sim.stand_ins.rebinding import Rebinding
 from tfenv.testing._sim.stand_ins.threads import starting_on
@@ -259,6 +260,7 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
 
         def stop() -> str:
             owned = machine.take_owned()
+            loop_errors.note_failed_tasks(scheduler, owned)
             tasks = scheduler.unsimulated(killing.stop_threads, scheduler, machine, owned)
             for end in list(machine.ends) if cuts_power else ():
                 end.vanish()

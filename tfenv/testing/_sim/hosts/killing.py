@@ -183,14 +183,7 @@ def close_pipes(host: Machine) -> None:
 
 
 def _silence(loop: Any) -> None:
-    report = loop.call_exception_handler
-
-    def report_only_failed_tasks(context: dict[str, Any]) -> None:
-        is_a_task = isinstance(context.get("future"), asyncio.Task)
-        if is_a_task and not isinstance(context.get("exception"), Killed):
-            report(context)
-
-    loop.call_exception_handler = report_only_failed_tasks
+    loop.call_exception_handler = lambda context: None
     for transport in list(getattr(loop, "_transports", {}).values()):
         transport._sock, transport._closing = None, True
         if secure := getattr(transport._protocol, "_app_transport", None):

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from tfenv.testing._sim.core import real
@@ -44,13 +44,20 @@ def default_exception_handler(loop: Any, context: dict[str, Any]) -> None:
         real.BaseLoop.default_exception_handler(loop, context)
 
 
-def raise_first(scheduler: Scheduler) -> None:
-    """Call this once the body has returned."""
+def note_failed_tasks(scheduler: Scheduler, loops: Container[object] | None = None) -> None:
+    """Call this for loops whose tasks nobody can await any more. None stands for all."""
     task: asyncio.Task[Any]
-    for task in list(_futures.pop(scheduler, ())):
+    for task in list(_futures.pop(scheduler, ()) if loops is None else _futures.get(scheduler, ())):
+        if loops is not None and task.get_loop() not in loops:
+            continue
         if task._log_traceback and not isinstance(error := task.exception(), Unwind):
             message = "Task exception was never retrieved"
             context = {"message": message, "exception": error, "future": task}
             task.get_loop().call_exception_handler(context)
+
+
+def raise_first(scheduler: Scheduler) -> None:
+    """Call this once the body has returned."""
+    note_failed_tasks(scheduler)
     if scheduler.logged_errors:
         raise scheduler.logged_errors[0]
