@@ -235,8 +235,9 @@ def test_a_killed_task_is_no_failure_but_a_kill_hides_none(has_failed):
         time.sleep(60)
 
     async def main():
-        _kept = asyncio.create_task(work())
+        task = asyncio.create_task(work())
         await asyncio.sleep(60)
+        await task
 
     def body(env):
         db = env.add_host("db")
