@@ -516,8 +516,10 @@ class Env:
         `update` skips what is the same, and keeps times, as `mirror_tree` does. A file in `dst`
         that differs and was changed later than its source is kept, and is an `AbortedError`.
         """
-        import_whole("tfenv.fs._transfer.mirrors")
+        import_whole("tfenv.fs._transfer.engine")
         from tfenv.fs._transfer.engine import Copy
+
+        import_whole("tfenv.fs._transfer.mirrors")
         from tfenv.fs._transfer.mirrors import Update
 
         copy = (Update if update else Copy)(self._transfer_tools(), progress=progress)

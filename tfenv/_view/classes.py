@@ -39,6 +39,9 @@ def _checking(name: str, *more: str) -> Callable[..., Any]:
     def checked(self: EnvFileSystem, /, *arguments: Any, **options: Any) -> Any:
         # To a web server, `headers` are those of a request, which may say who sends it.
         known = heeded - {"headers"} if self._family == "http" else heeded
+        # A bucket has no permissions, and pathlib's default asks for none.
+        if name == "mkdir" and (self._has_buckets or options.get("mode") == 0o777):
+            options.pop("mode", None)
         check_for_call(self._env, self._family, name, deciding(options, known))
         return method(self, *arguments, **options)
 

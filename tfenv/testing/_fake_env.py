@@ -209,7 +209,7 @@ class FakeEnv(Env):
         """If this is the default Env, let another be that for a block, but not beyond its own."""
         with contextlib.ExitStack() as state:
             if Env.default() is self:
-                import_whole("tfenv._view")
+                import_whole("tfenv._view.fsspec_registry")
                 from tfenv._view.fsspec_registry import is_in_fsspec_registry
 
                 state.enter_context(use_env(restarted, fsspec=is_in_fsspec_registry(self)))
@@ -221,8 +221,10 @@ class FakeEnv(Env):
                 with contextlib.suppress(ValueError):
                     self._current_states.remove(state)
 
-    def _note_lost_work(self, message: str) -> None:
-        self._mistakes.append(AssertionError(f"{message}; use `with`, or call close or abort"))
+    def _note_lost_work(self, message: str, is_whole: bool) -> None:
+        # Libraries such as pyarrow drop their unfinished files when one call fails.
+        if is_whole or not self.faults._has_raised:
+            self._mistakes.append(AssertionError(f"{message}; use `with`, or call close or abort"))
 
     def _take_mistakes(self) -> list[BaseException]:
         taken = self._mistakes + self._unused_restarts

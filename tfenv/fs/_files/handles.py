@@ -218,7 +218,7 @@ class WritableFile:
             self.close()
         except OSError as error:
             message = f"{self!r} was never closed, and could not be published: {error}"
-            report_lost_work(message, self._witnesses)
+            report_lost_work(message, self._witnesses, is_whole=True)
             raise
 
     def _abandon(self) -> None:

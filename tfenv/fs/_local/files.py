@@ -71,7 +71,7 @@ class LocalReader(Descriptor, _Readable):
         self._mode = os.fstat(self.fd).st_mode
         if stat.S_ISDIR(self._mode):
             self.release()
-            raise from_errno(errno.EISDIR)
+            raise from_errno(errno.EISDIR, path)
         is_stream = stat.S_ISFIFO(self._mode) or os.isatty(self.fd)
         self._read_some = self._seek_and_read if is_stream else os.pread
         self._cursor = 0

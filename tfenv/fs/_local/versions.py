@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import select
+import signal
 import stat
 import sys
 import time
@@ -105,6 +105,6 @@ def _now_nanos() -> int:
 
 def _sleep(seconds: float) -> None:
     if sys.platform == "linux":
-        select.select([], [], [], seconds)
+        signal.sigtimedwait((), seconds)
     else:
         time.sleep(seconds)

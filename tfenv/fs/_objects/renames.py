@@ -24,7 +24,7 @@ def rename(
     store: Store, checks: ConflictChecks, changes: Changes, src: str, dst: str, *, overwrite: bool
 ) -> None:
     with naming(src):
-        old = names.name_to_remove(store, src)
+        old = names.name_below_root(store, src)
         source = names.find(store, old, as_directory=src.endswith("/"))
         is_tree = source.is_directory and not store.is_link(old)
     with naming(dst):
@@ -33,6 +33,9 @@ def rename(
             if not overwrite:
                 raise from_errno(errno.EEXIST)
             return
+    with naming(src):
+        names.refuse_other_spelling(store, src, old)
+    with naming(dst):
         if is_tree:
             _check_directory_move(store, old, new, dst, overwrite=overwrite)
             checks.refuse_file_above(new)

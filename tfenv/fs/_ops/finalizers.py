@@ -38,7 +38,8 @@ def clean_up(work: Callable[[], object]) -> None:
             work()
 
 
-Witness = Callable[[str], None]
+# It is given a message, and whether the file seemed to be whole.
+Witness = Callable[[str, bool], None]
 # A fake is here while it is the default Env. It hears of the files that are opened meanwhile.
 witnesses: list[Witness] = []
 
@@ -52,9 +53,11 @@ def witnessing(witness: Witness) -> Iterator[None]:
         witnesses.remove(witness)
 
 
-def report_lost_work(message: str, also_to: Iterable[Witness] = ()) -> None:
+def report_lost_work(
+    message: str, also_to: Iterable[Witness] = (), *, is_whole: bool = False
+) -> None:
     for witness in also_to:
-        witness(message)
+        witness(message, is_whole)
     if sys.is_finalizing():  # Python can no longer import `logging`.
         print(message, file=sys.stderr)
     else:

@@ -58,7 +58,11 @@ class SpellingRules(Fixtures):
         env.write_file(f"{root}/d{slash}g", b"made")
         assert tree(env, root) == {"d/e/f": b"new", "d/g": b"made"}
         # A store refuses these, since a key of that very spelling may have just been deleted.
+        left = tree(env, root)
         with contextlib.suppress(errors.InvalidArgumentError):
             env.delete_file(f"{root}/d{slash}g")
+            del left["d/g"]
+        with contextlib.suppress(errors.InvalidArgumentError):
             env.delete_recursively(directory)
-        assert tree(env, root) in ({}, {"d/e/f": b"new", "d/g": b"made"})
+            del left["d/e/f"]
+        assert tree(env, root) == left

@@ -79,6 +79,7 @@ class Faults:
         self._clock = clock
         self._seed = seed
         self._active: tuple[Fault, ...] = ()
+        self._has_raised = False
         self._times_added: dict[str, int] = collections.defaultdict(int)
 
     def add(
@@ -181,6 +182,7 @@ class Faults:
                 error = from_errno(fault._error, path)
                 if when == "after":
                     error._reply = LOST_REPLY
+                self._has_raised = True
                 raise error
 
     def _warn_unfired(self) -> None:

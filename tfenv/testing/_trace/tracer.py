@@ -8,7 +8,6 @@ import errno
 import io
 import os
 import re
-import select
 import shutil
 import signal
 import subprocess
@@ -189,4 +188,4 @@ def _wait_until(is_done: Callable[[], bool], seconds: float) -> None:
     for _ in range(round(seconds / _SECONDS_PER_POLL)):
         if is_done():
             return
-        select.select([], [], [], _SECONDS_PER_POLL)
+        signal.sigtimedwait((), _SECONDS_PER_POLL)
