@@ -2,16 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal -rsfE
+
+# A simulation scans the heap and a recording forks it, so their tests get small processes.
+ifdef ARGS
+pytest = $(PYTEST) -m "$(1)" $(ARGS)
+else
+define pytest
+$(PYTEST) -m "$(1)" tests/testing/sim tests/test_lease_example.py
+$(PYTEST) -m "$(1)" tests/testing --ignore tests/testing/sim
+$(PYTEST) -m "$(1)" --ignore tests/testing --ignore tests/test_lease_example.py
+endef
+endif
+
 .PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.with-test
 	$(BIN)/python examples/tour.py
 
 test: $(VENV)/.with-dev
-	$(BIN)/pytest -n 2 --dist worksteal -rsfE -m "not slow" $(ARGS)
+	$(call pytest,not slow)
 
 test-slow: $(VENV)/.with-dev
-	$(BIN)/pytest -n 2 --dist worksteal -rsfE -m slow $(ARGS)
+	$(call pytest,slow)
 
 lint: $(VENV)/.with-dev $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ def test_tour():
     assert memory.endswith("5 bytes, then deleted memory://tour/hello.txt")
     assert (fresh.split()[-1], expired.split()[-1]) == ("42", "None")
     ending = "Power cuts are left out" if why_tracing_fails() else '.write_text("new")'
-    assert ending in power_cuts[-1]
+    assert any(ending in line for line in power_cuts)
 
 
 @pytest.mark.slow

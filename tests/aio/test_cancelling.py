@@ -167,7 +167,8 @@ def test_writes_cancelled_at_random_are_wholly_old_or_wholly_new(backend, reques
     elif backend == "s3":
         options = s3_options(request.getfixturevalue("moto_endpoint"))
         top = f"s3://bucket/{unique_name()}"
-    env, chance, size = Env(storage_options={backend: options}), random.Random(0), 3 << 20
+    env = Env(storage_options={backend: options} if options else None)
+    chance, size = random.Random(0), 3 << 20
     env.create_dir(top)
 
     async def main():

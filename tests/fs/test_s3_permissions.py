@@ -36,7 +36,7 @@ def test_a_user_limited_to_a_home(tls_minio):
 @pytest.mark.slow
 @pytest.mark.parametrize("missing_is_403", [False, True], ids=["as MinIO", "as AWS"])
 def test_a_user_who_may_not_list(plain_minio, missing_is_403):
-    actions = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"]
+    actions = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:GetObjectTagging"]
     options = plain_minio.add_user(unique_name(), {"Action": actions, "Resource": OBJECTS})
     top = f"s3://bucket/{unique_name()}"
     with Proxy(plain_minio.endpoint) as proxy:

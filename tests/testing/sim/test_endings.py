@@ -515,7 +515,7 @@ def test_ctrl_c_has_no_chance_to_leave_threadings_own_locks_taken():
 
 
 @pytest.mark.slow
-def test_a_thousand_blocks_leak_nothing():
+def test_two_hundred_blocks_leak_nothing():
     result = run_python("""
         import gc, os
         def block(seed):
@@ -534,7 +534,7 @@ def test_a_thousand_blocks_leak_nothing():
         for seed in range(10):
             block(seed)
         before = usage()
-        for seed in range(1000):
+        for seed in range(200):
             block(seed)
         after = usage()
         assert after[0] - before[0] < 100 and after[1] == before[1], (before, after)

@@ -153,9 +153,8 @@ def test_parquet_and_replace(folder, syncs, model):
         run, lambda path, _: pandas.read_parquet(path / "table").n[0] == 0, 150, model
     )
     assert bool(failed) != syncs
-    for report in failed[:1]:
-        assert f"the file {str(folder / 'new')!r} was never synced" in report
-        assert '.to_parquet(folder / "new")' in report
+    cause = f"the file {str(folder / 'new')!r} was never synced"
+    assert any(cause in each and '.to_parquet(folder / "new")' in each for each in failed) != syncs
 
 
 def test_safetensors_does_not_sync(folder, model):

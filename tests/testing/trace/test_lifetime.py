@@ -232,6 +232,7 @@ def test_under_xdist_and_coverage_no_line_is_missed_by_either(folder, core):
     pytest.importorskip("pytest_cov"), pytest.importorskip("xdist")
     (folder / "test_it.py").write_text(UNDER_PYTEST)
     command = [sys.executable, "-m", "pytest", "-n2", "--cov=.", "--cov-fail-under=100", "-Werror"]
+    command += ["-p", "no:asyncio"]
     environment = {**os.environ, "COVERAGE_CORE": core}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
