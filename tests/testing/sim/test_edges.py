@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import queue
 import signal
 import threading
 import time
@@ -15,6 +16,7 @@ from tests.testing.sim.failures import failure_of, replayed
 from tests.testing.sim.test_endings import run_python
 from tfenv import errors
 from tfenv.testing import DeadlockError, explore, simulate
+from tfenv.testing._sim.pytest_link import earlier_tests
 
 pytestmark = pytest.mark.slow
 
@@ -224,3 +226,14 @@ def test_a_task_that_nobody_awaits_fails_an_exploration(is_kept):
     failure = failure_of(body)
     assert isinstance(failure.__cause__, KeyError)
     assert replayed(body, failure.token).token == failure.token
+
+
+@pytest.mark.parametrize("power", range(19, 28))
+def test_timeouts_are_exact_however_long_earlier_tests_slept(power, monkeypatch):
+    monkeypatch.setattr(earlier_tests, "nanos", 2**power * 10**9)
+    with simulate():
+        start = time.time_ns()
+        for _ in range(100):
+            with pytest.raises(queue.Empty):
+                queue.Queue().get(timeout=0.07)
+        assert time.time_ns() - start == 7 * 10**9

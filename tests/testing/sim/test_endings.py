@@ -539,7 +539,7 @@ def test_two_hundred_blocks_leak_nothing():
         after = usage()
         assert after[0] - before[0] < 100 and after[1] == before[1], (before, after)
         assert threading.active_count() == 1
-        while len(os.listdir("/proc/self/task")) > 1:
+        while len(os.listdir("/proc/self/task")) > 2:  # The fake's S3 endpoint keeps one thread.
             time.sleep(0.01)
     """)
     assert (result.returncode, result.stderr) == (0, "")

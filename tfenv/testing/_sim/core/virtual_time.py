@@ -48,13 +48,13 @@ class VirtualTime:
         nanos = whole * NANOS_PER_SECOND
         if seconds == whole:
             return self.monotonic_nanos + nanos
-        fraction = round((seconds - whole) * NANOS_PER_SECOND)
+        fraction = (seconds - whole) * NANOS_PER_SECOND
         # A timeout is often the difference of two readings, and has their rounding error. That
         # grows with the clock, and must not make a test depend on how long earlier ones slept.
         error_seconds = 2 * math.ulp(self.monotonic_nanos / NANOS_PER_SECOND + seconds)
         if abs(round(fraction, -3) - fraction) <= error_seconds * NANOS_PER_SECOND:
             fraction = round(fraction, -3)
-        nanos += fraction
+        nanos += round(fraction)
         if nanos == 0 and seconds > 0:
             # A loop such as Queue.get's has woken on time, and float rounding tells it that a
             # trace of its timeout remains. Adding that to the float reading alone ends the
