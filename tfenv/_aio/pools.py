@@ -57,6 +57,12 @@ class _Pool:
 _pools: dict[tuple[int, Queue], _Pool] = {}
 
 
+def forget(loop: asyncio.AbstractEventLoop) -> None:
+    """Drop the pools of a loop that will never run again, since a new loop may get its id."""
+    for key in [key for key in tuple(_pools) if key[0] == id(loop)]:
+        del _pools[key]
+
+
 @contextlib.contextmanager
 def submitted(queue: Queue, work: Callable[[], T]) -> Iterator[Future[T]]:
     """Start `work` when a thread of the running loop's `queue` is free."""

@@ -361,12 +361,12 @@ def _simulation(item: pytest.Item, **defaults: Any) -> Iterator[Run]:
 
     reaching, stash = _reaching_through_fsspec(item.config), item.config.stash
     with simulate(**defaults | _arguments_of_simulate(item)) as env, reaching(env):
-        stash[_RUN] = active.run
+        run = stash[_RUN] = active.run
         try:
-            yield stash[_RUN]
+            yield run
         finally:
             del stash[_RUN]
-    env.faults._warn_unfired()
+    run.warn_of_unfired_faults()
 
 
 def _begin_if_due(item: Any) -> None:

@@ -204,6 +204,11 @@ class Run:
         if error is not None and self.scheduler.hosts:
             self.scheduler.hosts.explain(error)
 
+    def warn_of_unfired_faults(self) -> None:
+        self.env.faults._warn_unfired()
+        if self.scheduler.hosts:
+            self.scheduler.hosts.warn_of_unfired_faults()
+
     def finish(self, error: BaseException | None) -> None:
         """End the threads. Raise the run's failure, unless `error`, the root's, should go on."""
         if self.is_finished:

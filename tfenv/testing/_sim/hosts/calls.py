@@ -145,6 +145,14 @@ class Calls:
         self._scheduler.fail(error)
         raise error
 
+    def _check_owner(self, end: End | None) -> None:
+        """Its bytes would take the owner's links, and so get past the caller's partitions."""
+        if end and (host := self._host()) and host is not end.machine:
+            self._refuse(
+                f"a socket of {end.machine.name!r} that is used on {host.name!r}, as through a"
+                " client in a module's globals; make a client on each host"
+            )
+
     def _bind(self, below: _Below, sock: Any, end: End | None, address: Any) -> None:
         address, host = self._resolved(sock, address), self._host()
         ip = address[0]
@@ -200,6 +208,7 @@ class Calls:
     def _accept(self, below: _Below, sock: Any, end: End | None) -> Any:
         if end is None:
             return self._refuse(_FOREIGN_SERVER) if self._host() else below(sock)
+        self._check_owner(end)
 
         def attempt() -> Any:
             is_listening = isinstance(end, Stream) and end.state is State.LISTENING
@@ -266,6 +275,7 @@ class Calls:
 
     def _transfer(self, below: _Below, sock: Any, end: End | None, *args: Any, **more: Any) -> Any:
         """A pair knows only resets and broken pipes, so this gives the error that TCP would."""
+        self._check_owner(end)
         if end is None:
             self._stores.await_endpoint(self._host(), sock)
         elif isinstance(end, Stream) and end.state in (State.NEW, State.LISTENING):
@@ -291,6 +301,7 @@ class Calls:
             end = end or self._open_to_call(sock)
         if not isinstance(end, Datagrams):
             return below(sock, *args, **more)
+        self._check_owner(end)
         data = b"".join(args[0] if name == "sendmsg" else args[:1])
         self._call(sock, WRITABLE, functools.partial(end.send, data, target))
         return None if name == "sendall" else len(data)
@@ -305,6 +316,7 @@ class Calls:
                 self._refuse(_FOREIGN_SERVER)
         if not isinstance(end, Datagrams):
             return self._transfer(below, sock, end, *args, **more)
+        self._check_owner(end)
         flags = args[RECEIVING[name]] if len(args) > RECEIVING[name] else more.get("flags", 0)
         while True:
             result = below(sock, *args, **more)

@@ -21,7 +21,7 @@ from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
-from tfenv.testing._sim.hosts import killing, storage
+from tfenv.testing._sim.hosts import executors, killing, process, storage
 from tfenv.testing._sim.hosts.calls import Calls
 from tfenv.testing._sim.hosts.links import Links
 from tfenv.testing._sim.hosts.machines import Machine, fsspecs_loop
@@ -113,6 +113,10 @@ class Cluster:
             lines += self._history[-_MOST_FAULTS_SHOWN:]
             error.add_note("\n".join(["The faults so far:", *lines]))
 
+    def warn_of_unfired_faults(self) -> None:
+        for host in self._envs.values():
+            host.faults._warn_unfired()
+
     def close(self) -> None:
         self._stand_ins.undo()
         self.env._for_this_thread = None
@@ -141,7 +145,8 @@ class Cluster:
             table.setdefault(kind, {})[name] = stand_in
 
         table = Calls(self.links, self.names, self.stores).table()
-        for kind in (real.Socket.cls, real.BaseLoop.cls, WritableFile):
+        table |= process.table(self._here) | executors.table(self.scheduler, self._here)
+        for kind in (real.Socket.cls, real.BaseLoop.cls, real.ThreadPoolExecutor.cls, WritableFile):
             after(kind, "__init__", Machine.own)
         after(real.BaseLoop.cls, "call_soon_threadsafe", self._check_shared_loop)
         return table
@@ -266,6 +271,7 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
                 end.vanish()
             for key in map(id, owned):
                 scheduler.network.watched.pop(key, None)
+            scheduler.unsimulated(killing.lose_buffers, owned)
             scheduler.unsimulated(killing.release, owned)
             for end in list(machine.ends):
                 end.hang_up()

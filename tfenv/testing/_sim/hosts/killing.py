@@ -19,6 +19,7 @@ from _thread import get_ident
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tfenv._aio import pools
 from tfenv.fs._files.handles import WritableFile
 from tfenv.testing import _source
 from tfenv.testing._sim.core import real
@@ -169,6 +170,22 @@ def release(owned: list[Any]) -> None:
             _silence(thing)
 
 
+def lose_buffers(owned: list[Any]) -> None:
+    """Empty the buffers of real files into nothing, or their finalizers would write them out.
+
+    The files stay open, since a module may keep one for all hosts, as `logging` does.
+    """
+    for file in [each for each in owned if isinstance(each, io.IOBase)]:
+        with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as undo:
+            descriptor = file.fileno()  # This fails if the file is closed.
+            is_inheritable = os.get_inheritable(descriptor)
+            undo.callback(os.close, nothing := os.open(os.devnull, os.O_RDWR))
+            undo.callback(os.close, kept := os.dup(descriptor))
+            undo.callback(os.dup2, kept, descriptor, is_inheritable)
+            os.dup2(nothing, descriptor, is_inheritable)
+            file.flush()
+
+
 def close_pipes(host: Machine) -> None:
     """This scans the heap, for objects that would close a number again once it is another's."""
     pipes = {descriptor for descriptor, inode in host.pipes if inode_of(descriptor) == inode}
@@ -189,7 +206,4 @@ def _silence(loop: Any) -> None:
         if secure := getattr(transport._protocol, "_app_transport", None):
             secure._closed = True
     loop._closed, loop._thread_id = True, None
-    # `env.aio` keeps a loop's workers under the loop's id, which a new loop may get.
-    pools = getattr(sys.modules.get("tfenv._aio.pools"), "_pools", {})
-    for key in [key for key in pools if key[0] == id(loop)]:
-        del pools[key]
+    pools.forget(loop)
