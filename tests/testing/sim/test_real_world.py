@@ -1,14 +1,11 @@
 """Where a block meets things that outlast it: low-level threads, `uuid`, and real files."""
 
 import _thread
-import contextlib
 import datetime
 import logging.handlers
 import queue
-import sqlite3
 import time
 import uuid
-from pathlib import Path
 
 import pytest
 
@@ -45,18 +42,3 @@ def test_a_log_on_a_real_file_rotates_if_the_clock_starts_at_the_real_time(tmp_p
             handler.emit(logging.makeLogRecord({"msg": "an hour has passed"}))
         handler.close()
     assert len(list(tmp_path.iterdir())) == 4
-
-
-@pytest.mark.slow
-def test_sqlites_own_lock_is_not_simulated_and_the_manual_says_so(tmp_path):
-    def write():
-        with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0.01)) as database:
-            database.execute("begin immediate")
-            time.sleep(1)
-
-    with pytest.raises(sqlite3.OperationalError) as caught, simulate() as env:
-        with env.start_thread(write), env.start_thread(write):
-            pass
-        pytest.fail("a writer must raise")
-    manual = (Path(__file__).parents[3] / "docs" / "simulator.md").read_text()
-    assert str(caught.value) in manual.partition("## What the simulator cannot see")[2]

@@ -26,6 +26,8 @@ __tracebackhide__ = True
 _REPLAY_ATTEMPTS = 3
 # The default search switches at so many lines of a run, so that a long computation stays quick.
 _SPARE_LINES = 10_000
+# A race that so many runs have missed is likely to lie between two lines, among many other steps.
+_FIRST_RUN_BY_LINES = 20
 
 
 @final
@@ -109,7 +111,9 @@ def explore(
                 plan = Plan(seed, ("script", trial.script), settings)
             else:
                 run_seed = int(seeds.random() * 2**32)
-                plan = Plan(run_seed, _policy_for(done, run_seed, length), settings)
+                plan = Plan(
+                    run_seed, _policy_for(done, run_seed, length, settings.preempt), settings
+                )
             result = schedules.run(watchdog, body, plan, trial)
             done += 1
             if result.error is not None:
@@ -155,11 +159,13 @@ def replay(body: Body, token: str) -> None:
     ) from error
 
 
-def _policy_for(number: int, seed: int, most_choices: int) -> PolicySpec:
-    """Begin with the plain order, then take turns among random and PCT policies."""
+def _policy_for(number: int, seed: int, most_choices: int, preempt: str) -> PolicySpec:
+    """Begin with the plain order, then take turns among the other policies."""
     if number == 0:
         return "script", []
     variant = number // 2 % 3
+    if number % 2 and variant and preempt != "sync" and number >= _FIRST_RUN_BY_LINES:
+        return "line", seed, (0.3, 0.15)[variant - 1], most_choices
     if number % 2:
         return "random", seed, (0.5, 0.2, 0.05)[variant]
     return "pct", seed, 1 + variant, most_choices

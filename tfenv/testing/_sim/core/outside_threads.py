@@ -54,6 +54,7 @@ class OutsideThreads:
         stirring = [thread for thread in threads if self._is_stirring(thread)]
         causes = {(f"thread {thread.name!r}", thread.ident or 0): False for thread in stirring}
         frames = sys._current_frames()
+        del frames[_thread.get_ident()]  # This cycle would put off the caller's finalizers.
         self.may_act_unasked = False
         for thread in threads:
             ident = thread.ident or 0

@@ -81,7 +81,7 @@ class Hidden(functools.partial[Any]):
 select = Hidden(select_module.select)
 socketpair = Hidden(vars(_socket)["socketpair"])
 pipe, fork, waitpid = Hidden(os.pipe), Hidden(os.fork), Hidden(os.waitpid)
-waitid = Hidden(os.waitid)
+waitid, system = Hidden(os.waitid), Hidden(os.system)
 alarm = Hidden(signal.alarm)
 getitimer, setitimer = Hidden(signal.getitimer), Hidden(signal.setitimer)
 set_asyncgen_hooks = Hidden(sys.set_asyncgen_hooks)

@@ -109,6 +109,10 @@ class Scheduler:
 
     # The stand-ins call these methods, on the running thread.
 
+    def may_block(self) -> bool:
+        """Tell whether a real wait would hold up no other thread, and need not move the clock."""
+        return len(self.tasks) == 1 and not self.time.imitates_real_time
+
     def switch(self, action: Action, target: object = None, writes: bool = READS) -> None:
         """Give other threads a chance to run. The caller goes on to touch `target`."""
         task = self.running

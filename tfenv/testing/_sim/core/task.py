@@ -15,6 +15,7 @@ class Task:
 
     host: Place | None = None
     starts_on: Place | None = None  # The threads that it starts belong to this host.
+    uses_sqlite = False
     death: Death | None = None  # It has this once its host is killed.
 
     def __init__(self, number: int, thread: threading.Thread, origin: Site | None) -> None:

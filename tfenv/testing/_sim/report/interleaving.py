@@ -103,8 +103,7 @@ class Interleaving:
         else:
             frame = None if action is Action.END else sys._getframe()
             site, library_site = _source.site_of(frame), packages.library_site(frame)
-            if scheduler.hosts:
-                del frame  # This cycle would put off finalizers, as no other run does.
+            del frame  # This cycle would put off finalizers, as no other run does.
         if not (site and site.is_users):
             site, library_site = library_site, None
         row = _Row(task, site, library_site, elapsed_seconds, [action], self._name_of(coroutine))

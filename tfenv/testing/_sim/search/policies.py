@@ -77,6 +77,26 @@ class PctPolicy(Policy):
         return priorities.index(max(priorities))
 
 
+class LinePolicy(PctPolicy):
+    """Demotes a thread, with a fixed probability, at each line that it reaches for the first time.
+
+    A pool or a library takes many steps for each line of the user's, so few of PCT's points fall
+    between two of those lines.
+    """
+
+    def __init__(self, seed: int, probability: float, length: int) -> None:
+        super().__init__(seed, 0, length)
+        self._probability = probability
+        self._lines_seen: dict[int, int] = {}
+
+    def preempt(self, task: Task, others: Sequence[Task]) -> int | None:
+        if self._lines_seen.get(task.number, 0) < len(task.visited):
+            self._lines_seen[task.number] = len(task.visited)
+            if self._random.random() < self._probability:
+                self._demotion_points.add(self._choices)
+        return super().preempt(task, others)
+
+
 def _any_choice(generator: random.Random, what: Action, count: int) -> int:
     """Return any order of timers, any crash state, or any delay other than none."""
     least = int(what is Action.HELD_UP)
@@ -154,6 +174,6 @@ PolicySpec = Sequence[Any]
 
 def make_policy(spec: PolicySpec) -> Policy:
     name, *arguments = spec
-    kinds = {"random": RandomPolicy, "pct": PctPolicy, "script": ScriptPolicy}
+    kinds = {"random": RandomPolicy, "pct": PctPolicy, "line": LinePolicy, "script": ScriptPolicy}
     policy: Policy = kinds[name](*arguments)
     return policy

@@ -39,15 +39,35 @@ def fork() -> int:
     return pid
 
 
+def system(command: Any) -> Any:
+    _refuse_on_a_host()
+    return _timed(real.system, command)
+
+
+@functools.wraps(real.Popen.communicate)
+def communicate(process: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _timed(real.Popen.communicate, process, *args, **kwargs)
+
+
+def _timed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Move a clock that imitates real time by the length of a call, which may block in C."""
+    if not ((scheduler := current_scheduler()) and scheduler.time.imitates_real_time):
+        return function(*args, **kwargs)
+    offset_nanos = scheduler.time.monotonic_nanos - real.time.monotonic_ns()
+    result = function(*args, **kwargs)
+    scheduler.time.jump_to(real.time.monotonic_ns() + offset_nanos)
+    return result
+
+
 def waitpid(pid: int, options: int, /) -> Any:
-    if (scheduler := _scheduler_with_company()) and options == 0 and pid > 0:
+    if (scheduler := _scheduler_to_wait_in()) and options == 0 and pid > 0:
         real_waits.wait(scheduler, lambda: not is_running(pid))
     return real.waitpid(pid, options)
 
 
 def waitid(kind: int, pid: int, options: int, /) -> Any:
     is_for_the_end = kind == os.P_PID and options & ~os.WNOWAIT == os.WEXITED
-    if (scheduler := _scheduler_with_company()) and is_for_the_end:
+    if (scheduler := _scheduler_to_wait_in()) and is_for_the_end:
         real_waits.wait(scheduler, lambda: not is_running(pid))
     return real.waitid(kind, pid, options)
 
@@ -79,7 +99,7 @@ def for_connections() -> dict[str, object]:
 
 def acquire_semaphore(lock: Any, block: bool = True, timeout: float | None = None) -> Any:
     """Stand in for the lock of `multiprocessing`, which a parked thread or a process may hold."""
-    if (scheduler := _scheduler_with_company()) is None or not block:
+    if (scheduler := _scheduler_to_wait_in()) is None or not block:
         return real.SemLock.acquire(lock, block, timeout)
     end = None if timeout is None else real.time.monotonic() + timeout
     while not real.SemLock.acquire(lock, False):
@@ -100,17 +120,16 @@ def _write(descriptor: int, data: Any) -> int:
 
 
 def _await(descriptor: int, events: int) -> bool:
-    if scheduler := _scheduler_with_company():
+    if scheduler := _scheduler_to_wait_in():
         is_ready = functools.partial(real_waits.is_ready, descriptor, events)
         with contextlib.suppress(Released):
             return real_waits.wait(scheduler, is_ready, None, [descriptor])
     return False
 
 
-def _scheduler_with_company() -> Scheduler | None:
-    """A thread that is alone holds nobody up, and may simply block."""
+def _scheduler_to_wait_in() -> Scheduler | None:
     scheduler = current_scheduler()
-    return scheduler if scheduler and len(scheduler.tasks) > 1 else None
+    return scheduler if scheduler and not scheduler.may_block() else None
 
 
 def _refuse_on_a_host() -> None:

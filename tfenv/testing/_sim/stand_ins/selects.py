@@ -100,7 +100,7 @@ def _wait(
     try:
         if not _is_called_on_real_time():
             _wait_in_virtual_time(scheduler, descriptors, seconds, has_answer)
-        elif len(scheduler.tasks) > 1:
+        elif not scheduler.may_block():
             # A pool's thread loops here for as long as another has yet to read a pipe.
             scheduler.wake_polled()
             scheduler.switch(Action.YIELD)

@@ -98,9 +98,10 @@ class _CallOutside:
 
     def wait(self, is_ready: Callable[..., bool]) -> bool:
         scheduler, descriptor = self._scheduler, self._sock.fileno()
-        if len(scheduler.tasks) == 1:
+        if scheduler.may_block():
             return is_ready(self._seconds_left())
-        if descriptor in scheduler.network.unanswered or scheduler.settings.is_exploration:
+        is_owed = descriptor in scheduler.network.unanswered
+        if (is_owed and not scheduler.time.imitates_real_time) or scheduler.settings.is_exploration:
             seconds = min(_SECONDS_FOR_AN_ANSWER, scheduler.settings.stuck_after_seconds / 2)
             left = self._seconds_left()
             if is_ready(seconds if left is None else min(seconds, left)):

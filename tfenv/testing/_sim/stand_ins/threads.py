@@ -86,7 +86,7 @@ def join(thread: threading.Thread, timeout: float | None = None) -> None:
     if id(thread) not in scheduler.tasks:  # The thread has ended, or is not a simulated one.
         scheduler.switch(Action.CALL)
         is_running = functools.partial(real.Thread.is_alive, thread)
-        if thread not in scheduler.started and len(scheduler.tasks) > 1:
+        if thread not in scheduler.started and not scheduler.may_block():
             real_waits.wait(scheduler, lambda: not is_running(), timeout)
             timeout = 0
         scheduler.unsimulated(real.Thread.join, thread, timeout)

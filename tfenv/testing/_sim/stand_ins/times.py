@@ -62,7 +62,7 @@ def sleep(seconds: float, /) -> None:
 
 def _is_awaiting_a_process(scheduler: Scheduler) -> bool:
     """`Popen.wait` polls when it has a timeout, and the process may need the other threads."""
-    return len(scheduler.tasks) > 1 and find_caller().f_globals.get("__name__") == "subprocess"
+    return not scheduler.may_block() and find_caller().f_globals.get("__name__") == "subprocess"
 
 
 def clock_gettime(clock_id: int, /) -> Any:
