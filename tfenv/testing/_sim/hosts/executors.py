@@ -24,7 +24,8 @@ def table(
     scheduler: Scheduler, here: Callable[[], Machine | None]
 ) -> dict[object, dict[str, object]]:
     copies: weakref.WeakKeyDictionary[Any, dict[Machine, Any]] = weakref.WeakKeyDictionary()
-    submit_below, shutdown_below = ThreadPoolExecutor.submit, ThreadPoolExecutor.shutdown
+    submit_below: Any = ThreadPoolExecutor.submit
+    shutdown_below = ThreadPoolExecutor.shutdown
 
     def own(pool: Any) -> Any:
         if (host := here()) is None or host.owns(pool):
