@@ -14,7 +14,7 @@ class VirtualTime:
     def __init__(self, now_nanos: int, origin_nanos: int = MONOTONIC_ORIGIN_NANOS) -> None:
         self.monotonic_nanos = self._origin_nanos = origin_nanos
         self.wall_offset_nanos = now_nanos - origin_nanos
-        self._extra_seconds = self._extra_wall_seconds = 0.0
+        self._extra_seconds = self._extra_wall_seconds = self._absorbed_seconds = 0.0
         # A test that was written for real time expects `end - start >= 0.1` after a wait of 0.1,
         # and a clock that keeps up with a process even when nobody has a deadline.
         self.imitates_real_time = False
@@ -36,7 +36,8 @@ class VirtualTime:
         seconds = (monotonic_nanos - self.monotonic_nanos) / NANOS_PER_SECOND
         start, wall_start = self.monotonic_seconds(), self.wall_seconds()
         self.monotonic_nanos = monotonic_nanos
-        self._extra_seconds = max(self._extra_seconds - seconds, 0.0)
+        self._absorbed_seconds = min(self._extra_seconds, seconds)
+        self._extra_seconds -= self._absorbed_seconds
         if self.imitates_real_time:
             self._extra_wall_seconds = 0.0
             self._extra_seconds += _shortfall(start, self.monotonic_seconds(), seconds)
@@ -52,6 +53,7 @@ class VirtualTime:
         # A timeout is often the difference of two readings, and has their rounding error. That
         # grows with the clock, and must not make a test depend on how long earlier ones slept.
         error_seconds = 2 * math.ulp(self.monotonic_nanos / NANOS_PER_SECOND + seconds)
+        error_seconds += self._absorbed_seconds
         if abs(round(fraction, -3) - fraction) <= error_seconds * NANOS_PER_SECOND:
             fraction = round(fraction, -3)
         nanos += round(fraction)
