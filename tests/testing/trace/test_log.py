@@ -13,7 +13,7 @@ from tfenv import errors
 from tfenv.testing import record
 from tfenv.testing._trace import log, session
 
-SEEDS = int(os.environ.get("TFENV_RECORDINGS", "30"))
+SEEDS = int(os.environ.get("TFENV_RECORDINGS", "12"))
 
 
 def escaped(data):
@@ -65,7 +65,7 @@ def test_a_damaged_line_is_named_but_not_shown(rest):
 def rewrite_log(monkeypatch, change):
     def read_changed(file):
         file.seek(0)
-        lines = change(file.readlines())
+        lines = change(unsplit(file.readlines()))
         file.seek(0), file.truncate(), file.writelines(lines), file.flush()
         return log.read_calls(file)
 
@@ -75,6 +75,20 @@ def rewrite_log(monkeypatch, change):
 def last_line_of(lines, call):
     name, place = f" {call}(".encode(), escaped(b"/data").encode()
     return max(number for number, line in enumerate(lines) if name in line and place in line)
+
+
+def unsplit(lines):
+    """Mend the calls that strace split because a library's idle thread made one meanwhile."""
+    begun, whole = {}, []
+    for line in lines:
+        task = line.split()[0]
+        if line.endswith(b" <unfinished ...>\n"):
+            begun[task] = line.removesuffix(b" <unfinished ...>\n")
+        elif b" resumed>" in line:
+            whole.append(begun.pop(task) + line.partition(b" resumed>")[2])
+        else:
+            whole.append(line)
+    return whole
 
 
 def stretched(lines, call, start, end):

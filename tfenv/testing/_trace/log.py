@@ -109,11 +109,18 @@ def read_calls(log: IO[bytes]) -> Iterator[Call]:
         call.ended, call.remark = number, ended[3]
         if ended[2] != "?":
             call.result = int(ended[2], 16 if "x" in ended[2] else 10)
-        call.overlapping = tuple(each for each in running.values() if each.name not in RAW_CALLS)
+        call.overlapping = tuple(filter(_may_matter, running.values()))
         waiting.append(call)
         while waiting and all(each.ended for each in waiting[0].overlapping):
             yield waiting.popleft()
     yield from waiting
+
+
+def _may_matter(call: Call) -> bool:
+    """The idle threads of libraries such as polars keep waking each other through an eventfd."""
+    if call.name == "write" and (found := _DESCRIPTOR.match(call.arguments)):
+        return not _from_hex((found[2] or "").encode()).startswith(b"anon_inode:")
+    return call.name not in RAW_CALLS
 
 
 def damaged(line: int) -> DataLossError:
