@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The tests start thousands of Pythons, which would each compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal -rsfE
 
 # A simulation scans the heap and a recording forks it, so their tests get small processes.
