@@ -34,7 +34,7 @@ class Wire:
     def __init__(self):
         self.sent, self.region = [], None
 
-    async def request(self, method, url, *, headers, data, chunked, allow_redirects, **_):
+    async def request(self, method, url, *, headers, data, chunked, allow_redirects=False, **_):
         body = getattr(data, "_value", data) or b""
         body = b"".join([each async for each in body]) if hasattr(body, "__aiter__") else body
         headers = {name.lower(): value for name, value in headers.items()}
