@@ -98,7 +98,8 @@ def unique_name():
 def moto():
     """Yield the endpoint of an S3 emulator with the bucket `bucket`."""
     port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
+    script = Path(__file__).with_name("moto_server.py")
+    command = [sys.executable, "-P", script, "-H", "127.0.0.1", "-p", port]
     with running(command, lambda: is_listening(port)):
         s3_client(f"http://127.0.0.1:{port}").create_bucket(Bucket="bucket")
         yield f"http://127.0.0.1:{port}"
