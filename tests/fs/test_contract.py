@@ -5,7 +5,6 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 
 from tests.support.gcs import Front
-from tests.support.paramiko_server import ParamikoServer
 from tests.support.servers import gcs_options, s3_options, unique_name
 from tests.support.wrappers import HandWritten, Optionless, Unchanged, watching, wrap
 from tfenv import Env
@@ -71,6 +70,8 @@ class TestSftpOnParamiko(FileSystemContract):
     @pytest.fixture(scope="class")
     @staticmethod
     def backend(tmp_path_factory):
+        from tests.support.paramiko_server import ParamikoServer  # One check has no clients.
+
         with ParamikoServer(tmp_path_factory.mktemp("paramiko")) as server:
             yield Env(storage_options={"sftp": server.options}).get_file_system("sftp")
 
