@@ -29,9 +29,12 @@ class Cancellation:
         self._wakers: list[Callable[[], object]] = []
 
     def run(self, work: Callable[[], T]) -> T:
-        with _under(self):
+        before, _this_thread.cancellation = _this_thread.cancellation, self
+        try:
             check()
             return work()
+        finally:
+            _this_thread.cancellation = before
 
     def cancel(self) -> None:
         with self._lock:
@@ -46,15 +49,6 @@ class _ThisThread(_thread._local):
 
 
 _this_thread = _ThisThread()
-
-
-@contextlib.contextmanager
-def _under(cancellation: Cancellation) -> Iterator[None]:
-    before, _this_thread.cancellation = _this_thread.cancellation, cancellation
-    try:
-        yield
-    finally:
-        _this_thread.cancellation = before
 
 
 @contextlib.contextmanager
@@ -85,29 +79,31 @@ def calling_thread() -> threading.Thread:
 
 def check() -> None:
     """Raise `Cancelled` if this thread's work has been cancelled."""
-    if (current := _pending()) and current._is_wanted:
+    if (current := _this_thread.cancellation) and current._is_wanted and _pending():
         current._is_raised = True
         raise Cancelled
 
 
-@contextlib.contextmanager
-def ended_by(wake: Callable[[], object]) -> Iterator[None]:
-    """Have a cancellation call `wake`, which ends the wait in the block, and then raise here."""
-    if (current := _pending()) is None:
-        yield
-        return
-    with current._lock:
-        check()
-        current._wakers.append(wake)
-    try:
-        yield
-    except Exception:  # A wait that is cut short may fail in its own way.
-        check()
-        raise
-    finally:
-        with current._lock, contextlib.suppress(ValueError):
-            current._wakers.remove(wake)
-    check()
+class ended_by:
+    """Has a cancellation call `wake`, which ends the wait in the block, and then raises there."""
+
+    def __init__(self, wake: Callable[[], object]) -> None:
+        self._wake, self._current = wake, _pending()
+
+    def __enter__(self) -> None:
+        if self._current:
+            with self._current._lock:
+                check()
+                self._current._wakers.append(self._wake)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if self._current:
+            with self._current._lock:
+                if self._wake in self._current._wakers:
+                    self._current._wakers.remove(self._wake)
+            # A wait that is cut short may fail in its own way.
+            if kind is None or issubclass(kind, Exception):
+                check()
 
 
 def sleep(seconds: float) -> None:

@@ -86,10 +86,14 @@ def held_off(*, importing: str | None = None) -> Iterator[None]:
 _used_clients: WeakSet[object] = WeakSet()
 
 
-@contextlib.contextmanager
-def first_use(client: object) -> Iterator[None]:
+def first_use(client: object) -> contextlib.AbstractContextManager[None]:
     """Hold off forks until one use of a client has ended, since that imports what it needs."""
-    with contextlib.nullcontext() if client in _used_clients else held_off():
+    return contextlib.nullcontext() if client in _used_clients else _first_use(client)
+
+
+@contextlib.contextmanager
+def _first_use(client: object) -> Iterator[None]:
+    with held_off():
         try:
             yield
         finally:

@@ -22,6 +22,9 @@ class logged_request:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self.end(kind)
+
+    def end(self, kind: type[BaseException] | None = None) -> None:
         if self._start is not None:
             logger.debug(
                 "%s %r: %d bytes, %.1f ms%s",

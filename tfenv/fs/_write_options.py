@@ -68,10 +68,10 @@ class WriteOptions:
 
     def _attributes(self) -> WriteOptions | None:
         """Return only what is stored with the file, or None if that is nothing."""
-        kept = WriteOptions(
-            content_type=self.content_type, metadata=self.metadata, headers=self.headers
-        )
-        return kept if kept.content_type or kept.metadata or kept.headers else None
+        kind, metadata, headers = self.content_type, self.metadata, self.headers
+        if kind or metadata or headers:
+            return WriteOptions(content_type=kind, metadata=metadata, headers=headers)
+        return None
 
     def _keyword_for(self, method: Callable[..., object], path: str) -> dict[str, Any]:
         """Return what passes these to a filesystem's method, which need not take `options`."""

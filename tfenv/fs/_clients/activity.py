@@ -9,7 +9,7 @@ import io
 import socket
 import sys
 from collections.abc import AsyncIterable, Awaitable, Callable
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import aiohttp
 
@@ -18,6 +18,8 @@ from tfenv.clock import NANOS_PER_SECOND, SYSTEM_CLOCK
 from tfenv.errors import OpError
 from tfenv.fs._clients.client import translating
 from tfenv.fs._log import logged_request
+
+T = TypeVar("T")
 
 _RECEIVE_BYTES = 1 << 20
 _UNSENT_BYTES = 1 << 17
@@ -51,14 +53,14 @@ class Activity:
         self._line = line
         self._last_nanos = SYSTEM_CLOCK.monotonic_nanos()
         self._is_waiting = True
-        self._log = contextlib.ExitStack()
         self.entry: logged_request | None = None
         self.bodies_sent = 0
 
     def describe(self, operation: str, path: str) -> None:
         """Say, for the log, what is sent next. The request before it, if any, has ended."""
-        self._log.close()
-        self.entry = self._log.enter_context(logged_request(operation, path))
+        if self.entry:
+            self.entry.end()
+        self.entry = logged_request(operation, path)
 
     def note(self, byte_count: int = 0) -> None:
         self._last_nanos = self._line.last_nanos = SYSTEM_CLOCK.monotonic_nanos()
@@ -75,15 +77,28 @@ class Activity:
         return max(self._last_nanos, self._line.last_nanos if self._is_waiting else 0)
 
     async def run(
-        self, send: Callable[[], Awaitable[Any]], classify: Callable[[Exception], OpError]
-    ) -> Any:
-        async with self._line.turns:
+        self,
+        send: Callable[[Any, Activity], Awaitable[T]],
+        fs: Any,
+        classify: Callable[[Exception], OpError],
+    ) -> T:
+        await self._line.turns.acquire()
+        try:
             self._last_nanos, self._is_waiting = self._last_sign(), False
             current_activity.set(self)
-            with first_use(self._line), translating(classify), self._log:
-                result = await send()
+            with first_use(self._line), translating(classify):
+                try:
+                    result = await send(fs, self)
+                except BaseException as error:
+                    if self.entry:
+                        self.entry.end(type(error))
+                    raise
+            if self.entry:
+                self.entry.end()
             self.note()
             return result
+        finally:
+            self._line.turns.release()
 
 
 # A client's own hooks find the activity here, since each attempt is a task of its own.
@@ -106,6 +121,10 @@ class Body(aiohttp.Payload):
 
     async def write(self, writer: Any) -> None:
         self._activity.bodies_sent += 1
+        if type(self._value) is bytes and len(self._value) <= _UNSENT_BYTES // 2:
+            await writer.write(self._value)
+            self._activity.note(len(self._value))
+            return
         if writer.transport is not None:  # TLS would hold half a mebibyte, which drains unseen.
             writer.transport.set_write_buffer_limits(_UNSENT_BYTES // 2)
         if isinstance(self._value, bytes | memoryview):

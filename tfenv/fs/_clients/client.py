@@ -11,7 +11,7 @@ import importlib.metadata
 import os
 import ssl
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import fsspec.asyn
@@ -180,14 +180,17 @@ def translate_local(error: Exception) -> OpError:
     return translate(error)
 
 
-@contextlib.contextmanager
-def translating(classify: Callable[[Exception], OpError] = translate) -> Iterator[None]:
-    """Let no exception but tfenv's own out of the block."""
-    try:
-        yield
-    except OpError:
-        raise
-    except Exception as error:
-        # A traceback prints the cause, so a cause that quotes a secret is left out.
-        quotes_secret = any(errors.redact(text) != text for text in (str(error), repr(error)))
-        raise classify(error) from (None if quotes_secret else error)
+class translating:
+    """Lets no exception but tfenv's own out of a `with` block."""
+
+    def __init__(self, classify: Callable[[Exception], OpError] = translate) -> None:
+        self._classify = classify
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, OpError):
+            # A traceback prints the cause, so a cause that quotes a secret is left out.
+            quotes_secret = any(errors.redact(text) != text for text in (str(error), repr(error)))
+            raise self._classify(error) from (None if quotes_secret else error)

@@ -24,7 +24,6 @@ from tfenv.fs._clients.requests import Request, Requests, Send
 from tfenv.fs._objects.metadata import metadata_as_headers as metadata_as_headers
 from tfenv.fs._objects.metadata import metadata_from_headers as metadata_from_headers
 from tfenv.fs._objects.pending import Later, Pending, overlap
-from tfenv.fs._objects.reader import joined
 from tfenv.fs._objects.store import (
     BegunRead,
     Condition,
@@ -153,7 +152,7 @@ class CloudStore(Store):
         if len(first) >= found.length:
             return first
         with contextlib.suppress(AbortedError):
-            return joined(itertools.chain([first], self.chunks(found, len(first), found.length)))
+            return self.read_in_parts(found, 0, found.length)
         # The object was replaced between two ranges, which cannot happen within one request.
         return self.requests.run(self.whole_request(name, splits=False))[1]
 
@@ -215,7 +214,7 @@ def delete_singly(
 
 def bytes_to_take(length: int, *, splits: bool) -> int:
     """Say how much of the reply to a `whole_request` to read, before its connection is dropped."""
-    return CHUNK_BYTES if splits and length > _LARGEST_SINGLE_READ else sys.maxsize
+    return 0 if splits and length > _LARGEST_SINGLE_READ else sys.maxsize
 
 
 @contextlib.contextmanager
@@ -232,8 +231,12 @@ def expecting(condition: Condition, *, may_have_landed: bool = False) -> Iterato
 
 def whole_range(data: bytes, start: int, end: int) -> bytes:
     if len(data) != end - start:
-        raise UnavailableError(f"The server sent {len(data)} bytes in place of {end - start}")
+        raise wrong_length(len(data), end - start)
     return data
+
+
+def wrong_length(sent: int, wanted: int) -> OpError:
+    return UnavailableError(f"The server sent {sent} bytes in place of {wanted}")
 
 
 def standard_headers(reply: Mapping[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import aiohttp
@@ -71,6 +71,40 @@ class Requests(NamedTuple):
             brief.call(self.start(send).attempt)
 
 
+class _Attempt(concurrent.futures.Future[T]):
+    """A task on another thread's loop, at half the cost of `asyncio.run_coroutine_threadsafe`."""
+
+    _task: asyncio.Task[None] | None = None
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> None:
+        super().__init__()
+        self._loop = loop
+        loop.call_soon_threadsafe(self._start, work)
+
+    def _start(self, work: Callable[[], Awaitable[T]]) -> None:
+        self._task = self._loop.create_task(self._run(work))
+
+    async def _run(self, work: Callable[[], Awaitable[T]]) -> None:
+        try:
+            try:
+                self.set_result(await work())
+            except Exception as error:
+                self.set_exception(error)
+        except concurrent.futures.InvalidStateError:  # It was cancelled meanwhile.
+            pass
+        except BaseException:
+            super().cancel()
+            raise
+        finally:
+            self._task = None
+            del self  # An error's traceback keeps this frame, which would then form a cycle.
+
+    def cancel(self) -> bool:
+        if (is_cancelled := super().cancel()) and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+        return is_cancelled
+
+
 class Request(Generic[T]):
     """A request whose first attempt is under way. Retries run in `result`, on the caller.
 
@@ -89,13 +123,13 @@ class Request(Generic[T]):
     def _begin(self) -> concurrent.futures.Future[T]:
         refuse_if_finalizing()
         _cancellation.check()
-        with translating(self._requests.classify):
+        client, classify, _ = self._requests
+        with translating(classify):
             shared_loop()
-            fs = self._requests.client.get()
+            fs = client.get()
         self._line = Line.of(fs)
         self._activity = activity = Activity(self._line, self._stall_seconds)
-        attempt = activity.run(functools.partial(self._send, fs, activity), self._requests.classify)
-        return asyncio.run_coroutine_threadsafe(attempt, fs.loop)
+        return _Attempt(fs.loop, functools.partial(activity.run, self._send, fs, classify))
 
     @property
     def first_attempt(self) -> concurrent.futures.Future[T]:
@@ -110,21 +144,28 @@ class Request(Generic[T]):
     def attempt(self) -> T:
         future, self._future = self._future, None
         try:
-            future = future or self._begin()
-            while not future.done():
-                if (left := self._activity.seconds_left()) <= 0:
-                    reason = f"The server was silent for {self._stall_seconds:.3g} s"
-                    raise DeadlineExceededError(reason)
-                with _cancellation.ended_by(future.cancel), contextlib.suppress(TimeoutError):
-                    future.exception(left)
-            return future.result()
-        except OpError as error:
-            is_answered = error._reply.status in _TURNED_AWAY or not isinstance(error, TRANSIENT)
-            self.may_have_landed |= self._activity.bodies_sent > is_answered
-            raise
-        finally:
+            return self._await(future := future or self._begin())
+        except BaseException as error:
             if future:
                 future.cancel()
+            if isinstance(error, OpError):
+                is_known = error._reply.status in _TURNED_AWAY or not isinstance(error, TRANSIENT)
+                self.may_have_landed |= self._activity.bodies_sent > is_known
+            raise
+
+    def _await(self, future: concurrent.futures.Future[T]) -> T:
+        while True:
+            left = self._activity.seconds_left()
+            try:
+                with _cancellation.ended_by(future.cancel):
+                    return future.result(max(left, 0))
+            except TimeoutError:
+                if future.done():
+                    return future.result()
+            if left <= 0:
+                raise DeadlineExceededError(
+                    f"The server was silent for {self._stall_seconds:.3g} s"
+                )
 
     def result(self) -> T:
         limit = self._line.max_attempts

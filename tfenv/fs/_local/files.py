@@ -40,14 +40,14 @@ class _Readable:
     def read(self, offset: int, n: int) -> bytes:
         pieces = []
         try:
+            # The buffer is allocated before the read, so an enormous `n` is cut to the file.
+            limit = n if n <= _LARGE_READ_BYTES else max(self.size() - offset, _FIRST_READ_BYTES)
             while n and offset < _LAST_OFFSET:
-                # The buffer is allocated before the read, so an enormous `n` is cut to the file.
-                limit = (
-                    n if n <= _LARGE_READ_BYTES else max(self.size() - offset, _LARGE_READ_BYTES)
-                )
                 piece = self._read_some(self.fd, min(n, limit), offset)
                 if not piece:
                     break
+                if len(piece) == limit:
+                    limit = _LARGE_READ_BYTES
                 pieces.append(piece)
                 offset += len(piece)
                 n -= len(piece)
@@ -72,7 +72,7 @@ class LocalReader(Descriptor, _Readable):
         if stat.S_ISDIR(self._mode):
             self.release()
             raise from_errno(errno.EISDIR, path)
-        is_stream = stat.S_ISFIFO(self._mode) or os.isatty(self.fd)
+        is_stream = stat.S_ISFIFO(self._mode) or (stat.S_ISCHR(self._mode) and os.isatty(self.fd))
         self._read_some = self._seek_and_read if is_stream else os.pread
         self._cursor = 0
         self._cursor_lock = _thread.allocate_lock()

@@ -32,6 +32,7 @@ class Accounts(Store):
         self._stores = stores
         self._usual = usual = stores[""]
         self.key_rules, self.own_retrier = usual.key_rules, usual.own_retrier
+        self.begins_commits = usual.begins_commits
 
     def store_of(self, about: str | Object) -> Store:
         return self._stores[
@@ -42,6 +43,7 @@ class Accounts(Store):
     page, start_page = _by_name("page"), _by_name("start_page")
     read, start_read = _by_name("read"), _by_name("start_read")
     read_all, read_range = _by_name("read_all"), _by_name("read_range")
+    read_in_parts = _by_name("read_in_parts")
     open, listing = _by_name("open"), _by_name("listing")
     upload, send_content = _by_name("upload"), _by_name("send_content")
     signed_url, version_text = _by_name("signed_url"), _by_name("version_text")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import threading
 import weakref
-from collections.abc import Iterable
 
 from tfenv import _fork
 from tfenv.errors import naming
@@ -17,14 +15,6 @@ from tfenv.fs._objects.store import (
     Store,
 )
 from tfenv.fs._ops.copies import CHUNK_BYTES
-
-
-def joined(chunks: Iterable[bytes]) -> bytes:
-    """Join chunks as they come, where `bytes.join` would hold them all twice."""
-    whole = io.BytesIO()
-    whole.writelines(chunks)
-    return whole.getvalue()
-
 
 # The readers that have begun to read in whole chunks, and have not yet reached the end.
 _scanning = weakref.WeakValueDictionary[int, "ObjectReader"]()
@@ -67,7 +57,7 @@ class ObjectReader:
                 return self._start_chunk(offset).result()
             self._last_end = end
             if end - offset > 2 * CHUNK_BYTES and store.is_remote:
-                return joined(store.chunks(found, offset, end))
+                return store.read_in_parts(found, offset, end)
             return store.for_operation("read", self._path).read(found, offset, end)
 
     def _start_chunk(self, offset: int) -> Pending[bytes]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -174,6 +175,8 @@ class Store(ABC):
     # This says that requests take time, and that those which were started run side by side.
     is_remote = False
     keeps_times = True
+    # Such a store's uploads have `begin_commit`, which returns what `commit` will wait for.
+    begins_commits = False
     # A store that has a policy repeats its own failed requests.
     own_retrier: Retrier | None = None
 
@@ -288,6 +291,12 @@ class Store(ABC):
         """Yield a range of any size in order, with several parts of it under way at once."""
         spans = ((at, min(at + CHUNK_BYTES, end)) for at in range(start, end, CHUNK_BYTES))
         return results((self.start_read(found, *span) for span in spans), READS_AT_ONCE)
+
+    def read_in_parts(self, found: Object, start: int, end: int) -> bytes:
+        """Do what `read` does, for a range that is worth several requests side by side."""
+        whole = io.BytesIO()  # `bytes.join` would hold all the chunks twice.
+        whole.writelines(self.chunks(found, start, end))
+        return whole.getvalue()
 
     def open(self, name: str) -> tuple[Object, bytes]:
         """Do what `head` does, and add the first bytes if the same request can bring them."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from tfenv.errors import AbortedError, AlreadyExistsError, naming
 from tfenv.fs._objects.store import (
     Attributes,
@@ -14,6 +16,9 @@ from tfenv.fs._objects.store import (
     without_time,
 )
 from tfenv.fs._ops.copies import ignore_progress
+
+if TYPE_CHECKING:
+    from tfenv.fs._ops.batches import UnderWay
 
 
 class ObjectWriter:
@@ -58,6 +63,11 @@ class ObjectWriter:
 
     def sync(self) -> None:
         self._publish("sync")
+
+    def begin_close(self) -> UnderWay:
+        """Send what `close` would, on a store that `begins_commits`, and leave it the wait."""
+        with naming(self._path):
+            return self._begun_upload().begin_commit()  # type: ignore[attr-defined, no-any-return]
 
     def close(self) -> None:
         try:

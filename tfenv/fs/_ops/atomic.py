@@ -74,6 +74,7 @@ class _PublishedOnClose:
         self._writer = writer
         self.write, self.tell = writer.write, writer.tell
         self.close, self.abort = writer.close, writer.abort
+        self.begin_close = getattr(writer, "begin_close", None)
 
     @property
     def published_version(self) -> str | None:

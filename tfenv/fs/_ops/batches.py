@@ -6,7 +6,8 @@ import contextlib
 import functools
 import queue
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self, TypeVar
+from concurrent.futures import Future
+from typing import Any, Protocol, Self, TypeVar
 
 from tfenv import _cancellation
 from tfenv._cancellation import Cancellation, Cancelled
@@ -14,6 +15,16 @@ from tfenv.threads import ThreadOptions, ThreadPool
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class UnderWay(Protocol):
+    """A request that has been sent, and that no thread waits for yet."""
+
+    @property
+    def first_attempt(self) -> Future[Any]: ...
+
+    def patience(self) -> float:
+        """Say for how many more seconds it may be left unwatched."""
 
 
 class Batch:
@@ -28,6 +39,7 @@ class Batch:
         self._options = options
         self._pool: ThreadPool | None = None
         self._share_of: dict[Cancellation, float] = {}
+        self._waiting: dict[Cancellation, tuple[UnderWay, Callable[[], Any], Any]] = {}
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def start(self, job: Callable[[], T], then: Callable[[T], object], share: float = 0) -> None:
@@ -39,16 +51,45 @@ class Batch:
             _cancellation.check()
             then(job())
             return
+        self.wait_for_room(share)
+        self._share_of[own := Cancellation()] = share
+        self._submit(own, job, then)
+
+    def wait_for_room(self, share: float) -> None:
         while self._share_of and (
             not self._calls.empty()
-            or len(self._share_of) == self._threads
+            or len(self._share_of) >= self._threads
             or sum(self._share_of.values()) + share > 1
         ):
             self._take_call()
         _cancellation.check()
+
+    def start_after(
+        self, request: UnderWay, job: Callable[[], T], then: Callable[[T], object], share: float
+    ) -> None:
+        """Do as `start` does, for a job that only waits for a request that had room.
+
+        The job runs on this thread once the request has succeeded, and on a worker if it fails or
+        is slow. A thread for each small request would cost a quarter as much again.
+        """
+        self._share_of[own := Cancellation()] = share
+        self._waiting[own] = request, job, then
+        end_wait = functools.partial(self._end_wait, own)
+        request.first_attempt.add_done_callback(lambda _: self._calls.put(end_wait))
+
+    def _end_wait(self, own: Cancellation | None) -> None:
+        if own and own in self._waiting:
+            request, job, then = self._waiting.pop(own)
+            attempt = request.first_attempt
+            if attempt.done() and not attempt.cancelled() and not attempt.exception():
+                del self._share_of[own]
+                then(job())
+            else:
+                self._submit(own, job, then)
+
+    def _submit(self, own: Cancellation, job: Callable[[], T], then: Callable[[T], object]) -> None:
         self._pool = self._pool or ThreadPool(self._threads, name="tfenv-io", options=self._options)
-        self._share_of[cancellation := Cancellation()] = share
-        self._pool.submit(self._run, cancellation, job, then)
+        self._pool.submit(self._run, own, job, then)
 
     def call_back(self, call: Callable[[], object]) -> None:
         """From a job, have `call` made on the thread of the block."""
@@ -72,8 +113,15 @@ class Batch:
         self._calls.put(functools.partial(finish, outcome))
 
     def _take_call(self) -> None:
-        with _cancellation.ended_by(lambda: self._calls.put(int)):
-            call = self._calls.get()
+        oldest = next(iter(self._waiting), None)
+        seconds = oldest and self._waiting[oldest][0].patience()
+        call: Callable[[], object] = functools.partial(self._end_wait, oldest)
+        if seconds is None or seconds > 0:
+            with (
+                _cancellation.ended_by(lambda: self._calls.put(int)),
+                contextlib.suppress(queue.Empty),
+            ):
+                call = self._calls.get(timeout=seconds)
         call()
 
     def __enter__(self) -> Self:
@@ -86,6 +134,8 @@ class Batch:
         finally:
             for cancellation in self._share_of:
                 cancellation.cancel()
+            while self._waiting:
+                self._waiting.popitem()[1][0].first_attempt.cancel()
             if self._pool:
                 self._pool.shutdown()
             with contextlib.suppress(queue.Empty):  # The calls that are left refer to this batch.

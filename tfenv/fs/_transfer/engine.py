@@ -16,6 +16,7 @@ from tfenv.fs import _paths
 from tfenv.fs._interface import FileSystem, Progress
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._local.copying import copy_over
+from tfenv.fs._objects import ObjectFileSystem
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.batches import Batch, NewBatch, map_side_by_side
 from tfenv.fs._transfer import disks, files, plans
@@ -75,6 +76,7 @@ class Copy:
         self._checked_how = self._how if options else how._replace(options=_UNCHECKED)
         self._done = self._total = 0
         self._is_on_disks = False
+        self._plain_uploads: set[Pair] = set()
         self._sources: dict[Pair, Source] = {}
         self._failed_paths: set[str] = set()
         self.failed_pairs: set[Pair] = set()
@@ -89,6 +91,9 @@ class Copy:
         self._total += sum(item.entry.length for item in singles)
         items = itertools.chain(singles, *map(self._tree_items, wholes))
         self._is_on_disks = all(map(_is_between_disks, [*pairs[:1], *wholes]))
+        # A subclass has more to do for each file, and any other write asks the store first.
+        if type(self) is Copy and self._how.overwrite and self._checked_how.options is _UNCHECKED:
+            self._plain_uploads = set(filter(_is_an_upload, wholes))
         try:
             # One tree is carried as it is listed, unless it could overwrite a part of itself.
             if len(pairs) == 1 and not (wholes and _is_inside_destination(pairs[0])):
@@ -216,7 +221,33 @@ class Copy:
             batch.call_back(functools.partial(self._advance, count))
 
         share = 0 if self._is_on_disks else min(item.entry.length / _BYTES_AT_ONCE, 1)
-        batch.start(functools.partial(self._attempt, item, is_checked, advance), finish, share)
+        is_small = item.entry.kind == "file" and 0 < item.entry.length <= files.SMALL_BYTES
+        if is_small and is_checked and item.pair in self._plain_uploads:
+            self._start_upload(item, batch, finish, share)
+        else:
+            batch.start(functools.partial(self._attempt, item, is_checked, advance), finish, share)
+
+    def _start_upload(
+        self, item: Item, batch: Batch, finish: Callable[[OpError | None], None], share: float
+    ) -> None:
+        """Read a small file and send it from this thread."""
+
+        def then(error: OpError | None) -> None:
+            if not error:
+                self._advance(item.entry.length)
+            finish(error)
+
+        batch.wait_for_room(share)
+        src, dst = (item.pair.src_fs, item.entry.path), (item.pair.dst_fs, item.destination)
+        try:
+            begun = files.begin_upload(*src, *dst, self._checked_how)
+        except OpError as error:
+            finish(error)
+            return
+        if begun:
+            batch.start_after(begun[0], functools.partial(_error_of, begun[1]), then, share)
+        else:
+            then(None)
 
     def _finish(self, item: Item, number: int, error: OpError | None) -> None:
         if error:
@@ -253,9 +284,7 @@ class Copy:
                 advance(done - counted)
                 counted = done
 
-        try:
-            self._carry(item, is_checked, progress)
-        except OpError as error:
+        if error := _error_of(functools.partial(self._carry, item, is_checked, progress)):
             return error
         progress(item.entry.length, item.entry.length)
         return None
@@ -302,6 +331,20 @@ def _is_a_disk(fs: FileSystem, path: str) -> bool:
 
 def _is_between_disks(pair: Pair) -> bool:
     return _is_a_disk(pair.src_fs, pair.src) and _is_a_disk(pair.dst_fs, pair.dst)
+
+
+def _is_an_upload(pair: Pair) -> bool:
+    fs = pair.dst_fs
+    begins_commits = type(fs) is ObjectFileSystem and fs.store.begins_commits
+    return begins_commits and _is_a_disk(pair.src_fs, pair.src)
+
+
+def _error_of(work: Callable[[], object]) -> OpError | None:
+    try:
+        work()
+    except OpError as error:
+        return error
+    return None
 
 
 def _is_inside_destination(pair: Pair) -> bool:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import mimetypes
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfenv._fork import held_off
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
@@ -18,6 +18,7 @@ from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT, FileSystem, Progress, Writer, passing
 from tfenv.fs._ops import copies, times, trees
 from tfenv.fs._ops.atomic import open_atomic
+from tfenv.fs._ops.batches import UnderWay
 from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._schemes import family_of
 from tfenv.fs._write_options import NO_TYPES, WriteOptions
@@ -68,10 +69,35 @@ def carry(
         more = passing(how.options, src_fs.try_copy, dst) and {"options": options}
         if src_fs.try_copy(src, dst, overwrite=how.overwrite, progress=progress, **more):
             return
+    writer, left_out = _filled(src_fs, src, dst_fs, dst, how, progress)
+    with copies.completing(writer):
+        pass
+    if left_out:  # The store beneath the wrapper adds them, by copying the object onto itself.
+        backend_of(dst_fs).try_copy(dst, dst, overwrite=True, progress=None, options=left_out)
+
+
+def begin_upload(
+    src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, how: How
+) -> tuple[UnderWay, Callable[[], None]] | None:
+    """Do what `carry` does, for a store that `begins_commits`, but return the wait for its answer.
+
+    A file that is no longer small is finished here, since its parts must not be left unwatched.
+    """
+    writer: Any = _filled(src_fs, src, dst_fs, dst, how, None)[0]
+    if writer.tell() <= SMALL_BYTES:
+        return writer.begin_close(), writer.close
+    with copies.completing(writer):
+        return None
+
+
+def _filled(
+    src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, how: How, progress: Progress | None
+) -> tuple[Writer, WriteOptions | None]:
+    """Do what `_open_copy` does, and give the writer one whole version of the source."""
     with contextlib.ExitStack() as cleanup:
         reader = None
         if src_fs.capabilities.stages_writes:
-            reader = cleanup.enter_context(contextlib.closing(src_fs.open_read(src)))
+            cleanup.callback((reader := src_fs.open_read(src)).close)
         is_pinned = getattr(reader, "pinned_version", None) is not None
         info: FileInfo = getattr(reader, "pinned_info", None) or src_fs.file_info(src)
         is_watched, bits = not is_pinned, None
@@ -80,17 +106,20 @@ def carry(
         except FailedPreconditionError:  # A pipe or a device can be copied, but has no versions.
             is_watched = False
         if reader is None or not is_pinned:  # What is read must be no older than `info`.
-            reader = cleanup.enter_context(contextlib.closing(src_fs.open_read(src)))
+            cleanup.callback((reader := src_fs.open_read(src)).close)
         tells = info.version is not None or times.is_settled(info.mtime_nsec, how.now_nanos())
         writer, left_out = _open_copy(info, bits, dst_fs, dst, how)
-        with copies.completing(writer):
+        try:
             read = Checksum()
             see = read.add if is_watched else len
             copies.pump(reader, writer, progress or copies.ignore_progress, see)
             if is_watched and not _is_whole(src_fs, src, info, read, stamp_tells=tells):
                 raise copies.source_changed(src)
-    if left_out:  # The store beneath the wrapper adds them, by copying the object onto itself.
-        backend_of(dst_fs).try_copy(dst, dst, overwrite=True, progress=None, options=left_out)
+            cleanup.close()
+        except BaseException:
+            writer.abort()
+            raise
+    return writer, left_out
 
 
 def _is_whole(

@@ -24,7 +24,7 @@ from multidict import CIMultiDict
 
 from tfenv.fs._clients.activity import Activity, Body
 from tfenv.fs._clients.s3.rehearsal import Rehearsal, rehearse
-from tfenv.fs._clients.s3.session import LARGEST_UNANNOUNCED_BODY, ViewFile, WatchedSession
+from tfenv.fs._clients.s3.session import LARGEST_UNANNOUNCED_BODY, WatchedSession
 
 METHODS = ("get_object", "head_object", "put_object", "delete_object", "list_objects_v2")
 _IN_A_LISTINGS_QUERY = {"Prefix", "Delimiter", "MaxKeys", "ContinuationToken"}
@@ -39,16 +39,11 @@ _EVENTS = (
     *("before-call", "request-created", "choose-signer", "before-sign", "before-send"),
     *("before-parse", "response-received", "needs-retry", "after-call", "after-call-error"),
 )
-_KNOWN_PACKAGES = ("botocore.", "aiobotocore.", f"{__package__}.")
+_KNOWN = ("botocore.", "aiobotocore.", f"{__package__}.")
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _NEVER_SIGNED = frozenset(SIGNED_HEADERS_BLACKLIST)
 _STEPS_TO_A_KEY = 4
 _ANY_KEY = "k"
-
-
-class _SignedHeaders(dict[str, str]):
-    def get_all(self, name: str) -> list[str]:
-        return [self[name]]
 
 
 class _Signer(S3SigV4Auth):  # type: ignore[misc]
@@ -56,17 +51,24 @@ class _Signer(S3SigV4Auth):  # type: ignore[misc]
 
     def __init__(self, credentials: Any, region: str, host: str, derive: Any) -> None:
         super().__init__(credentials, "s3", region)
-        self._signed, self._derive = _SignedHeaders(host=host), derive
+        self._host, self._derive = host, derive
+        self._signed: dict[str, str] = {}
 
     def _sign(self, key: bytes, msg: str, hex: bool = False) -> Any:
         return super()._sign(key, msg, hex) if hex else self._derive(key, msg)
 
-    def headers_to_sign(self, request: Any) -> _SignedHeaders:
-        if len(self._signed) == 1:
-            for name, value in request.headers.items():
-                if (name := name.lower()) not in _NEVER_SIGNED:
-                    self._signed[name] = value
+    def headers_to_sign(self, request: Any) -> dict[str, str]:
+        if not self._signed:
+            given = [(name.lower(), value) for name, value in request.headers.items()]
+            given = sorted([("host", self._host), *given])
+            self._signed = {name: value for name, value in given if name not in _NEVER_SIGNED}
         return self._signed
+
+    def canonical_headers(self, headers: dict[str, str]) -> str:
+        return "\n".join([f"{name}:{' '.join(value.split())}" for name, value in headers.items()])
+
+    def signed_headers(self, headers: dict[str, str]) -> str:
+        return ";".join(headers)
 
 
 class Template:
@@ -93,13 +95,14 @@ class Template:
 
     async def send(self, arguments: Mapping[str, Any], activity: Activity) -> dict[str, Any] | None:
         """Return what the client would, or None if the bucket is elsewhere, which it must find."""
-        request = self._filled_in(arguments)
+        content = bytes(arguments["Body"]) if "Body" in arguments else None
+        request = self._filled_in(arguments, content)
         if self._version:
             keys = (await self._signer.get_auth_instance("s3", self._region, "s3v4")).credentials
             _Signer(keys, self._region, self._host, self._derive).add_auth(request)
         elif "X-Amz-Trailer" in request.headers:
             await self._signer.sign(self._model.name, request)  # This adds a header, unsigned.
-        response = await self._exchange(request, arguments.get("Body"), activity)
+        response = await self._exchange(request, content, activity)
         raw = await convert_to_response_dict(response, self._model)
         await handle_checksum_body(response, raw, self._context, self._model)
         status, headers, body = raw["status_code"], response.headers, raw["body"]
@@ -114,10 +117,10 @@ class Template:
             return await self._parsed(raw)
         return {**reply, "ETag": headers["etag"]} if "etag" in headers else reply
 
-    def _filled_in(self, arguments: Mapping[str, Any]) -> SimpleNamespace:
+    def _filled_in(self, arguments: Mapping[str, Any], body: bytes | None) -> SimpleNamespace:
         """Return what botocore's signer needs of a request, whose own class is slow."""
         url, query = self._address, [self._query] if self._query else []
-        headers, body = self._headers.copy(), None
+        headers = self._headers.copy()
         for argument, value in arguments.items():
             location, name = self._members.get(argument, ("", ""))
             if location == "uri":
@@ -128,8 +131,6 @@ class Template:
                 headers[name] = value
             elif location == "headers":
                 headers.update({name + key: text for key, text in value.items()})
-            elif argument == "Body":
-                body = ViewFile(value)
         url += "?" * bool(query) + "&".join(query)
         request = {"url": url, "headers": headers, "body": body, "context": self._context.copy()}
         add_recursion_detection_header(request)
@@ -137,19 +138,19 @@ class Template:
         return SimpleNamespace(**request, method=self._method, params={}, auth_path=None)
 
     async def _exchange(
-        self, request: SimpleNamespace, view: memoryview | None, activity: Activity
+        self, request: SimpleNamespace, content: bytes | None, activity: Activity
     ) -> _Response:
         headers = request.headers
         headers["Accept-Encoding"] = "identity"
         is_chunked = headers.pop("Transfer-Encoding", None) is not None
         if self._method in ("PUT", "DELETE") and not is_chunked:
-            headers["Content-Length"] = str(len(view or b""))
+            headers["Content-Length"] = str(len(content or b""))
         session = await self._client._endpoint.http_session._get_session(None)
         response = await session.request(
             self._method,
             yarl.URL(request.url, encoded=True),
             headers=headers,
-            data=None if view is None else Body(request.body if is_chunked else view, activity),
+            data=None if content is None else Body(request.body, activity),
             chunked=is_chunked or None,
             allow_redirects=False,
         )
@@ -190,7 +191,7 @@ def may_send(client: Any, method: str, arguments: Mapping[str, Any]) -> bool:
     endpoint = type(client._endpoint)
     steps = (type(client)._make_api_call, endpoint.make_request, endpoint.create_request)
     for step in (*steps, endpoint._send, AIOHTTPSession.send):
-        if type(step) is not FunctionType or not _is_known(step.__globals__["__name__"]):
+        if type(step) is not FunctionType or not step.__globals__["__name__"].startswith(_KNOWN):
             return False
     return (
         method in METHODS
@@ -232,8 +233,4 @@ def _has_plain_connections(client: Any) -> bool:
 def _has_other_hooks(client: Any, method: str) -> bool:
     find, name = client.meta.events._emitter._handlers.prefix_search, _model_of(client, method).name
     hooks = (hook for event in _EVENTS for hook in find(f"{event}.s3.{name}"))
-    return not all(_is_known(getattr(hook, "__module__", None) or "") for hook in hooks)
-
-
-def _is_known(module: str) -> bool:
-    return module.startswith(_KNOWN_PACKAGES)
+    return not all((getattr(hook, "__module__", None) or "").startswith(_KNOWN) for hook in hooks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from botocore.exceptions import ClientError
 from tfenv.errors import AbortedError, OpError, PermissionDeniedError, UnimplementedError
 from tfenv.fs._clients.activity import Activity, receive
 from tfenv.fs._clients.client import PerProcess
-from tfenv.fs._clients.cloud import CloudStore, Part, bytes_to_take, expecting
+from tfenv.fs._clients.cloud import CloudStore, Part, bytes_to_take, expecting, wrong_length
 from tfenv.fs._clients.requests import Request, Requests, Send
 from tfenv.fs._clients.s3 import deletions, links
 from tfenv.fs._clients.s3.calls import address, call, connect, sender
@@ -38,12 +39,13 @@ from tfenv.fs._objects.store import (
     Page,
     conflict,
 )
-from tfenv.fs._ops.copies import ignore_progress
+from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
 
 _FIRST_BYTES = 1 << 16
 _KEYS_PER_PAGE = 1000
+_PARTS_AT_ONCE = 16
 _COPIES_AT_ONCE = 32
 _LARGEST_SINGLE_COPY = 64 << 20
 _LARGEST_COPY_ON_AWS = 5 << 30
@@ -51,6 +53,7 @@ _LARGEST_COPY_ON_AWS = 5 << 30
 
 class S3Store(CloudStore):
     key_rules = SCHEMES["s3"].key_rules
+    begins_commits = True
 
     def __init__(self, options: Mapping[str, Any], scheme: str, retrier: Retrier) -> None:
         client = PerProcess(functools.partial(connect, options))
@@ -86,14 +89,32 @@ class S3Store(CloudStore):
         return send
 
     def range_request(self, found: Object, start: int, end: int) -> Send[bytes]:
-        pin = {"Range": f"bytes={start}-{end - 1}", "IfMatch": found.version}
-
         async def send(fs: Any, activity: Activity) -> bytes:
-            reply = await call(fs, activity, "get_object", **address(found.name), **pin)
+            reply = await call(fs, activity, "get_object", **_range_of(found, start, end))
             with contextlib.closing(reply["Body"]) as body:
                 return await receive(body.read, activity, length=end - start)
 
         return send
+
+    def read_in_parts(self, found: Object, start: int, end: int) -> bytes:
+        # Each part goes straight to its place, so parts under way take no memory of their own.
+        whole = io.BytesIO(bytes(end - start))
+
+        async def send(first: int, fs: Any, activity: Activity) -> None:
+            at, last = first, min(first + CHUNK_BYTES, end)
+            reply = await call(fs, activity, "get_object", **_range_of(found, first, last))
+            with contextlib.closing(reply["Body"]) as body:
+                while (piece := await body.read(CHUNK_BYTES)) and at + len(piece) <= last:
+                    whole.seek(at - start)
+                    at += whole.write(piece)
+                    activity.note(len(piece))
+            if piece or at != last:
+                raise wrong_length(at + len(piece) - first, last - first)
+
+        parts = (functools.partial(send, first) for first in range(start, end, CHUNK_BYTES))
+        with expecting(found):
+            list(results(map(self.requests.start, parts), _PARTS_AT_ONCE))
+        return whole.getvalue()
 
     def whole_request(self, name: str, *, splits: bool) -> Send[tuple[Object, bytes]]:
         async def send(fs: Any, activity: Activity) -> tuple[Object, bytes]:
@@ -229,6 +250,10 @@ class S3Store(CloudStore):
 
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
         return deletions.delete(self.requests, names, versions)
+
+
+def _range_of(found: Object, start: int, end: int) -> dict[str, Any]:
+    return {**address(found.name), "Range": f"bytes={start}-{end - 1}", "IfMatch": found.version}
 
 
 def _is_in_directory_bucket(name: str) -> bool:

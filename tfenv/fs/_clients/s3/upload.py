@@ -122,6 +122,7 @@ class S3Upload:
         self._creation: _Creation | None = None
         self._in_flight: collections.deque[Request[Any]] = collections.deque()
         self._sent: list[dict[str, Any]] = []
+        self._commit: Request[Any] | None = None
         self._copied = 0
         self._token: str | None = None
 
@@ -163,7 +164,7 @@ class S3Upload:
             if self._sent:
                 progress(min(len(self._sent) * size, self._copied), source.length)
 
-    def commit(self) -> Object:
+    def begin_commit(self) -> Request[Any]:
         last = self._parts.take_view()
         if self._upload_id is None:
             headers = self._headers(with_token=self._condition is not Expect.ANYTHING)
@@ -173,7 +174,12 @@ class S3Upload:
                 self._start_part("upload_part", Body=last)
             self._wait_until(0)
             send = self._completion()
-        request = self._requests.start(send, work_seconds=self._length / _JOIN_BYTES_PER_SECOND)
+        work_seconds = self._length / _JOIN_BYTES_PER_SECOND
+        self._commit = self._requests.start(send, work_seconds=work_seconds)
+        return self._commit
+
+    def commit(self) -> Object:
+        request, self._commit = self._commit or self.begin_commit(), None
         try:
             etag = request.result()["ETag"]
             self._upload_id = self._creation = None
@@ -198,6 +204,8 @@ class S3Upload:
         return Object(self._name, self._length, 0, quoted(etag))
 
     def abort(self) -> None:
+        if self._commit:
+            self._commit.cancel()
         while self._in_flight:
             self._in_flight.pop().cancel()
         self._parts.take()
