@@ -297,3 +297,40 @@ def test_every_schedule_of_its_threads_gives_the_same_tree():
         assert tree(env, "s3://b/dst").keys() == FILES.keys() - {"d-e"}
 
     explore(body, runs=15)
+
+
+def small_files(folder, count):
+    folder.mkdir()
+    for number in range(count):
+        (folder / str(number)).write_text(f"file {number}")
+    return folder
+
+
+def test_small_uploads_need_a_thread_only_to_be_repeated(moto_endpoint, tmp_path):
+    src, top, threads = small_files(tmp_path / "src", 12), f"s3://bucket/{unique_name()}", set()
+    reports = []
+
+    def progress(done, total):
+        reports.append((done, total))
+        threads.update(each for each in threading.enumerate() if "tfenv-io" in each.name)
+
+    with Proxy(moto_endpoint) as proxy:
+        env = Env(storage_options={"s3": s3_options(proxy.endpoint)})
+        proxy.on("PUT .*/3$", 503)
+        proxy.on("PUT .*/7$", 403)
+        with pytest.raises(errors.PermissionDeniedError, match="/7"):
+            env.copy_tree(src, top, progress=progress)
+        assert sum(each.request.startswith("PUT") for each in proxy.received) == 13
+        assert tree(env, top) == {k: v for k, v in tree(env, str(src)).items() if k != "7"}
+    assert 1 <= len(threads) < 12
+    assert reports[-1] == (68, 74)
+
+
+@pytest.mark.slow
+def test_a_small_upload_to_a_silent_server_is_repeated(moto_endpoint, tmp_path):
+    src, top = small_files(tmp_path / "src", 3), f"s3://bucket/{unique_name()}"
+    with Proxy(moto_endpoint) as proxy:
+        env = Env(storage_options={"s3": s3_options(proxy.endpoint, deadline=4)})
+        proxy.on("PUT .*/1$", "stay silent")
+        env.copy_tree(src, top)
+        assert tree(env, top) == tree(env, str(src))

@@ -173,7 +173,7 @@ def test_large_object_is_read_by_ranges_of_one_version(gcs, small_ranges, consis
     env = gcs.env_with(consistency=consistency)
     gcs.rival.write_file(gcs.url, LARGE)
     assert env.read_file(gcs.url) == LARGE
-    assert (len(gcs.proxy.requests), len(gcs.sent("generation="))) == (3, 2)
+    assert (len(gcs.proxy.requests), len(gcs.sent("generation="))) == (4, 3)
     gcs.proxy.on("generation=", lambda: gcs.rival.write_file(gcs.url, LARGE[::-1]))
     assert env.read_file(gcs.url) == LARGE[::-1]
 

@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, Reply
 from tests.support.servers import put_empty_objects, s3_options, unique_name
 from tfenv import Env, errors
 
@@ -205,6 +205,14 @@ def test_a_large_object_that_is_replaced_midway_is_read_whole(proxy, env, top, m
     proxy.on("GET", None)
     proxy.on("GET", lambda: rival.write_file(top, b"new"))
     assert env.read_file(top) == b"new"
+
+
+@pytest.mark.slow
+def test_a_bad_reply_for_one_range_of_a_large_object_spoils_no_other(proxy, env, top):
+    env.write_file(top, LARGE)
+    for action in (None, "cut reply", Reply(206, b"short"), None, Reply(200, bytes(9 << 20))):
+        proxy.on("GET", action)
+    assert env.read_file(top) == LARGE
 
 
 def test_each_request_is_logged_and_each_retry(proxy, env, top, caplog):

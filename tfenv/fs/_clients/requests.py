@@ -144,7 +144,18 @@ class Request(Generic[T]):
     def attempt(self) -> T:
         future, self._future = self._future, None
         try:
-            return self._await(future := future or self._begin())
+            future = future or self._begin()
+            while True:
+                left = self._activity.seconds_left()
+                try:
+                    with _cancellation.ended_by(future.cancel):
+                        return future.result(max(left, 0))
+                except TimeoutError:
+                    if future.done():
+                        return future.result()
+                if left <= 0:
+                    reason = f"The server was silent for {self._stall_seconds:.3g} s"
+                    raise DeadlineExceededError(reason)
         except BaseException as error:
             if future:
                 future.cancel()
@@ -152,20 +163,6 @@ class Request(Generic[T]):
                 is_known = error._reply.status in _TURNED_AWAY or not isinstance(error, TRANSIENT)
                 self.may_have_landed |= self._activity.bodies_sent > is_known
             raise
-
-    def _await(self, future: concurrent.futures.Future[T]) -> T:
-        while True:
-            left = self._activity.seconds_left()
-            try:
-                with _cancellation.ended_by(future.cancel):
-                    return future.result(max(left, 0))
-            except TimeoutError:
-                if future.done():
-                    return future.result()
-            if left <= 0:
-                raise DeadlineExceededError(
-                    f"The server was silent for {self._stall_seconds:.3g} s"
-                )
 
     def result(self) -> T:
         limit = self._line.max_attempts

@@ -98,24 +98,24 @@ class Template:
         content = bytes(arguments["Body"]) if "Body" in arguments else None
         request = self._filled_in(arguments, content)
         if self._version:
-            keys = (await self._signer.get_auth_instance("s3", self._region, "s3v4")).credentials
+            keys = self._client._get_credentials()
+            keys = keys and await keys.get_frozen_credentials()
             _Signer(keys, self._region, self._host, self._derive).add_auth(request)
         elif "X-Amz-Trailer" in request.headers:
             await self._signer.sign(self._model.name, request)  # This adds a header, unsigned.
         response = await self._exchange(request, content, activity)
+        status, headers = response.status_code, response.headers
+        reply = {"ResponseMetadata": {"HTTPHeaders": headers, "HTTPStatusCode": status}}
+        if status < 300 and self._method != "GET" and not await response.content:
+            return {**reply, "ETag": headers["etag"]} if "etag" in headers else reply
         raw = await convert_to_response_dict(response, self._model)
         await handle_checksum_body(response, raw, self._context, self._model)
-        status, headers, body = raw["status_code"], response.headers, raw["body"]
-        reply = {"ResponseMetadata": {"HTTPHeaders": headers, "HTTPStatusCode": status}}
-        if status >= 300:
-            return await self._parsed(raw)
-        if self._method == "GET" and not isinstance(body, bytes):
-            return {**reply, "Body": body}
-        if self._method == "GET" and b"<ListBucketResult" in body[:200]:
-            return {**reply, "xml": body}
-        if body or self._method == "GET":
-            return await self._parsed(raw)
-        return {**reply, "ETag": headers["etag"]} if "etag" in headers else reply
+        if status < 300 and self._method == "GET":
+            if not isinstance(body := raw["body"], bytes):
+                return {**reply, "Body": body}
+            if b"<ListBucketResult" in body[:200]:
+                return {**reply, "xml": body}
+        return await self._parsed(raw)
 
     def _filled_in(self, arguments: Mapping[str, Any], body: bytes | None) -> SimpleNamespace:
         """Return what botocore's signer needs of a request, whose own class is slow."""
