@@ -47,6 +47,18 @@ class TestWrites(OnAzurite):
         env.write_file(url, LARGE)
         assert proxy.fired and env.read_file(url) == LARGE
 
+    @pytest.mark.parametrize("data", [b"small", LARGE], ids=len)
+    def test_a_rename_keeps_the_encryption_scope(self, env, proxy, url, data):
+        env.write_file(url, data)  # Azurite has no scopes, so the proxy reports one.
+        headers = {"ETag": env.file_info(url).version, "x-ms-encryption-scope": "own"}
+        proxy.on(f"^HEAD .*/{url[5:]}$", Reply(200, data, headers))
+        proxy.received.clear()
+        env.rename_file(url, url + "2")
+        puts = [each for each in proxy.received if each.request.startswith("PUT")]
+        assert {each.headers["x-ms-encryption-scope"] for each in puts} == {"own"}
+        assert all("blockid" in put.request for put in puts if put.headers["x-ms-copy-source"])
+        assert env.read_file(url + "2") == data
+
     def test_failed_upload_keeps_the_old_blob(self, env, proxy, url):
         env.write_file(url, b"old")
         proxy.on("blockid", 403)

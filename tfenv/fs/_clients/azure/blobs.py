@@ -16,11 +16,14 @@ TOKEN_HEADER = "x-ms-meta-tfenv_write"
 TAGS_HEADER = "x-ms-tags"
 # This is there too, likewise empty, for an append blob or a page blob.
 OTHER_KIND = "x-ms-blob-type"
+# This is there as `container/scope`, since only a copy within the container keeps the scope.
+_SCOPE = "x-ms-encryption-scope"
 _METADATA_PREFIX = "x-ms-meta-"
 _DIRECTORY_KEYS = ("hdi_isfolder", "is_directory")
 _HEADER_OF_ELEMENT = {
     "accesstier": "x-ms-access-tier",
     "accesstierinferred": "x-ms-access-tier-inferred",
+    "encryptionscope": _SCOPE,
     "resourcetype": "x-ms-resource-type",
     "tagcount": "x-ms-tag-count",
 }
@@ -53,6 +56,8 @@ def _described(name: str, headers: Mapping[str, str], metadata: dict[str, str]) 
         kept[TAGS_HEADER] = ""
     if headers.get(OTHER_KIND, "BlockBlob") != "BlockBlob":
         kept[OTHER_KIND] = ""
+    if scope := headers.get(_SCOPE):
+        kept[_SCOPE] = f"{name.partition('/')[0]}/{scope}"
     attributes = Attributes(
         headers.get("content-type") or None,
         metadata_from_headers(metadata),
@@ -100,11 +105,17 @@ def read_page(bucket: str, xml: bytes) -> Page:
 def headers_for(attributes: Attributes) -> dict[str, str]:
     """Return the headers that give a new blob these attributes."""
     content_type, metadata, standard, extras = attributes
-    headers = {**extras, "x-ms-blob-content-type": content_type}
+    headers = {**extras, _SCOPE: "", "x-ms-blob-content-type": content_type}
     headers |= {f"x-ms-blob-{name.lower()}": value for name, value in standard.items()}
     return {name: value for name, value in headers.items() if value} | {
         _METADATA_PREFIX + key: value for key, value in metadata_as_headers(metadata).items()
     }
+
+
+def scope_headers(attributes: Attributes | None, name: str) -> dict[str, str]:
+    """Return what each write of the blob `name` must send, to keep its encryption scope."""
+    bucket, _, scope = (attributes.extras.get(_SCOPE, "") if attributes else "").partition("/")
+    return {_SCOPE: scope} if bucket == name.partition("/")[0] else {}
 
 
 def condition_headers(condition: Condition) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any
 from tfenv.errors import OpError, PermissionDeniedError, from_errno
 from tfenv.fs._clients.activity import Activity, receive
 from tfenv.fs._clients.azure import directories, links
-from tfenv.fs._clients.azure.blobs import condition_headers, describe
+from tfenv.fs._clients.azure.blobs import condition_headers, describe, scope_headers
 from tfenv.fs._clients.azure.calls import Call, get_properties
 from tfenv.fs._clients.azure.client import Client
 from tfenv.fs._clients.azure.copies import ServerCopy, tags_of
@@ -109,18 +109,18 @@ class AzureStore(CloudStore):
 
     def copy(self, source: Object, name: str, condition: Condition, progress: Progress) -> None:
         # The server's copy replaces the destination at once, so `progress` could not cancel it.
-        is_plain = progress is ignore_progress and _in_one_account(source.name, name)
+        is_plain = progress is ignore_progress and _suits_copy_blob(source, name)
         is_plain &= isinstance(condition, Expect)
         if not (is_plain and ServerCopy(self.requests, source, name, condition).result()):
             super().copy(source, name, condition, progress)
 
     def copy_many(self, moves: list[tuple[Object, str]]) -> None:
         files = [(source, name) for source, name in moves if source.length or name[-1] != "/"]
-        left = files
-        if files and _in_one_account(files[0][0].name, files[0][1]):
-            started = (ServerCopy(self.requests, *move, Expect.ANYTHING) for move in files)
-            is_copied = results(started, _REQUESTS_AT_ONCE)
-            left = [move for move, is_done in zip(files, is_copied, strict=True) if not is_done]
+        plain = [move for move in files if _suits_copy_blob(*move)]
+        started = (ServerCopy(self.requests, *move, Expect.ANYTHING) for move in plain)
+        is_copied = results(started, _REQUESTS_AT_ONCE)
+        left = [move for move, is_done in zip(plain, is_copied, strict=True) if not is_done]
+        left += [move for move in files if not _suits_copy_blob(*move)]
         for source, name in left:
             super().copy(source, name, Expect.ANYTHING, ignore_progress)
         # Markers come last, so that a file which shares a directory's name keeps that name.
@@ -140,6 +140,11 @@ class AzureStore(CloudStore):
             return Call("DeleteBlob", "DELETE", name, headers=unchanged)
 
         return delete_singly(self.requests, names, request_for, _REQUESTS_AT_ONCE)
+
+
+def _suits_copy_blob(source: Object, name: str) -> bool:
+    # That request takes no encryption scope, whereas those for blocks do.
+    return _in_one_account(source.name, name) and not scope_headers(source.attributes, name)
 
 
 def _in_one_account(*names: str) -> bool:

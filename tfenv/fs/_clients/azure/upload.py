@@ -81,6 +81,7 @@ class BlockUpload:
         self.name = name
         self._condition = condition
         self._attributes = attributes
+        self._scope = blobs.scope_headers(attributes, name)
         self.tags = ""
         with translating(requests.classify):
             client: Client = requests.client.get()
@@ -183,6 +184,7 @@ class BlockUpload:
     def _publication(self, token: str) -> Call:
         """Send any blocks that are left, and build the request that publishes the blob."""
         headers = blobs.headers_for(self._attributes) | blobs.condition_headers(self._condition)
+        headers |= self._scope
         if self.tags:
             headers[blobs.TAGS_HEADER] = self.tags
         has_blocks, last = bool(self._kept or self._blocks_sent), self._parts.take()
@@ -213,13 +215,13 @@ class BlockUpload:
             raw_id = self._id_start[: self._id_bytes - 2] + number.to_bytes(2)
             query = {"comp": "block", "blockid": base64.b64encode(raw_id).decode()}
             if isinstance(data, bytes):
-                call = Call("PutBlock", "PUT", self.name, query, body=data)
+                call = Call("PutBlock", "PUT", self.name, query, self._scope, data)
             else:
                 source, span = data
                 headers = await client.account_of(source.name).as_source(source.name)
                 headers["x-ms-source-range"] = f"bytes={span[0]}-{span[-1]}"
                 headers["x-ms-source-if-match"] = str(source.version)
-                call = Call("PutBlockFromURL", "PUT", self.name, query, headers)
+                call = Call("PutBlockFromURL", "PUT", self.name, query, headers | self._scope)
             await call(client, activity)
             return query["blockid"]
 
