@@ -235,7 +235,7 @@ def test_credentials_for_one_folder(gcs):
     assert gcs.proxy.fired
 
 
-def test_expired_token_is_not_retried(gcs):
+def test_a_refusal_with_no_token_to_renew_is_final(gcs):
     gcs.proxy.on("", json_reply({"error": {"message": "Invalid Credentials"}}, 401))
     with pytest.raises(errors.UnauthenticatedError, match="Invalid Credentials"):
         gcs.env.stat(gcs.url)

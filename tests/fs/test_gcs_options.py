@@ -242,6 +242,21 @@ def test_token_refresh_is_retried(gcs, issuer, fault, caplog):
     assert "s3cret" not in caplog.text
 
 
+def test_a_refused_token_is_renewed_once(gcs, issuer):
+    for token in "abc":
+        issuer.on("", json_reply({"access_token": token, "expires_in": 3600}))
+    env, refusal = gcs.env_with(token=credentials(issuer.endpoint)), json_reply({}, 401)
+    gcs.proxy.on("POST", refusal)
+    env.write_file(gcs.url, b"data")
+    assert gcs.proxy.received[-1].headers["Authorization"] == "Bearer b"
+    assert gcs.rival.read_file(gcs.url) == b"data"
+    gcs.proxy.on("", refusal, times=math.inf)
+    for each in env, gcs.env_with(token=Credentials("bare")):
+        with pytest.raises(errors.UnauthenticatedError, match="401"):
+            each.read_file(gcs.url)
+    assert len(issuer.requests) == 3
+
+
 def test_rejected_credentials_fail_at_once(gcs, issuer):
     issuer.on("", json_reply({"error": "invalid_grant"}, 400), times=math.inf)
     with pytest.raises(errors.UnauthenticatedError, match="invalid_grant"):

@@ -120,24 +120,37 @@ class Call(NamedTuple):
         url = yarl.URL(address, encoded=True)
         query = {**self.query, "userProject": client.payer}
         activity.describe(self.operation, f"gs://{self.name}")
-        if self.body == b"":  # aiohttp never writes an empty body, though the server acts on it.
-            activity.bodies_sent += 1
-        async with session.request(
-            self.method,
-            url,
-            params={k: v for k, v in query.items() if v is not None and k not in url.query},
-            headers=headers,
-            data=Body(self.body, activity) if self.body else None,
-            auto_decompress=self.query.get("alt") != "media",
-            timeout=client.settings.timeout,
-            allow_redirects=False,
-            raise_for_status=False,
-            middlewares=(*(given.get("middlewares") or ()), *proxy_middlewares(given), _send_once),
-            **header_limits(given),
-        ) as response:
-            if response.status >= 300 and (self.method, response.status) != ("PUT", INCOMPLETE):
-                raise _refusal(response, await receive(response.content.read, activity))
-            yield response
+        bodies_before = activity.bodies_sent
+        middlewares = (*(given.get("middlewares") or ()), *proxy_middlewares(given), _send_once)
+
+        async def send() -> aiohttp.ClientResponse:
+            # aiohttp never writes an empty body, though the server acts on it.
+            activity.bodies_sent = bodies_before + (self.body == b"")
+            return await session.request(
+                self.method,
+                url,
+                params={k: v for k, v in query.items() if v is not None and k not in url.query},
+                headers=headers,
+                data=Body(self.body, activity) if self.body else None,
+                auto_decompress=self.query.get("alt") != "media",
+                timeout=client.settings.timeout,
+                allow_redirects=False,
+                raise_for_status=False,
+                middlewares=middlewares,
+                **header_limits(given),
+            )
+
+        for may_renew in (True, False):
+            async with await send() as response:
+                if response.status < 300 or (self.method, response.status) == ("PUT", INCOMPLETE):
+                    yield response
+                    return
+                refusal = _refusal(response, await receive(response.content.read, activity))
+            is_token_refused = may_renew and response.status == 401
+            if not (
+                is_token_refused and await client.tokens.renew(headers, activity.stall_seconds)
+            ):
+                raise refusal
 
 
 def _refuse_generation(fs: Any, name: str) -> None:

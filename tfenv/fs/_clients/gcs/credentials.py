@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from typing import Any
 
 from google.auth import exceptions
@@ -30,6 +31,19 @@ class Tokens:
                 if not credentials.valid:
                     await asyncio.to_thread(credentials.refresh, SingleAttempt(stall_seconds))
         credentials.apply(headers)
+
+    async def renew(self, refused: dict[str, str], stall_seconds: float) -> bool:
+        """Sign a refused request's headers with a new token. Return False if there is none."""
+        credentials, before = self._credentials, dict(refused)
+        if credentials is None:
+            return False
+        async with self._refreshing:
+            credentials.apply(refused)  # Another request may have renewed the token.
+            if refused == before:
+                with contextlib.suppress(exceptions.RefreshError):  # A bare token has no renewal.
+                    await asyncio.to_thread(credentials.refresh, SingleAttempt(stall_seconds))
+                credentials.apply(refused)
+        return refused != before
 
 
 class SingleAttempt(Request):
