@@ -119,6 +119,13 @@ def test_lost_reply_leaves_no_sibling(env, url, relay, tmp_path, is_wrapped):
     assert (relay.lost_replies, names(tmp_path), (tmp_path / "f").read_bytes()) == (1, "df", b"new")
 
 
+def test_a_drop_during_a_large_write_is_an_error_and_no_noise(env, url, relay, caplog):
+    with pytest.raises(errors.UnavailableError), env.open(f"{url}/f", "wb") as file:
+        relay.forget()
+        file.write(bytes(12 << 20))
+    assert [record for record in caplog.records if record.name == "asyncio"] == []
+
+
 def test_listing_goes_on_over_a_new_connection(env, url, relay, tmp_path):
     (tmp_path / "d/g").touch()
     files = env.list_files(url)

@@ -57,6 +57,11 @@ class Link:
     def __init__(self, connection: Any) -> None:
         self._connection, self._loop = connection, asyncio.get_running_loop()
         self._pid, self.heard_nanos, self.is_up = os.getpid(), 0, True
+        # asyncssh hears of a lost socket a turn later, and asyncio would log each write until then.
+        with contextlib.suppress(AttributeError):
+            transport = connection._transport
+            write, is_lost = transport.write, transport.is_closing
+            transport.write = lambda *data: is_lost() or write(*data)
 
     async def hear(self, request: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Send one request. Its reply is a sign of life for all."""
