@@ -54,8 +54,13 @@ def two_trees(env, src, dst):
 
 def check_is_old_or_new(trial, found):
     for name, data in found.items():
-        if name.startswith(".tfenv-") and not data and f" of 'dst/{name}' failed" in str(trial):
-            continue  # An empty temporary name may stay if the call that fails is on that name.
+        call = "" if name.startswith(".tfenv-lock-") else "deletion"
+        if (
+            name.startswith(".tfenv-")
+            and not data
+            and f"{call} of 'dst/{name}' failed" in str(trial)
+        ):
+            continue  # An empty file stays if its own deletion fails, or a call on a lock does.
         assert data in (SOURCE.get(name, ...), OLD.get(name, ...)), (name, str(trial))
     assert "a" in found, str(trial)
 

@@ -46,7 +46,9 @@ class Scratch:
                 if not os.path.islink(directory):
                     with contextlib.suppress(OSError):
                         os.chmod(directory, 0o700)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for _ in range(2):  # One failed call must not leave a copy of the user's data behind.
+            with contextlib.suppress(OSError):
+                shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def anchored(fs: FileSystem, path: str) -> str:
