@@ -97,6 +97,33 @@ def test_a_file_that_takes_the_name_of_one_with_its_size_and_time_is_copied(fake
     assert fake_env.mirror_tree(src, dst, delete=True) == (["a"], ["b"])
 
 
+@pytest.mark.parametrize("dst", ["/tmp/dst", "s3://bucket/dst", "gs://bucket/dst"])
+@pytest.mark.parametrize("is_older_tree", [False, True])
+def test_one_size_and_time_hide_no_change_in_the_middle(fake_env, dst, is_older_tree):
+    def build(top, middle):
+        fill(fake_env, top, {"f": bytes(LARGE) + middle + bytes(LARGE)})
+        # An archive gives whole seconds, and `touch -r` any time.
+        fake_env.get_file_system("file").set_times(f"{top}/f", 10**15 + (not is_older_tree))
+        fake_env.advance(10)
+        return top
+
+    older = build("/tmp/older", b"0")
+    fake_env.mirror_tree(build("/tmp/src", b"1"), dst)
+    src = older if is_older_tree else build("/tmp/src", b"2")
+    assert fake_env.mirror_tree(src, dst).copied == ["f"]
+
+
+def test_a_link_that_has_come_to_dangle_replaces_no_file(tmp_path):
+    fill(env := Env(), str(tmp_path), {"target": b"1", "src/other": b""})
+    (tmp_path / "src/link").symlink_to(tmp_path / "target")
+    env.mirror_tree(tmp_path / "src", tmp_path / "dst")
+    (tmp_path / "target").unlink()
+    for call in env.mirror_tree, env.copy_tree:
+        with pytest.raises(errors.FailedPreconditionError, match="leads to nothing"):
+            call(tmp_path / "src", tmp_path / "dst")
+    assert (tmp_path / "dst/link").read_bytes() == b"1"
+
+
 def test_a_mirror_does_not_delete_its_source_behind_another_scheme(sftp_server):
     env, name = Env(storage_options={"sftp": sftp_server[0]}), unique_name()
     src = fill(env, f"{sftp_server[1]}/{name}/in", {"x": b"1"})

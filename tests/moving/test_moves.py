@@ -97,6 +97,17 @@ def test_a_move_between_disks_keeps_what_mv_keeps(tmp_path, other_disk):
     assert os.readlink(tmp_path / "broken") == "no"
 
 
+@pytest.mark.parametrize("offsets", [[], [0], [1 << 20, 3 << 20], [(4 << 20) - 1]], ids=str)
+def test_holes_stay_holes(tmp_path, other_disk, offsets):
+    with open(tmp_path / "f", "wb") as file:
+        file.truncate(4 << 20)
+        for offset in offsets:
+            os.pwrite(file.fileno(), b"x", offset)
+    content = (tmp_path / "f").read_bytes()
+    assert move(Env(), tmp_path / "f", other_disk) == 0
+    assert (other_disk / "f").read_bytes() == content and (other_disk / "f").stat().st_blocks < 512
+
+
 def test_a_pipe_stops_a_move_and_nothing_is_deleted(tmp_path, other_disk):
     fill(Env(), f"{tmp_path}/d", {"f": b"1"})
     os.mkfifo(tmp_path / "d/pipe")

@@ -166,7 +166,7 @@ class CachingFileSystem(Interceptor):
                 self._forget(info.path)
 
     def _version(self, path: str) -> object:
-        """Return what differs whenever the content does, or None while nothing is sure to."""
+        """Return what differs after any write call, or None while nothing is sure to."""
         info = self._inner.file_info(path)
         now = (self._settings["clock"] or default_slot.clock).now_nanos()
         if info.version or not is_settled(info.mtime_nsec, now):

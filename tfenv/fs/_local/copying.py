@@ -14,12 +14,13 @@ from tfenv.errors import FailedPreconditionError, OpError, from_os_error
 from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import Progress
 from tfenv.fs._local.files import LocalWriter
-from tfenv.fs._local.versions import settled_status
+from tfenv.fs._local.versions import expose_stores, settled_status
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
-from tfenv.fs._ops.copies import CHUNK_BYTES, may_be_whole, source_changed
+from tfenv.fs._ops.copies import CHUNK_BYTES, SMALL_BYTES, may_be_whole, source_changed
 
 _CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _SEND_BYTES = 32 << 20
+_LEAST_HOLE_BYTES = 1 << 16
 
 
 def fill(
@@ -27,7 +28,7 @@ def fill(
 ) -> None:
     """Copy one whole version of `src`, which is open as `source` with this status, or raise."""
     before = settled_status(src, found)
-    done = _send_all(source, target.fd, before.st_size, dst, progress)
+    done = _send_all(source, target.fd, before, dst, progress)
     while not done or target.tell():  # The kernel has sent nothing.
         _cancellation.check()
         try:
@@ -61,24 +62,43 @@ def _is_whole(before: os.stat_result, src: str, source: int, target: int, done: 
         raise from_os_error(error, src) from error
 
 
-def _send_all(source: int, target: int, total: int, path: str, progress: Progress) -> int:
+def _send_all(
+    source: int, target: int, found: os.stat_result, path: str, progress: Progress
+) -> int:
     """Copy between descriptors in the kernel. Return how many bytes, which is 0 if it cannot."""
-    done = 0
+    done, total, most = 0, found.st_size, _SEND_BYTES
+    has_holes = total - found.st_blocks * 512 >= _LEAST_HOLE_BYTES
     while total and sys.platform == "linux":
         _cancellation.check()
         try:
-            sent = os.sendfile(target, source, done, _SEND_BYTES)
+            if has_holes:
+                start, most = _next_data(source, done)
+                if start > done:
+                    os.ftruncate(target, start)
+                    done = os.lseek(target, start, os.SEEK_SET)
+            sent = os.sendfile(target, source, done, most)
         except OSError as error:
             if done or error.errno not in (errno.EINVAL, errno.ENOSYS):
                 raise from_os_error(error, path) from error
             break
-        if not sent:
-            break
         done += sent
-        progress(done, max(done, total))
-        if done == total and sent < _SEND_BYTES:  # The kernel has met the end.
+        if sent or (has_holes and done):
+            progress(done, max(done, total))
+        if not sent or (done == total and sent < most):  # The kernel has met the end.
             break
     return done
+
+
+def _next_data(source: int, offset: int) -> tuple[int, int]:
+    """Return where the next bytes that are no hole begin, and how many of them to send."""
+    try:
+        start = os.lseek(source, offset, os.SEEK_DATA)
+        length = os.lseek(source, start, os.SEEK_HOLE) - start
+        os.lseek(source, 0, os.SEEK_SET)  # If the kernel cannot send, `fill` reads from here.
+    except OSError as error:
+        is_last_hole = error.errno == errno.ENXIO
+        return max(offset, os.fstat(source).st_size * is_last_hole), _SEND_BYTES
+    return start, min(length, _SEND_BYTES) or _SEND_BYTES
 
 
 def sibling_of(path: str) -> str:
@@ -98,6 +118,8 @@ def copy_over(
             found = os.fstat(source.fd)
             if not stat.S_ISREG(found.st_mode):
                 raise FailedPreconditionError("Not a regular file", filename=src)
+            if finish and found.st_size > SMALL_BYTES:  # A later mirror will trust the copy's time.
+                expose_stores(src)
             failing = dst
             writer = LocalWriter(sibling, _CREATE_FLAGS, found.st_mode & 0o777)
             try:

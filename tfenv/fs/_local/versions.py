@@ -2,6 +2,9 @@
 
 The kernel stamps files from a clock that moves in ticks, so two writes within one tick can leave
 all of those the same. A version is therefore given out only once the file's tick has passed.
+
+A store through a mapping moves the times only if its page has been written to the disk since the
+last one, and on tmpfs perhaps never. Code that would lose data by that asks `may_hide_stores`.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ import time
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.fs import _types
+from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import no_longer_at_version
 from tfenv.fs._local.calls import rename_without_replacing
@@ -29,6 +33,8 @@ _FAT_STEP_NANOS = 2 * NANOS_PER_SECOND + _LONGEST_TICK_NANOS
 _SHORTEST_PAUSE_NANOS = 500_000
 # A stamp that is further ahead than this came from a clock that waiting would not catch up with.
 _MOST_SKEW_NANOS = 100_000_000
+# Linux writes a changed page to the disk after about 30 seconds; the rest is a margin.
+_LONGEST_DIRTY_NANOS = 300 * NANOS_PER_SECOND
 
 
 def local_file_info(path: str) -> FileInfo:
@@ -40,7 +46,7 @@ def local_file_info(path: str) -> FileInfo:
 
 
 def settled_status(path: str, found: os.stat_result) -> os.stat_result:
-    """Return a status from which any later change of the file is sure to differ."""
+    """Return a status from which that after any later `write` is sure to differ."""
     if _now_nanos() - found.st_ctime_ns > 2 * _FAT_STEP_NANOS or not stat.S_ISREG(found.st_mode):
         return found
     with contextlib.suppress(OSError):  # If the file has gone, it can change no more.
@@ -50,6 +56,23 @@ def settled_status(path: str, found: os.stat_result) -> os.stat_result:
             is_same = (later.st_ino, later.st_ctime_ns) == (found.st_ino, found.st_ctime_ns)
             return later if is_same else found
     return found
+
+
+def is_in_memory(path: str) -> bool:
+    return _types.local_fs_type(path) in ("tmpfs", "ramfs", "hugetlbfs")
+
+
+def may_hide_stores(path: str) -> bool:
+    """Say whether a mapping could now change a file, and leave its times as they are."""
+    return _now_nanos() - os.stat(path).st_ctime_ns < _LONGEST_DIRTY_NANOS or is_in_memory(path)
+
+
+def expose_stores(path: str) -> None:
+    """Write a file's changed pages to the disk, so that the next store moves its times."""
+    with contextlib.suppress(OSError):  # The read that follows reports a file that has gone.
+        if may_hide_stores(path):
+            with Descriptor(path, os.O_RDONLY | os.O_NONBLOCK) as file:
+                os.fsync(file.fd)
 
 
 def _written_as(found: os.stat_result) -> str:

@@ -21,6 +21,7 @@ from tfenv.fs import _access, _paths
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT, FileSystem
 from tfenv.fs._local import LocalFileSystem
+from tfenv.fs._local.versions import is_in_memory
 from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name, refuse_open_files
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import trees
@@ -74,12 +75,15 @@ def _raise(error: OpError) -> NoReturn:
 
 def _stamps(folder: str) -> _Stamps:
     stamps: _Stamps = {}
+    hides_stores = is_in_memory(folder)  # A store through a mapping may move no time there.
     for entry in Source(DISK, folder, keeps_links=True).entries(_raise):
         stamps |= dict.fromkeys(ancestors(entry.name))
-        is_file = entry.kind == "file"
-        stamps[entry.name] = (is_file and DISK.file_info(entry.path).version) or (
-            "a special file" if is_file else DISK.read_link(entry.path)
-        )
+        if entry.kind != "file":
+            stamps[entry.name] = DISK.read_link(entry.path)
+        elif (version := DISK.file_info(entry.path).version) and hides_stores:
+            stamps[entry.name] = f"{version} {vars(Checksum.of(DISK, entry.path))}"
+        else:
+            stamps[entry.name] = version or "a special file"
     return stamps
 
 
@@ -101,7 +105,7 @@ class _Edit:
         Copy(self._tools).run([Pair(fs, self._path, DISK, self._folder, is_tree=True)])
         self._before = _stamps(self._folder) if remembers else {}
         for name, entry in (self._originals or {}).items():
-            if entry.version is None and not disks.is_real(fs) and name in self._before:
+            if entry.version is None and name in self._before:
                 self._contents[name] = Checksum.of(DISK, os.path.join(self._folder, name))
 
     def publish(self) -> None:

@@ -21,7 +21,7 @@ from tfenv.fs._local.files import LocalReader, LocalWriter
 from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name, refuse_open_files
 from tfenv.fs._ops import copies
 from tfenv.fs._ops.atomic import SiblingWriter, open_atomic
-from tfenv.fs._ops.replacements import Original
+from tfenv.fs._ops.replacements import CheckedLast, Original
 from tfenv.fs._transfer.disks import translating
 from tfenv.fs._transfer.engine import Tools
 from tfenv.fs._transfer.files import How, carry
@@ -71,6 +71,8 @@ def _name_on_disk(reader: Reader) -> str | None:
 
 def _sibling_on_disk(writer: Writer) -> str | None:
     """Name the file that an atomic writer fills, if no user's code stands in between."""
+    if type(writer) is CheckedLast:
+        writer = writer.inner
     while type(writer) is InterceptedWriter:
         writer = writer._inner
     if type(writer) is SiblingWriter and type(writer.sibling) is LocalWriter:

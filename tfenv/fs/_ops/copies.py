@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from tfenv.fs._write_options import WriteOptions
 
 CHUNK_BYTES = 8 << 20
+# To compare a file up to this size costs about as much as to ask a server for its time.
+SMALL_BYTES = 128 << 10
 _REREADS = 15
 
 

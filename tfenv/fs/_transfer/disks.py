@@ -8,12 +8,13 @@ import stat
 import threading
 from collections.abc import Iterator
 
-from tfenv.errors import OpError, from_os_error
+from tfenv.errors import FailedPreconditionError, OpError, from_os_error
 from tfenv.fs import _access
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem, Progress
-from tfenv.fs._local import LocalFileSystem
+from tfenv.fs._local import LocalFileSystem, versions
 from tfenv.fs._local.copying import copy_over, sibling_of
+from tfenv.fs._ops.copies import SMALL_BYTES
 
 
 def is_real(fs: FileSystem) -> bool:
@@ -32,7 +33,22 @@ def translating(path: str) -> Iterator[None]:
         raise from_os_error(error, path) from error
 
 
+def make_time_tell(fs: FileSystem, path: str, length: int) -> None:
+    """Before a large file is read, see that any later change gives it another time."""
+    if length > SMALL_BYTES and is_real(fs):
+        versions.expose_stores(path)
+
+
+def may_hide_stores(fs: FileSystem, path: str) -> bool:
+    with translating(path):
+        return is_real(fs) and versions.may_hide_stores(path)
+
+
 def copy_link(src: str, dst: str, *, keeps_all: bool) -> None:
+    # A link to a file is copied as that file, so `dst` may be the last copy of what has gone.
+    if not (keeps_all or os.path.exists(src) or os.path.islink(dst)) and os.path.isfile(dst):
+        reason = "This link leads to nothing, so the file in its place in the destination is kept"
+        raise FailedPreconditionError(reason, filename=src)
     with translating(dst), _replacing(dst) as sibling:
         os.symlink(os.readlink(src), sibling)
         if keeps_all:

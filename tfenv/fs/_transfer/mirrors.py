@@ -23,6 +23,7 @@ from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.atomic import keep_time
 from tfenv.fs._ops.batches import Batch, map_side_by_side
+from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._ops.patterns import name_matcher
 from tfenv.fs._transfer import disks, files, plans, sameness
 from tfenv.fs._transfer.engine import Copy, Tools
@@ -99,7 +100,7 @@ class Update(Copy):
     def _mend_time(self, source: Side, copy: Side) -> None:
         """Give a large file that had to be read its source's time, so that it is not read again."""
         entry = copy.entry
-        if entry.length <= files.SMALL_BYTES or (time := source.time()) is None:
+        if entry.length <= SMALL_BYTES or (time := source.time()) is None:
             return
         is_guarded = backend_of(copy.fs, "open_write") is not backend_of(copy.fs)
         if copy.was_read and not is_guarded and entry_at(copy.fs, entry.path, entry.name) == entry:

@@ -19,6 +19,7 @@ from tfenv.fs import _paths
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import times, trees
+from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._transfer import disks, files, removal
 from tfenv.fs._transfer.engine import Copy, Tools
 from tfenv.fs._transfer.plans import Item, Pair
@@ -89,6 +90,7 @@ class Move(Copy):
         if not item.pair.is_tree or item.pair in self._merged:
             removal.refuse_same_file(fs, src, item.target.fs, dst)
         link, info, tells = fs.read_link(src) if item.entry.is_link else None, None, True
+        content = None
         if item.entry.kind == "link":
             self._copy_link(item, keeps_all=True)
         else:
@@ -96,6 +98,8 @@ class Move(Copy):
             tells = info.version is not None or times.is_settled(
                 info.mtime_nsec, self._how.now_nanos()
             )
+            if info.version and disks.may_hide_stores(fs, src):
+                content = Checksum.of(fs, src)
             if _is_on_disks(item.pair):
                 self._mover.copy(src, dst, info.version, progress)
             else:
@@ -106,7 +110,7 @@ class Move(Copy):
                 keeps_time = not item.target.fs.capabilities.is_store
                 how = how._replace(is_move=True, keeps_time=keeps_time)
                 files.carry(fs, src, item.target.fs, dst, how, progress)
-        self._carried.append(Carried(item, link or info, tells))
+        self._carried.append(Carried(item, link or info, tells, content))
 
     def _delete_sources(self) -> None:
         carried = [each for each in self._carried if each.item.pair not in self.failed_pairs]

@@ -16,6 +16,7 @@ from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem, no_longer_at_version
 from tfenv.fs._ops import copies, trees
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._transfer import disks
 from tfenv.fs._transfer.plans import Item
 from tfenv.fs._transfer.sameness import have_same_bytes
@@ -24,18 +25,22 @@ from tfenv.fs._transfer.sameness import have_same_bytes
 class Carried(NamedTuple):
     """An item that has been copied, with what its source was just before.
 
-    `stamp_tells` says that any later change is sure to show in that description.
+    `stamp_tells` says that any later change is sure to show in that description. `content` is
+    set where a change through a mapping might not.
     """
 
     item: Item
     before: FileInfo | str | None
     stamp_tells: bool = True
+    content: Checksum | None = None
 
 
 def delete_carried(carried: Carried) -> None:
-    item, before, _ = carried
+    item, before, _, content = carried
     fs, path = item.pair.src_fs, item.entry.path
     try:
+        if content and not content.matches(fs, path):
+            raise no_longer_at_version(path)
         if isinstance(before, FileInfo) and before.version:
             if fs.try_delete_version(path, before.version):
                 return
@@ -54,7 +59,7 @@ def delete_carried(carried: Carried) -> None:
 
 
 def _is_unchanged(carried: Carried, path: str) -> bool:
-    item, before, stamp_tells = carried
+    item, before, stamp_tells, _ = carried
     fs = item.pair.src_fs
     if not isinstance(before, FileInfo):
         return fs.read_link(path) == before

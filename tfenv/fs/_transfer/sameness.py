@@ -10,8 +10,10 @@ import re
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem
+from tfenv.fs._local.versions import is_in_memory
 from tfenv.fs._ops import copies, times
-from tfenv.fs._transfer.files import SMALL_BYTES
+from tfenv.fs._ops.copies import SMALL_BYTES
+from tfenv.fs._transfer import disks
 from tfenv.fs._transfer.sources import Entry, entry_at
 
 # An S3 version is the MD5 of the content, or that of its parts' MD5s with their number. Under some
@@ -62,6 +64,7 @@ def is_same(source: Side, copy: Side) -> bool:
     if is_worth_asking and _have_one_time(source, copy):
         return True
     copy.was_read = True
+    disks.make_time_tell(source.fs, source.entry.path, source.entry.length)
     for known, other in (copy, source), (source, copy):
         digest = None if other.fs.capabilities.is_store else known.digest
         if digest and digest == _digest(other, in_parts="-" in digest):
@@ -73,13 +76,18 @@ def _have_one_time(source: Side, copy: Side) -> bool:
     """Say whether the one has been given the other's time. Equal times may also be chance."""
     if (time := source.time()) is None or not _is_kept_as(time, copy):
         return False
+    if any(disks.is_real(side.fs) and is_in_memory(side.entry.path) for side in (source, copy)):
+        return False
+    # Archives and repeatable builds give many different files one whole second.
+    if source.has_set_time() and time == times.whole_seconds(time):
+        return False
     if (made := copy.changed_at()) is None:
         # Two files that only share a second will differ at their ends.
         sets_times = type(backend_of(copy.fs)).set_times is not FileSystem.set_times
         return sets_times and _ends(source) == _ends(copy)
     # A file that has been renamed since may be another, which had the same size and time.
     if source.has_set_time() and (source.changed_at() or 0) >= made:
-        return copy.fs.capabilities.is_store and _ends(source) == _ends(copy)
+        return False
     return copy.has_set_time() or source.has_set_time()
 
 
