@@ -20,11 +20,11 @@ from tfenv.fs._ops import copies, times, trees
 from tfenv.fs._ops.atomic import open_atomic
 from tfenv.fs._ops.batches import UnderWay
 from tfenv.fs._ops.checksums import Checksum
+from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._schemes import family_of
+from tfenv.fs._transfer import disks
 from tfenv.fs._write_options import NO_TYPES, WriteOptions
 
-# To compare a file up to this size costs about as much as to ask a server for its time.
-SMALL_BYTES = 128 << 10
 _TYPE_OF_COMPRESSION = {
     "gzip": "application/gzip",
     "bzip2": "application/x-bzip2",
@@ -65,7 +65,8 @@ def carry(
     if src_fs is dst_fs and not how.is_move:
         options = how.options
         if how.keeps_time:
-            options = _with_time(options, src_fs.file_info(src), dst_fs, dst, how)
+            options = _with_time(options, stamped := src_fs.file_info(src), dst_fs, dst, how)
+            disks.make_time_tell(src_fs, src, stamped.length)
         more = passing(how.options, src_fs.try_copy, dst) and {"options": options}
         if src_fs.try_copy(src, dst, overwrite=how.overwrite, progress=progress, **more):
             return
@@ -108,6 +109,8 @@ def _filled(
         if reader is None or not is_pinned:  # What is read must be no older than `info`.
             cleanup.callback((reader := src_fs.open_read(src)).close)
         tells = info.version is not None or times.is_settled(info.mtime_nsec, how.now_nanos())
+        if how.keeps_time:
+            disks.make_time_tell(src_fs, src, info.length)
         writer, left_out = _open_copy(info, bits, dst_fs, dst, how)
         try:
             read = Checksum()
