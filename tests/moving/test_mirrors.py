@@ -103,10 +103,11 @@ def test_one_size_and_time_hide_no_change_in_the_middle(fake_env, dst, is_older_
     def build(top, middle):
         fill(fake_env, top, {"f": bytes(LARGE) + middle + bytes(LARGE)})
         # An archive gives whole seconds, and `touch -r` any time.
-        fake_env.get_file_system("file").set_times(f"{top}/f", 10**15 + (not is_older_tree))
+        fake_env.get_file_system("file").set_times(f"{top}/f", 10**9 + (not is_older_tree))
         fake_env.advance(10)
         return top
 
+    fake_env.advance(10)
     older = build("/tmp/older", b"0")
     fake_env.mirror_tree(build("/tmp/src", b"1"), dst)
     src = older if is_older_tree else build("/tmp/src", b"2")
