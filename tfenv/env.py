@@ -45,16 +45,31 @@ _PARTS = ("_clock", "_host", "_files", "_thread_options")
 
 
 class Env:
-    """Time, threads and files. Thread-safe; a real one pickles, and keeps working after `fork`.
+    """Time, threads and files. It is thread-safe, and a real one pickles and works after `fork`.
 
-    `thread_options` are used for threads that are given none. `storage_options` maps a scheme
-    to its fsspec options, plus `deadline`, the seconds that a request may go without success,
-    and `check_conflicts`, which if False lets a store's file and directory share a name.
-    A key such as `s3://bucket` gives the options of one bucket, laid over its scheme's.
+    `clock` is the system's by default, and `thread_options` are used for threads that are given
+    none.
 
-    Durations are seconds or `timedelta`. Paths are `str`, `bytes` or `os.PathLike`, local or
-    URLs, and literal. A `UPath`, `CloudPath` or `epath.Path` means its URL. Failures are
-    `tfenv.errors`.
+    A duration is seconds or a `timedelta`. A path is a `str`, `bytes` or `os.PathLike`, local or a
+    URL, and a `UPath`, `CloudPath` or `epath.Path` means its URL. Names are literal: `* ? [ ] # ::
+    % ~` have no special meaning, except in `get_matching_paths` and web addresses. In a `file://`
+    URL, `a%20b` means `a b`, unless a file is named `a%20b`. Every failure is a
+    `tfenv.errors.OpError`.
+
+    `storage_options` maps a scheme to the options of its fsspec client, and to two of tfenv's own:
+
+    - `deadline` is the seconds that a request may go without success, 60 by default.
+    - `check_conflicts=False` skips a store's checks before a write, so a file and a directory may
+      come to share a name, and mode `x` reports a taken name only on `close`.
+
+    A key such as `s3://bucket`, `az://container` or `abfs://container@account.dfs.core.windows.net`
+    gives the options of one bucket, laid over its scheme's. Mappings such as `client_kwargs` are
+    combined name by name, but a bucket with any credentials uses none of the scheme's. An unknown
+    scheme is an error, unless it has only those two options, for a filesystem that will be
+    registered.
+
+    `atexit` handlers, and threads that outlive the main one, can use any scheme that was used or
+    passed to `get_file_system` before the main thread ended.
     """
 
     __module__ = "tfenv"
@@ -242,20 +257,47 @@ class Env:
         metadata: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> WritableFile:
-        """Create or replace a file.
+        """Create or replace a file, and return it open for writing.
 
         With `atomic`, readers see the whole old content until `close`, and then the whole new,
-        which survives power loss. The file keeps its permission bits, and a link its target.
+        which survives power loss. Except on a store, the write fills a temporary `.tfenv-*` file
+        beside the file, syncs and renames that, and then syncs the directory. A killed process can
+        leave the temporary file.
 
-        `content_type`, `metadata` and `headers` are stored with an object, and ignored where files
-        have none. The headers are `Cache-Control`, `Content-Disposition`, `Content-Encoding` and
-        `Content-Language`, and each is one line of ASCII.
+        - The new file keeps the old one's permission bits, access list, extended attributes and, if
+          the user may set it, its owner. Other hard links keep the old content.
+        - For a symbolic link, the link's target is replaced. A device or a pipe is refused.
+
+        `content_type`, `metadata` and `headers` are stored with an object, in place of all that it
+        had, and are ignored where files have none. The headers are `Cache-Control`,
+        `Content-Disposition`, `Content-Encoding` and `Content-Language`, and each is one line of
+        ASCII. The metadata key `tfenv-write` is reserved and hidden. Other keys follow the store's
+        rules:
+
+        - On S3, a key is ASCII with no space or separator, and comes back in lower case. Keys and
+          values together have at most 2,000 bytes.
+        - On GCS, a key is any printable text, and the limit is 8,000 bytes.
+        - On Azure, a key is ASCII letters, digits and `_`, with no digit first, and the limit is
+          8,000 bytes. `hdi_isfolder` and `is_directory` mark directories, so they are reserved and
+          hidden.
+
+        A value is any text. On S3 and Azure, one that an HTTP header cannot carry is stored in the
+        encoding of RFC 2047, in which other clients may show it. That takes a third more room,
+        which MinIO and Azure count towards the limit.
         """
         options = write_options(content_type, metadata, headers=headers)
         return open_writable(*self._files.resolve(path), "w", options, atomic=atomic)
 
     def new_appendable_file(self, path: PathLike) -> WritableFile:
-        """Open a file at its end, creating it if need be. An object is rewritten whole."""
+        """Open a file at its end, creating it if need be.
+
+        An object is rewritten whole by each `sync` and by `close`, and keeps its attributes. If two
+        clients append to it at once, the later one gets `AbortedError`.
+
+        On Azure, a large blob that was written in blocks keeps them, so only the new bytes are
+        sent. An append blob or a page blob, such as adlfs makes in mode `ab`, is a
+        `FailedPreconditionError`.
+        """
         return open_writable(*self._files.resolve(path), "a", None, atomic=False)
 
     def new_random_access_file(self, path: PathLike) -> RandomAccessFile:
@@ -293,10 +335,39 @@ class Env:
     ) -> Stream[Any]:
         """Open a standard `io` object, in mode `r`, `w`, `a` or `x`, with `+`, and `b` or `t`.
 
-        A writer publishes as a `WritableFile` does, and has its `sync` and `abort`. It can seek
-        and truncate wherever files are written in place. On a store only the `+` modes can,
-        through a temporary file, and any other writer that is asked to move fails for good.
-        An append keeps an object's type, metadata and headers, and lays any given over them.
+        The arguments are those of the built-in `open` and of `new_writable_file`. A writer
+        publishes as a `WritableFile` does, and has its `sync` and `abort`. An append keeps an
+        object's type, metadata and headers, and lays any given over them. Only a reader of a real
+        local file has a `fileno`.
+
+        **Seeking.** A writer can seek and truncate on a local disk, on SFTP, and on any backend
+        that edits in place. On a store, only the `+` modes can.
+
+        - On a store, a `+` mode writes to a nameless file in the first of
+          `local_temp_directories()`, or in memory on a fake. `sync` and `close` upload it whole.
+        - With `atomic`, `r+`, `w+` and `x+` write to a copy, which only `close` publishes.
+        - `r+` and `a+` on a store, and an atomic `r+` anywhere, first read the whole file, and keep
+          its attributes. If someone else changes it meanwhile, they raise `AbortedError`.
+        - A writer that cannot seek, and is asked to, fails for good, so that a library which
+          swallows the error cannot publish a damaged file. A seek to the current position is
+          refused harmlessly, which is how `zipfile` learns that it must stream.
+        - In `a` and `a+`, every write goes to the end, even after a seek, as with the built-in. So
+          these do not suit a library that goes back to change what it wrote.
+
+        **Reading over a network.** A reader fetches 64 KiB ahead at the start, and 16 KiB after a
+        seek. As reading goes on, the amount grows sixteenfold each time (faster for text), up to
+        eight blocks of 8 MiB, which all readers share. `buffering=n` fixes the amount at `n` bytes.
+
+        **Ending without `with`.** Half of an object is never published.
+
+        - If a library closes the stream as its own `with` block fails, as `TextIOWrapper` does,
+          nothing is published. A handler that wants its last words kept calls `sync` first, or else
+          `close` raises `AbortedError`.
+        - A stream that is never closed, as in `json.dump(x, env.open(url, "w"))`, is published when
+          the statement or function that opened it ends well.
+        - If an exception may have cut such a stream short, as when it outlives that function or the
+          function has an `except`, it is discarded. So is an atomic one. Python lets no error be
+          raised there, so the `tfenv` log gets a warning, and a test on the fake fails.
         """
         fs, name = self._files.resolve(path)
         return open_stream(
@@ -318,8 +389,9 @@ class Env:
         """Give a `with` block a path on the real disk, with the same suffix, that stands for this.
 
         In mode `r` it has the content, in `w` what the block leaves there is published atomically,
-        and `r+` does both. An exception publishes nothing, and nothing is left behind. A final
-        slash means a directory, moved as by `copy_tree`. Reading a local file copies nothing.
+        and `r+` does both, and raises `AbortedError` if someone else has changed the file
+        meanwhile. An exception publishes nothing, and nothing is left behind. A final slash means a
+        directory, moved as by `copy_tree`. Reading a local file copies nothing.
         """
         import_whole("tfenv.fs._local_path")
         from tfenv.fs._local_path import local_path
@@ -341,7 +413,10 @@ class Env:
     def read_file(self, path: PathLike, *, offset: int = 0, length: int | None = None) -> bytes:
         """Return all of a file, or `length` bytes from `offset`, and fewer only at the end.
 
-        On a store, a range takes one request.
+        On a store, a range takes one request, and so does an object of up to 32 MiB. A larger one
+        comes 8 MiB at a time, eight at once, all from one version. A file with `Content-Encoding:
+        gzip` gives its stored bytes, which are still compressed, and its length and ranges refer to
+        those.
         """
         fs, name = self._files.resolve(path)
         if length is None and type(offset) is int and not offset:
@@ -362,9 +437,16 @@ class Env:
         """Create or replace a file with `data`. The options are as for `new_writable_file`.
 
         With `if_version`, from `file_info`, the write is atomic, and happens only if the file is
-        still at that version. Otherwise it is `AbortedError`, and nothing changes. Locally this
-        holds against all who use `if_version`. Where it cannot be promised, as for a version of
-        None, it is `UnimplementedError`.
+        still at that version. Otherwise it raises `AbortedError`, and nothing changes.
+
+        - On a store, the server checks the condition, so it holds against every writer. If the
+          reply is lost, and another write replaces the object before tfenv can look, the outcome is
+          an `UnknownError`. Read the object before you write again.
+        - On a local disk, it holds against all threads and processes that use `if_version`, if the
+          mount has locks and atomic renames. They take turns by locking a `.tfenv-lock-*` file. A
+          killed process can leave that file, which is harmless. Do not delete it while writers run.
+        - Where the condition cannot be promised, the write raises `UnimplementedError`. So does a
+          version of None, which never means "no condition".
         """
         fs, name = self._files.resolve(path)
         if if_version is None:
@@ -387,10 +469,18 @@ class Env:
     ) -> None:
         """Copy a file, across schemes too, in bounded memory, calling `progress(done, total)`.
 
-        The copy is one whole version of `src`: if that changes meanwhile, other than by growing,
-        it is `AbortedError`. If it fails, `dst` is as it was. Nothing is synced. An object keeps
-        its type, headers and metadata, and a file with no type gets one from its name. Copying a
-        file onto itself is `InvalidArgumentError`.
+        The copy is one whole version of `src`. If that is written meanwhile, other than by growing,
+        the call raises `AbortedError`. Only a store through a memory mapping can go unseen, since
+        it need not move the file's times. If the call fails, `dst` is as it was. Nothing is synced.
+        Copying a file onto itself is an `InvalidArgumentError`.
+
+        - A new file gets its source's permission bits, less the set-ID bits, and one that is
+          replaced keeps its own. Between local disks on Linux, holes stay holes.
+        - An object keeps its type, headers and metadata, and the copy fails if the other store
+          refuses a metadata key. A file with no type gets one from its name.
+        - Within a bucket, an object also keeps its tags, and its KMS key or encryption scope. It
+          never keeps an access control list, a lock, a hold or a retention setting.
+        - Between buckets with different options, the bytes pass through the client, with no tags.
         """
         import_whole("tfenv.fs._transfer.files")
         from tfenv.fs._transfer.files import How, copy_file
@@ -399,7 +489,13 @@ class Env:
         copy_file(*resolve(src), *resolve(dst), How(self._clock.now_nanos, overwrite), progress)
 
     def rename_file(self, src: PathLike, dst: PathLike, *, overwrite: bool = True) -> None:
-        """Move a file or directory within one filesystem, by the rules of POSIX `rename`."""
+        """Move a file or directory within one filesystem, by the rules of POSIX `rename`.
+
+        A store copies each object, with its attributes, and then deletes the version that it
+        copied. If another client has written to the source meanwhile, that write stays, and the
+        call raises `AbortedError`. After any failure there, both names may exist. A rename that
+        would lose tags which the user may not read is refused.
+        """
         resolve = self._files.resolve
         copies.rename(*resolve(src), *resolve(dst), overwrite=overwrite)
 
@@ -409,7 +505,12 @@ class Env:
         trees.delete(fs, name, fs.delete_file, missing_ok=missing_ok)
 
     def file_exists(self, path: PathLike) -> bool:
-        """Say whether a file or directory is there. A failure to find out is an error."""
+        """Say whether a file or directory is there.
+
+        Denied access or a lost server is an error, and is never taken for absence. So on a store, a
+        user who may not list gets `PermissionDeniedError` for a missing name, which might be a
+        directory.
+        """
         return trees.exists(*self._files.resolve(path))
 
     def is_directory(self, path: PathLike) -> bool:
@@ -422,7 +523,19 @@ class Env:
         return fs.stat(name)
 
     def file_info(self, path: PathLike) -> FileInfo:
-        """Describe a file or directory as `stat` does, with its version, type and metadata."""
+        """Describe a file or directory as `stat` does, with its version, type and metadata.
+
+        A local version comes from the inode and its times, which the kernel records in clock ticks.
+        So for a file that has only just been written, this waits for the tick to pass: some
+        milliseconds, or up to two seconds on a filesystem that keeps whole seconds. On NFS, that
+        relies on the server's clock agreeing with this machine's.
+
+        For a web file, the length comes from the headers, or else from a download. The time, the
+        type and the version are its `Last-Modified`, `Content-Type` and ETag. An ETag that is weak,
+        or that holds the time in whole seconds as nginx's does, gives no version, since it may stay
+        the same when the content changes. One that hashes the size and the second cannot be told
+        from a good one.
+        """
         return listings.file_info(*self._files.resolve(path), to_text(path))
 
     def signed_url(
@@ -436,9 +549,21 @@ class Env:
         """Return a link with which anyone may `GET` or `PUT` one object, until it `expires`.
 
         A download is served with `content_type`, and an upload must send it. The object need not
-        exist, and an upload skips the checks before a write. A link from temporary credentials
-        ends when they do. Credentials that cannot sign are `UnauthenticatedError`, and a backend
-        other than S3, GCS or Azure is `UnimplementedError`.
+        exist, and an upload skips the checks before a write. Errors and logs never show a link.
+
+        - On S3, any keys can sign, for up to 7 days, and a link from temporary ones ends when they
+          do. An upload must send the headers that `s3_additional_kwargs` adds. A customer key is
+          refused.
+        - On GCS, a service account can sign, by its key or by `iam.serviceAccounts.signBlob`, for
+          up to 7 days.
+        - On Azure, the account's key can sign, or a token credential for up to 7 days. An upload
+          must send `x-ms-blob-type: BlockBlob`. It cannot be held to a `content_type`, so that is
+          refused.
+        - On the fake, a link leads to loopback and expires on the fake clock, in at most 7 days
+          except on `az://`.
+
+        Credentials that cannot sign are an `UnauthenticatedError`, and any other backend is an
+        `UnimplementedError`.
         """
         fs, name = self._files.resolve(path)
         if method not in ("GET", "PUT"):
@@ -459,15 +584,21 @@ class Env:
     # Directories
 
     def get_children(self, path: PathLike) -> list[str]:
-        """Return the sorted bare names in a directory."""
+        """Return the sorted bare names in a directory.
+
+        Another client may have made a key such as `d//x` on a store. A name that is empty, `.` or
+        `..` cannot be shown, here or by `walk`, so the `tfenv` log gets a warning that names the
+        key. `list_files`, `**`, copies and `delete_recursively` see every key.
+        """
         fs, name = self._files.resolve(path)
         return sorted({entry.name for entry in fs.list_dir(name)})
 
     def get_matching_paths(self, pattern: PathLike) -> list[str]:
-        """Return the sorted paths that match `*`, `?`, `[]`, and `**` for any depth.
+        """Return the sorted paths that match a pattern, which has at most 8,192 characters.
 
-        Dot files match too. A backslash escapes, and a final slash asks for directories.
-        `**` does not follow links.
+        A pattern may use `*`, `?`, `[a-z]`, `[!a]`, `[[:upper:]]` (ASCII only), a backslash to
+        escape, and `**` for any depth, which follows no link. Dot files match too, and a final
+        slash asks for directories. Denied access or a lost server is an error.
         """
         import_whole("tfenv.fs._ops.patterns")
         from tfenv.fs._ops.patterns import matching_paths
@@ -477,20 +608,29 @@ class Env:
     def walk(self, top: PathLike) -> Iterator[tuple[str, list[str], list[str]]]:
         """Yield sorted `os.walk` tuples from the top down, without following links.
 
-        Unlike `os.walk` it hides no error, not even a missing `top`.
+        Unlike `os.walk` it hides no error, not even a missing `top`. A tree may have any depth that
+        fits the system's limit on a path, which is 4,096 bytes on Linux, or 2,048 segments on a
+        store that has no shorter limit of its own.
+
+        On a store it lists ahead, so it may miss other clients' changes below a directory that it
+        has already yielded. It does see those that are made through this Env.
         """
         return listings.rows(*self._files.resolve(top), to_text(top))
 
     def list_files(self, top: PathLike) -> Iterator[FileInfo]:
-        """Yield every file below a directory, in no set order, following no link to another.
+        """Yield a `FileInfo` for every file below a directory, in no set order.
 
-        It holds one page of a store's listing at a time, or the names in the directories that it
-        is inside. Errors are as in `walk`. A store's listing may lack types and metadata.
+        A link to a file is listed as that file, and a link to a directory is not followed. Errors
+        are as in `walk`. It holds one page of a store's listing at a time, or elsewhere the names
+        in the directories that it is inside. A listing on S3 lacks types, metadata and headers.
         """
         return listings.list_files(*self._files.resolve(top), to_text(top))
 
     def create_dir(self, path: PathLike) -> None:
-        """Make one directory. A name that is taken is `AlreadyExistsError`."""
+        """Make one directory. A name that is taken is an `AlreadyExistsError`.
+
+        On a store it writes a marker, and a missing parent is no error. It never creates a bucket.
+        """
         fs, name = self._files.resolve(path)
         fs.create_dir(name)
 
@@ -506,12 +646,20 @@ class Env:
         update: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Copy what is below `src` to below `dst`, several files at once, each as by `copy_file`.
+        """Copy what is below `src` to below `dst`, up to 64 files at once, each as by `copy_file`.
 
-        `progress(done, total)` counts bytes, on the calling thread. It deletes nothing, and writes
-        nothing outside `dst`, so a link in the way is a failure. A link to a file is copied as
-        that file. Any other is copied as a link between local disks, and is a failure elsewhere.
-        It goes on after failures, then raises the first. After 16 timeouts in a row it stops.
+        It deletes nothing. It goes on after failures, and then raises the first, with a note of how
+        many there were. After 16 timeouts in a row it stops.
+
+        - Nothing is written outside `dst`, so a key with `..`, or a link in the way, is a failure.
+        - A link to a file is copied as that file. Any other is copied as a link between local
+          disks, and is a failure elsewhere. A link to nothing never replaces a file.
+        - A pipe, a device, or an object `d/` that has content is a failure.
+        - A key such as `t//x` is copied as `t/x`, unless another file has that name. Two sources
+          never share a destination, even on a disk that ignores case.
+
+        `progress(done, total)` counts bytes, skipped ones too, on the calling thread. Finding the
+        total costs a second listing. An exception from it, or Ctrl-C, cancels the files under way.
 
         `update` skips what is the same, and keeps times, as `mirror_tree` does. A file in `dst`
         that differs and was changed later than its source is kept, and is an `AbortedError`.
@@ -537,13 +685,29 @@ class Env:
     ) -> MirrorResult:
         """Make `dst` hold what `src` holds, whichever is newer, copying as `copy_tree` does.
 
-        A file is skipped only if its bytes or digest match, or if it has the same size and has
-        been given its source's time. An object keeps that time in its metadata, under `mtime`.
+        A pattern in `exclude` matches the path below the top, or with no slash a name at any depth.
+        A final slash asks for a directory. What is excluded is neither copied nor deleted. `delete`
+        removes the rest of `dst`, but only after all else has succeeded, and refuses a source with
+        no files. With `dry_run` nothing changes, and the result says what would.
 
-        A pattern in `exclude` matches the path below the top, or with no slash a name at any
-        depth. A final slash asks for a directory. What is excluded is neither copied nor deleted.
-        `delete` removes the rest of `dst`, but only after all else has succeeded, and refuses a
-        source with no files. With `dry_run` nothing changes, and the result says what would.
+        Each copy gets its source's time, which an object keeps in its metadata as `mtime`, as with
+        rclone. Two files of one size are the same if any of these holds:
+
+        - Their S3 ETags match, or the ETag of one matches the bytes of the other.
+        - One has been given the other's time. This is tried for files above 128 KiB, and for
+          objects on GCS and Azure. A copy on SFTP cannot show that its time was given, so its first
+          and last 16 KiB must match too.
+        - Their bytes match.
+
+        A time counts for nothing if the source has been renamed or given a time since it was
+        copied, if the source was given a whole second, as by an archive, or if either file is on
+        tmpfs. Such files are read on each run. A large local source that changed in the last five
+        minutes is synced before it is read, since only then does a store through a mapping move its
+        time.
+
+        So an edit goes unseen only if it keeps the size and the exact time, and is made to the copy
+        or has an SFTP server at either end, or if another file has both by chance. `copy_tree`
+        trusts nothing.
         """
         import_whole("tfenv.fs._transfer.mirrors")
         from tfenv.fs._transfer.mirrors import Mirror
@@ -575,12 +739,14 @@ class Env:
         trees.delete(fs, name, fs.delete_dir, missing_ok=missing_ok)
 
     def delete_recursively(self, path: PathLike, *, missing_ok: bool = False) -> None:
-        """Remove a file or a tree, never following a link.
+        """Remove a file or a tree, never following a link. `missing_ok` is as for `delete_file`.
 
-        It goes on after failures, then raises the first, with `undeleted_files` and
-        `undeleted_dirs`. An empty path, a root, a mount point, a bare bucket and a path that
-        ends in `.` or `..` are `InvalidArgumentError`. On a store, a final slash names only a
-        directory. `missing_ok` is as for `delete_file`.
+        It goes on after failures, and then raises the first, with `undeleted_files` and
+        `undeleted_dirs`. An empty path, a root, a mount point, a bare bucket and a path that ends
+        in `.` or `..` are an `InvalidArgumentError`. On a store, a final slash names only a
+        directory.
+
+        It works by path, so do not use it on a tree that someone hostile is changing.
         """
         fs, name = self._files.resolve(path)
         trees.delete(fs, name, lambda top: trees.delete_recursively(fs, top), missing_ok=missing_ok)
@@ -592,7 +758,24 @@ class Env:
     # Filesystems
 
     def register_file_system(self, scheme: str, fs: object) -> None:
-        """Serve a scheme and its aliases from a `FileSystem` or any fsspec filesystem."""
+        """Serve a scheme and its aliases from a `FileSystem` or any fsspec filesystem.
+
+        For an s3fs, gcsfs, adlfs, SFTP or HTTP filesystem, tfenv builds its own backend from that
+        filesystem's options. fsspec's SFTP filesystem keeps its own policy for host keys, which by
+        default accepts unlisted hosts, and reads no `~/.ssh/config`.
+
+        Any other fsspec filesystem follows the rules of a store, and the part of a URL after `://`
+        is the path on it. A write waits in a local temporary file, which `close` uploads beside the
+        destination and then moves into place. These limits apply:
+
+        - One that can neither move nor copy a file, such as a zip or tar archive, is read-only.
+        - Its own rename is used if it has one. A write to a symbolic link replaces the link.
+        - Conflicts are checked just before the move, so a close race can go unseen.
+        - A replaced file is detected by its size and time. Over FTP, a reader or an appender misses
+          one of the same size within the same second.
+        - Timeouts and errors are its own. For example, fsspec's FTP client reports some refusals as
+          missing files. One that has a `host` is reconnected after a lost connection.
+        """
         self._files.register(scheme, fs)
 
     def get_file_system(self, scheme: str) -> FileSystem:
@@ -617,7 +800,21 @@ class Env:
     def fs_type(self, path: PathLike, *, missing_ok: bool = False) -> str:
         """Name the filesystem that holds a path, such as `ext4`, `nfs` or, for a URL, `s3`.
 
-        With `missing_ok`, a missing path gets the answer of its nearest existing ancestor.
+        It follows links, and is right for bind, stacked and hidden mounts. A missing path is a
+        `NotFoundError`, or with `missing_ok` gets the answer of its nearest existing ancestor. It
+        asks the filesystem, so on a dead NFS mount it hangs as any other call would.
+
+        Schemes that are aliases share one name. A local name comes from the magic number, so every
+        NFS version is `nfs` and every SMB version is `cifs`. Where that is not enough, it comes
+        from the mount table, which on systems other than Linux is psutil's and the only source:
+
+        - `0xEF53` is `ext2`, `ext3` or `ext4`, as mounted, and an unknown number has the table's
+          name.
+        - FUSE is `fuse.sshfs`, `fuse.gcsfuse`, `fuseblk`, `virtiofs` and so on.
+        - A plain `fuse` mount is recognised by its source. `mountpoint-s3`, `blobfuse`, `blobfuse2`
+          and `cvmfs2` give `fuse.mountpoint-s3` and so on, a familiar program before a `#` gives a
+          name such as `fuse.curlftpfs`, and a web address gives `fuse.davfs`. If the source is only
+          a bucket or a folder, the name stays `fuse`.
         """
         fs, name = self._files.resolve(path)
         if type(fs) is LocalFileSystem:  # Its type is far cheaper than its whole description.
@@ -630,7 +827,11 @@ class Env:
         return trees.ask_nearest(fs, name, fs.describe, missing_ok=missing_ok)
 
     def mounts(self) -> list[FsInfo]:
-        """Describe every mount without touching any, so sizes are None."""
+        """Describe every mount, hidden ones too, from the mount table alone.
+
+        It touches no mount, so it never hangs. The sizes are None, and so is `magic` for a type
+        that has several numbers.
+        """
         return self._files.mounts()
 
 

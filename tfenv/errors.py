@@ -137,20 +137,26 @@ class CancelledError(OpError):
 
 
 class UnknownError(OpError):
-    """A failure of no other kind, such as an I/O error or a loop of links."""
+    """A failure of no other kind, such as an I/O error or a loop of links.
+
+    A conditional write also raises it if a lost reply has hidden whether the write happened.
+    """
 
     code = Code.UNKNOWN
 
 
 class InvalidArgumentError(OpError, ValueError):
-    """An argument is wrong, whatever the state of the system."""
+    """An argument is wrong whatever the system's state, as is a bad mode or a NUL in a name."""
 
     code = Code.INVALID_ARGUMENT
     _usual_errno = errnos.EINVAL
 
 
 class DeadlineExceededError(OpError, TimeoutError):
-    """Time ran out. A change that was under way may still have taken effect."""
+    """Time ran out, as when a server is silent or a lock stays held.
+
+    A change that was under way may still have taken effect.
+    """
 
     code = Code.DEADLINE_EXCEEDED
     _usual_errno = errnos.ETIMEDOUT
@@ -164,7 +170,7 @@ class NotFoundError(OpError, FileNotFoundError):
 
 
 class AlreadyExistsError(OpError, FileExistsError):
-    """The name to be created is taken."""
+    """The name is taken, for mode `x`, `overwrite=False` or `create_dir`."""
 
     code = Code.ALREADY_EXISTS
     _usual_errno = errnos.EEXIST
@@ -184,9 +190,10 @@ class ResourceExhaustedError(OpError):
 
 
 class FailedPreconditionError(OpError):
-    """The system is in the wrong state: a closed file, or a directory where a file should be.
+    """The system is in the wrong state for the call.
 
-    For EISDIR it is also an `IsADirectoryError`, and for ENOTDIR a `NotADirectoryError`.
+    The file may be closed, the entry of the wrong kind, or the directory not empty. For `EISDIR` it
+    is also an `IsADirectoryError`, and for `ENOTDIR` a `NotADirectoryError`.
     """
 
     code = Code.FAILED_PRECONDITION
@@ -205,7 +212,11 @@ class OutOfRangeError(OpError):
 
 
 class UnimplementedError(OpError):
-    """This backend or platform cannot do that."""
+    """This backend or platform cannot do that.
+
+    Examples are an unknown scheme, a rename across filesystems, and a backend without locks or
+    versions.
+    """
 
     code = Code.UNIMPLEMENTED
 

@@ -65,10 +65,16 @@ class CachingFileSystem(Interceptor):
     """Remembers files' statistics and blocks for `max_age` seconds on `clock`.
 
     It holds up to `max_entries` files (0 for no limit) and `max_bytes` of blocks (0 for no block
-    cache). A change made through it shows at once, and one made elsewhere or under a link's name
-    within `max_age`. Listings, directories, absence and `file_info` are never cached, and a read
-    is never older than a version that they gave. A reader that finds the file replaced behind
-    its cached blocks raises `AbortedError`. A pickled copy starts empty.
+    cache). A change made through it shows at once, and one made elsewhere or under another name of
+    a linked file within `max_age`. A pickled copy starts empty.
+
+    - Listings, directories, absence and `file_info` are never cached, and a read is never older
+      than a version that they gave. So `if_version` is safe through a cache.
+    - Each spelling of a path is cached by itself, since `link/../f` and `f`, or `?id=a//b` and
+      `?id=a/b`, may be different files.
+    - Old and new blocks are never mixed: a reader that finds the file replaced behind its cached
+      blocks raises `AbortedError`. A file with no version, as on SFTP, is cached only once its time
+      is two seconds old.
     """
 
     __module__ = "tfenv.fs"

@@ -39,12 +39,22 @@ class RetryingFileSystem(Interceptor):
     """Repeats what fails with `UnavailableError` or `DeadlineExceededError`.
 
     Pauses start at 0.1 s and double up to 8 s, with jitter, on `clock` (by default that of
-    `Env.default()`). The last error is raised within `deadline` seconds, counted for each
-    request and not while a transfer makes progress. A sync is never repeated, nor is a write
-    to a file that is changed in place.
+    `Env.default()`). The last error is raised within `deadline` seconds, counted for each request
+    and not while a transfer makes progress. A sync is never repeated, nor is a write to a file that
+    is changed in place.
 
-    Network backends retry already. Wrapping one replaces its policy, through any
-    `ForwardingFileSystem` too, so there is only one layer of retries.
+    Network backends retry already, with their clients' own retries turned off. Wrapping one
+    replaces its policy, through any `ForwardingFileSystem` too. The outermost wrapper sets the
+    policy, so retries never multiply. Those backends spend the deadline in this way:
+
+    - An attempt in which no byte moves ends after a quarter of the deadline, or after 1,000,000
+      seconds if that is sooner. One that moves about 400 KiB in each quarter is never cut off, even
+      over TLS.
+    - No attempt begins after half of the deadline, which leaves time to clean up.
+    - A pause is at least the server's `Retry-After`. If that would pass the deadline, the call
+      fails at once.
+    - The wait for a free connection is no silence while other requests are moving.
+    - An S3 server gets an extra second for each 16 MiB copied, 256 MiB stored or 100 keys deleted.
     """
 
     __module__ = "tfenv.fs"

@@ -51,9 +51,14 @@ def open_writable(
 class WritableFile:
     """A buffered file that grows at its end, for one thread at a time. `Env` makes them.
 
-    The first error sticks: every later call raises it, and nothing more is published. After
-    `close` or `abort`, a write is `FailedPreconditionError`. `with` closes the file, or aborts
-    it if the block raises. One that is dropped while open is aborted, with a warning.
+    `with` closes the file, or aborts it if the block raises. After `close` or `abort`, a write is a
+    `FailedPreconditionError`. The first error sticks: every later call raises it, and nothing more
+    is published. A failed sync is never retried, since the kernel may have dropped the bytes.
+
+    One that is dropped while open is aborted, with a warning. Close a network file before the
+    program ends, since Python drops its last objects when requests can no longer be sent. The
+    writer then loses its unsent bytes, says so on stderr, and may leave a temporary file or S3
+    parts.
 
     A forked child leaves its parent's bytes alone. It finds an atomic write or an object closed,
     and may add its own bytes to a local file that is written in place.

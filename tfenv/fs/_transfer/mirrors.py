@@ -38,7 +38,12 @@ _IN_THE_WAY = (errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 
 @final
 class MirrorResult(NamedTuple):
-    """The files and links that a mirror copied and deleted, as sorted relative paths."""
+    """What `Env.mirror_tree` did, or in a dry run would do.
+
+    Attributes:
+        copied: The files and links that it copied, as sorted relative paths.
+        deleted: Those that it deleted, likewise.
+    """
 
     copied: list[str]
     deleted: list[str]

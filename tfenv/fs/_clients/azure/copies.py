@@ -1,4 +1,12 @@
-"""Copying a blob on the server, and waiting until the server has finished."""
+"""Copying a blob on the server, and waiting until the server has finished.
+
+A queued copy is waited for as long as Azure calls it pending. The destination is an empty blob
+meanwhile, which is deleted if the copy fails.
+
+Any other copy makes a block blob, which appears only when it is complete: one that replaces a blob,
+has a `progress` function, or keeps an encryption scope. The server copies the blocks of a large
+one. Between accounts, or if the server refuses, the data passes through the client.
+"""
 
 from __future__ import annotations
 

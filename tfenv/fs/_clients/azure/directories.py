@@ -2,6 +2,10 @@
 
 The marker `d/` is stored as an empty blob `d` with the metadata `hdi_isfolder`. Hadoop and adlfs
 read that as a directory, and with a hierarchical namespace it is one. A blob `d/` counts too.
+
+An empty blob with `is_directory=true` is also a directory. Once a marked directory holds files,
+adlfs's `ls(detail=True)` lists it twice. With a hierarchical namespace, a directory's blob is
+deleted only after its contents.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Writing one blob: a single PUT, or blocks with a few in flight and then their list."""
+"""Writing one blob: a single PUT, or blocks with a few in flight and then their list.
+
+Azurite counts an abandoned upload's blocks as an existing blob, so there a small write in mode `x`
+that follows one raises `AlreadyExistsError`.
+"""
 
 from __future__ import annotations
 

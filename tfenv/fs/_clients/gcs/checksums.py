@@ -1,4 +1,9 @@
-"""The checks of gcsfs's option `consistency`."""
+"""The checks of gcsfs's option `consistency`.
+
+GCS has a checksum only for a whole object, so only a complete download is checked: `read_file`, a
+copy, an append, or an open file that is read from start to end, whose last read raises the
+`DataLossError`. An object with no MD5, such as a composite one, is checked by its CRC32C.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The folders of a bucket with a hierarchical namespace, which exist apart from any object."""
+"""The folders of a bucket with a hierarchical namespace, which exist apart from any object.
+
+They are directories even when empty, but a rename is still a copy and a deletion. A client's first
+listing of a bucket asks whether it is hierarchical.
+"""
 
 from __future__ import annotations
 

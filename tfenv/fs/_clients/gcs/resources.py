@@ -1,4 +1,9 @@
-"""The JSON in which GCS describes objects, both ways."""
+"""The JSON in which GCS describes objects, both ways.
+
+Copies, renames and appends keep the type, the metadata, the standard headers, `customTime` and the
+storage class, and within a bucket the KMS key. In a copy to another bucket, the classes `REGIONAL`
+and `MULTI_REGIONAL` become `STANDARD`.
+"""
 
 from __future__ import annotations
 

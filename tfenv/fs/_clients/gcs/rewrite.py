@@ -1,4 +1,9 @@
-"""Copying an object on the server."""
+"""Copying an object on the server.
+
+A copy with a `progress` function passes through the client instead, so that an exception can cancel
+it. The server still makes one of over 64 MiB if overwriting is allowed, and the last call of
+`progress` then comes after the object is published.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The object that an upload or a copy is to publish, and whether it did."""
+"""The object that an upload or a copy is to publish, and whether it did.
+
+Credentials that may create objects but not read them cannot see the token that marks a write as
+their own. If the checks before a write reveal such credentials, the write goes through an upload
+session, which reports its own outcome. Otherwise a repeat that is refused after a lost reply is an
+`UnknownError`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Writing one GCS object: a single request, or a resumable session for a larger one."""
+"""Writing one GCS object: a single request, or a resumable session for a larger one.
+
+One request opens a session, and one more sends each chunk, one at a time, with about two in memory.
+A failed chunk resumes where it stopped.
+"""
 
 from __future__ import annotations
 

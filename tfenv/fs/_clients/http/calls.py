@@ -1,4 +1,10 @@
-"""The client with its options, and the one request that the backend sends: a GET."""
+"""The client with its options, and the one request that the backend sends: a GET.
+
+Up to 100 requests run at once. With a user's connector, the number is the lower of its `limit` and
+`limit_per_host`, over all servers together. Others wait for as long as those make progress. If
+`get_client` returns a wrapper and no `ClientSession`, the wrapped session decides how redirects are
+escaped.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""Looking at one web file, and reading it by ranges or from a local copy."""
+"""Looking at one web file, and reading it by ranges or from a local copy.
+
+A reader first requests the file's first byte, and then the ranges that are read. If the server
+
+- sends less or more of a range than was requested, it takes what it needs, and requests the rest;
+- answers a range request with the whole file, it skips to the range, and keeps a local copy once
+  the skipped bytes add up to more than the file's size;
+- shows no support for ranges at the start, or states no length, it downloads a local copy;
+- decompresses a stored file because no compression in transit was asked for, it gives the
+  decompressed bytes.
+"""
 
 from __future__ import annotations
 

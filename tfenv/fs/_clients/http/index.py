@@ -1,4 +1,9 @@
-"""Directories: fetching an HTML index, and finding the entries in it."""
+"""Directories: fetching an HTML index, and finding the entries in it.
+
+An entry is a directory if its link or the link's text ends in a slash, or if the server redirects
+it to one. That takes a request, which `list_files` and copies make for each entry, and other
+listings for each name with no extension, until 32 in a row have proved to be files.
+"""
 
 from __future__ import annotations
 

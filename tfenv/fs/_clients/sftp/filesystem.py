@@ -1,4 +1,11 @@
-"""The SFTP backend: real directories, so it follows the local rules."""
+"""The SFTP backend: real directories, so it follows the local rules.
+
+`stat` takes one round trip. `create_dir`, `delete_file` and `delete_dir` take two, as they look
+first, to tell a dead connection from a lost reply. A listing takes three for each directory, one
+for each batch of names (100 on OpenSSH), one for each link, and two more for each entry if the
+server sends no file types. Deleting a tree adds one for each entry, and two more. The log has one
+line for a listing, a read or a write, whose blocks travel together.
+"""
 
 from __future__ import annotations
 
