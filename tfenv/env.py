@@ -705,9 +705,9 @@ class Env:
         minutes is synced before it is read, since only then does a store through a mapping move its
         time.
 
-        So an edit goes unseen only if it keeps the size and the exact time, and is made to the copy
-        or has an SFTP server at either end, or if another file has both by chance. `copy_tree`
-        trusts nothing.
+        A difference can therefore go unseen only between files of one size and one exact time: if
+        the copy was edited and its time put back, if either is on SFTP, or if two sources got that
+        time by chance. `copy_tree` without `update` skips nothing.
         """
         import_whole("tfenv.fs._transfer.mirrors")
         from tfenv.fs._transfer.mirrors import Mirror

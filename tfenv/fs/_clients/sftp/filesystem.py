@@ -5,6 +5,8 @@ first, to tell a dead connection from a lost reply. A listing takes three for ea
 for each batch of names (100 on OpenSSH), one for each link, and two more for each entry if the
 server sends no file types. Deleting a tree adds one for each entry, and two more. The log has one
 line for a listing, a read or a write, whose blocks travel together.
+
+Reading all the lines of a 1 MiB file through `open` takes at most eight.
 """
 
 from __future__ import annotations
