@@ -32,7 +32,7 @@ from tfenv.fs._objects.store import (
     conflict,
     failures_of,
 )
-from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.atomic import temporary_name
 from tfenv.fs._ops.copies import CHUNK_BYTES
 from tfenv.fs._ops.finalizers import holding_up_requests
 from tfenv.fs._retrier import TRANSIENT, Retrier
@@ -252,7 +252,7 @@ class GenericStore(Store):
             if self._info(directory) is None:
                 self._run("pipe_file", name, lambda fs: fs.pipe_file(self._root + name, b""))
             return Object(name, 0, 0, None)
-        sibling = self._root + posixpath.join(directory, TEMPORARY_PREFIX + os.urandom(8).hex())
+        sibling = self._root + posixpath.join(directory, temporary_name())
 
         def fill(fs: Any) -> None:
             content.seek(0)

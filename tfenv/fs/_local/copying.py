@@ -15,7 +15,7 @@ from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import Progress
 from tfenv.fs._local.files import LocalWriter
 from tfenv.fs._local.versions import expose_stores, settled_status
-from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.atomic import temporary_name
 from tfenv.fs._ops.copies import CHUNK_BYTES, SMALL_BYTES, may_be_whole, source_changed
 
 _CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL
@@ -102,7 +102,7 @@ def _next_data(source: int, offset: int) -> tuple[int, int]:
 
 
 def sibling_of(path: str) -> str:
-    return f"{path[: path.rfind('/') + 1]}{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
+    return f"{path[: path.rfind('/') + 1]}{temporary_name()}"
 
 
 def copy_over(

@@ -23,7 +23,7 @@ from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import no_longer_at_version
 from tfenv.fs._local.calls import rename_without_replacing
-from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.atomic import temporary_name
 
 _CLOCK_REALTIME_COARSE = 5  # Linux stamps files from this clock, which `time` has no name for.
 _LONGEST_TICK_NANOS = 20_000_000  # Linux ticks at least every 10 ms; the rest is a margin.
@@ -84,7 +84,7 @@ def delete_version(path: str, version: str) -> bool:
     """Move a file aside before the last look, so that a newcomer of its name is never deleted."""
     if not version.startswith(_written_as(os.stat(path))):
         raise no_longer_at_version(path)
-    aside = os.path.join(os.path.dirname(path), TEMPORARY_PREFIX + os.urandom(8).hex())
+    aside = os.path.join(os.path.dirname(path), temporary_name())
     try:
         os.rename(path, aside)
         if not version.startswith(_written_as(os.stat(aside))):

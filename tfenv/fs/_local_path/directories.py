@@ -25,7 +25,7 @@ from tfenv.fs._local.versions import is_in_memory
 from tfenv.fs._local_path.scratch import DISK, Scratch, anchored, base_name, refuse_open_files
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import trees
-from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.atomic import temporary_name
 from tfenv.fs._ops.batches import map_side_by_side
 from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._transfer import disks, plans
@@ -124,7 +124,7 @@ class _Edit:
             for name in before
             if name not in now or (now[name] is None) != (before[name] is None)
         }
-        staging = _paths.join(self._path, TEMPORARY_PREFIX + os.urandom(8).hex())
+        staging = _paths.join(self._path, temporary_name())
         try:
             self._stage(changed, now, staging)
             names = sorted({*changed, *gone})

@@ -38,6 +38,10 @@ if TYPE_CHECKING:
 TEMPORARY_PREFIX = ".tfenv-"
 
 
+def temporary_name() -> str:
+    return TEMPORARY_PREFIX + os.urandom(8).hex()
+
+
 def open_atomic(
     fs: FileSystem,
     path: str,
@@ -119,7 +123,7 @@ class SiblingWriter:
             if self._if_version is not None:
                 self._check_promises()
                 self._check_version()
-            name = TEMPORARY_PREFIX + (token or os.urandom(8).hex())
+            name = TEMPORARY_PREFIX + token if token else temporary_name()
             self._temporary = _paths.join(self._directory, name)
             permissions = old_permissions if replaces else permissions
             # Until a file has the old one's group and access list, only its owner may open it.

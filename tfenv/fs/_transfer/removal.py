@@ -15,7 +15,7 @@ from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem, no_longer_at_version
 from tfenv.fs._ops import copies, trees
-from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.atomic import temporary_name
 from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._transfer import disks
 from tfenv.fs._transfer.plans import Item
@@ -76,7 +76,7 @@ def _can_set_aside(fs: FileSystem) -> bool:
 def _delete_from_aside(carried: Carried) -> None:
     """Rename a file before the last look, so that a newcomer of its name is never deleted."""
     fs, path = carried.item.pair.src_fs, carried.item.entry.path
-    aside = _paths.join(_paths.parent(path), TEMPORARY_PREFIX + os.urandom(8).hex())
+    aside = _paths.join(_paths.parent(path), temporary_name())
     try:
         fs.rename_file(path, aside, overwrite=False)
         if not _is_unchanged(carried, aside):
@@ -118,7 +118,7 @@ def refuse_same_file(fs: FileSystem, old: str, other: FileSystem, new: str) -> N
 
 def is_one_directory(fs: FileSystem, here: str, other: FileSystem, there: str) -> bool:
     """Say whether a file that is made `there` shows `here`."""
-    probe = TEMPORARY_PREFIX + os.urandom(8).hex()
+    probe = temporary_name()
     copies.write_file(other, _paths.join(there, probe), b"")
     try:
         return trees.exists(fs, _paths.join(here, probe))
