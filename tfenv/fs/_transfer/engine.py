@@ -19,6 +19,7 @@ from tfenv.fs._local.copying import copy_over
 from tfenv.fs._objects import ObjectFileSystem
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.batches import Batch, NewBatch, map_side_by_side
+from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._transfer import disks, files, plans
 from tfenv.fs._transfer.failures import Failures
 from tfenv.fs._transfer.plans import Item, Pair
@@ -221,7 +222,7 @@ class Copy:
             batch.call_back(functools.partial(self._advance, count))
 
         share = 0 if self._is_on_disks else min(item.entry.length / _BYTES_AT_ONCE, 1)
-        is_small = item.entry.kind == "file" and 0 < item.entry.length <= files.SMALL_BYTES
+        is_small = item.entry.kind == "file" and 0 < item.entry.length <= SMALL_BYTES
         if is_small and is_checked and item.pair in self._plain_uploads:
             self._start_upload(item, batch, finish, share)
         else:
