@@ -2,6 +2,9 @@
 
 The kernel stamps files from a clock that moves in ticks, so two writes within one tick can leave
 all of those the same. A version is therefore given out only once the file's tick has passed.
+
+A store through a mapping moves the times only if its page has been written to the disk since the
+last one, and on tmpfs perhaps never. Code that would lose data by that asks `may_hide_stores`.
 """
 
 from __future__ import annotations
@@ -16,10 +19,11 @@ import time
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.fs import _types
+from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._interface import no_longer_at_version
 from tfenv.fs._local.calls import rename_without_replacing
-from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
+from tfenv.fs._ops.atomic import temporary_name
 
 _CLOCK_REALTIME_COARSE = 5  # Linux stamps files from this clock, which `time` has no name for.
 _LONGEST_TICK_NANOS = 20_000_000  # Linux ticks at least every 10 ms; the rest is a margin.
@@ -29,6 +33,8 @@ _FAT_STEP_NANOS = 2 * NANOS_PER_SECOND + _LONGEST_TICK_NANOS
 _SHORTEST_PAUSE_NANOS = 500_000
 # A stamp that is further ahead than this came from a clock that waiting would not catch up with.
 _MOST_SKEW_NANOS = 100_000_000
+# Linux writes a changed page to the disk after about 30 seconds; the rest is a margin.
+_LONGEST_DIRTY_NANOS = 300 * NANOS_PER_SECOND
 
 
 def local_file_info(path: str) -> FileInfo:
@@ -40,7 +46,7 @@ def local_file_info(path: str) -> FileInfo:
 
 
 def settled_status(path: str, found: os.stat_result) -> os.stat_result:
-    """Return a status from which any later change of the file is sure to differ."""
+    """Return a status from which that after any later `write` is sure to differ."""
     if _now_nanos() - found.st_ctime_ns > 2 * _FAT_STEP_NANOS or not stat.S_ISREG(found.st_mode):
         return found
     with contextlib.suppress(OSError):  # If the file has gone, it can change no more.
@@ -52,6 +58,23 @@ def settled_status(path: str, found: os.stat_result) -> os.stat_result:
     return found
 
 
+def is_in_memory(path: str) -> bool:
+    return _types.local_fs_type(path) in ("tmpfs", "ramfs", "hugetlbfs")
+
+
+def may_hide_stores(path: str) -> bool:
+    """Say whether a mapping could now change a file, and leave its times as they are."""
+    return _now_nanos() - os.stat(path).st_ctime_ns < _LONGEST_DIRTY_NANOS or is_in_memory(path)
+
+
+def expose_stores(path: str) -> None:
+    """Write a file's changed pages to the disk, so that the next store moves its times."""
+    with contextlib.suppress(OSError):  # The read that follows reports a file that has gone.
+        if may_hide_stores(path):
+            with Descriptor(path, os.O_RDONLY | os.O_NONBLOCK) as file:
+                os.fsync(file.fd)
+
+
 def _written_as(found: os.stat_result) -> str:
     """Return the part of a version that neither a rename nor the loss of another link changes."""
     return f"{found.st_ino:x}-{found.st_size:x}-{found.st_mtime_ns:x}-"
@@ -61,7 +84,7 @@ def delete_version(path: str, version: str) -> bool:
     """Move a file aside before the last look, so that a newcomer of its name is never deleted."""
     if not version.startswith(_written_as(os.stat(path))):
         raise no_longer_at_version(path)
-    aside = os.path.join(os.path.dirname(path), TEMPORARY_PREFIX + os.urandom(8).hex())
+    aside = os.path.join(os.path.dirname(path), temporary_name())
     try:
         os.rename(path, aside)
         if not version.startswith(_written_as(os.stat(aside))):
