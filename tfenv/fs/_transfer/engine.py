@@ -21,7 +21,7 @@ from tfenv.fs._ops import trees
 from tfenv.fs._ops.batches import Batch, NewBatch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._transfer import disks, files, plans
-from tfenv.fs._transfer.failures import Failures
+from tfenv.fs._transfer.failures import Failures, error_of
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.sources import Entry, Excludes, Source, entry_at, into_itself
 from tfenv.fs._transfer.targets import Target, target_at
@@ -246,7 +246,7 @@ class Copy:
             finish(error)
             return
         if begun:
-            batch.start_after(begun[0], functools.partial(_error_of, begun[1]), then, share)
+            batch.start_after(begun[0], functools.partial(error_of, begun[1]), then, share)
         else:
             then(None)
 
@@ -285,7 +285,7 @@ class Copy:
                 advance(done - counted)
                 counted = done
 
-        if error := _error_of(functools.partial(self._carry, item, is_checked, progress)):
+        if error := error_of(self._carry, item, is_checked, progress):
             return error
         progress(item.entry.length, item.entry.length)
         return None
@@ -338,14 +338,6 @@ def _is_an_upload(pair: Pair) -> bool:
     fs = pair.dst_fs
     begins_commits = type(fs) is ObjectFileSystem and fs.store.begins_commits
     return begins_commits and _is_a_disk(pair.src_fs, pair.src)
-
-
-def _error_of(work: Callable[[], object]) -> OpError | None:
-    try:
-        work()
-    except OpError as error:
-        return error
-    return None
 
 
 def _is_inside_destination(pair: Pair) -> bool:

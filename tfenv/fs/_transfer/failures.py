@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 from tfenv.errors import OpError
 from tfenv.fs._retrier import TRANSIENT
@@ -50,3 +51,11 @@ class Failures:
             if self.is_server_lost:
                 error.add_note("The rest was not tried, since the server seems to be lost.")
             raise error
+
+
+def error_of(work: Callable[..., object], *arguments: object) -> OpError | None:
+    try:
+        work(*arguments)
+    except OpError as error:
+        return error
+    return None

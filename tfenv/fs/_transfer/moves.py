@@ -6,7 +6,7 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tfenv.errors import (
@@ -22,6 +22,7 @@ from tfenv.fs._ops import times, trees
 from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._transfer import disks, files, removal
 from tfenv.fs._transfer.engine import Copy, Tools
+from tfenv.fs._transfer.failures import error_of
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.removal import Carried
 
@@ -134,12 +135,12 @@ class Move(Copy):
                 if self._failures.is_server_lost:
                     return
                 finish = functools.partial(self._note_deletion, each.item.pair)
-                batch.start(functools.partial(_outcome, removal.delete_carried, each), finish)
+                batch.start(functools.partial(error_of, removal.delete_carried, each), finish)
         # A tree that has moved up into its own parent may have filled its old directories again.
         filled = {each for item in arrived for each in ancestors(item.destination + "/.")}
         for pair, old in directories:
             if pair not in self.failed_pairs and old.rstrip("/") not in filled:
-                self._note_deletion(pair, _outcome(self._remove_directory, pair, old))
+                self._note_deletion(pair, error_of(self._remove_directory, pair, old))
 
     def _note_deletion(self, pair: Pair, error: OpError | None) -> None:
         if error:
@@ -182,11 +183,3 @@ def _directories(items: list[Item]) -> dict[tuple[Pair, str], str]:
         elif item.entry.kind == "directory":
             found[pair, pair.src] = item.destination
     return dict(sorted(found.items(), key=lambda each: each[0][1], reverse=True))
-
-
-def _outcome(work: Callable[..., object], *arguments: object) -> OpError | None:
-    try:
-        work(*arguments)
-    except OpError as error:
-        return error
-    return None
