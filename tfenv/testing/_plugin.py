@@ -8,7 +8,7 @@ import inspect
 import sys
 import time
 import unittest
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
@@ -87,11 +87,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
 def pytest_lift_the_seal(item: pytest.Item) -> Generator[None, object, object]:
-    marked = (
-        m.kwargs["real_cloud"] for m in item.iter_markers("tfenv") if "real_cloud" in m.kwargs
-    )
     try:
-        if next(marked, item.config.getini("tfenv_real_cloud")) is not True:
+        if not _may_reach_the_cloud(item):
             return (yield)
         from tfenv.testing._seal import sealed
 
@@ -166,7 +163,7 @@ def pytest_fixture_setup(
     if fixturedef.scope != "function":
         # It outlasts the test's simulation, so its threads must be real ones.
         run = request.config.stash.get(_RUN, None)
-        with run.paused() if run else contextlib.nullcontext():
+        with run.paused() if run else contextlib.nullcontext(), _fenced(fixturedef, request):
             return (yield)
     _begin_if_due(item)
     if "sim_env" in fixturedef.argnames:
@@ -187,6 +184,25 @@ def pytest_fixture_setup(
             outcome = error, error.__traceback__
             fixturedef.cached_result = None, fixturedef.cache_key(request), outcome  # type: ignore[arg-type]
         raise
+
+
+@contextlib.contextmanager
+def _fenced(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> Iterator[None]:
+    """Keep a fixture of a wider scope from real stores, if only sealed tests use it."""
+    users = (i for i in request.session.items if fixturedef in _fixtures(i, fixturedef.argname))
+    if not (_is_sealed(request._pyfuncitem) and all(map(_is_sealed, users))):
+        yield
+        return
+    from tfenv.testing._seal import fenced
+
+    # Finalizers run in reverse, so these two enclose the fixture's own.
+    teardown = contextlib.ExitStack()
+    fixturedef.addfinalizer(teardown.close)
+    try:
+        with fenced():
+            yield
+    finally:
+        fixturedef.addfinalizer(lambda: teardown.enter_context(fenced()))
 
 
 @contextlib.contextmanager
@@ -212,15 +228,36 @@ def _ahead_of_the_fake(
         _seal.steer_again()
 
 
-def _has_a_fake_to_come(item: Any) -> bool:
-    """A suite's own fixture may have the name of one of ours, and then need not be a fake."""
+def _fixtures(item: Any, name: str) -> Sequence[pytest.FixtureDef[Any]]:
+    """Return a test's fixtures of this name, each before those that override it."""
     known = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    for name in known.keys() & {"fake_env", "sim_env"}:
-        first, *overrides = known[name]
-        is_ours = first.func.__module__ == __name__ and all(name in f.argnames for f in overrides)
-        if is_ours and first.cached_result is None and (name == "fake_env" or not _is_exempt(item)):
-            return _RUN not in item.config.stash
-    return False
+    return known.get(name) or ()
+
+
+def _fakes(item: Any) -> Iterator[pytest.FixtureDef[Any]]:
+    """A suite's own fixture may have the name of one of ours, and then need not be a fake."""
+    for name in "fake_env", "sim_env":
+        if found := _fixtures(item, name):
+            first, *overrides = found
+            is_ours = first.func.__module__ == __name__
+            is_passed_on = all(name in each.argnames for each in overrides)
+            if is_ours and is_passed_on and (name == "fake_env" or not _is_exempt(item)):
+                yield first
+
+
+def _has_a_fake_to_come(item: Any) -> bool:
+    return _RUN not in item.config.stash and any(f.cached_result is None for f in _fakes(item))
+
+
+def _is_sealed(item: pytest.Item) -> bool:
+    return any(_fakes(item)) and not _may_reach_the_cloud(item)
+
+
+def _may_reach_the_cloud(item: pytest.Item) -> bool:
+    marked = (
+        m.kwargs["real_cloud"] for m in item.iter_markers("tfenv") if "real_cloud" in m.kwargs
+    )
+    return next(marked, item.config.getini("tfenv_real_cloud")) is True
 
 
 # The simulation is paused between a test's three phases, so that pytest's own work is real.

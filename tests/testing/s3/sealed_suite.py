@@ -8,10 +8,12 @@ import contextlib
 import errno
 import functools
 import itertools
+import multiprocessing
 import os
 import pickle
 import sys
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 
 import aiohttp
 import boto3
@@ -33,6 +35,7 @@ from tfenv import Env, use_env
 from tfenv.testing import FakeEnv, explore, simulate
 
 deltalake, obstore, polars = map(pytest.importorskip, ["deltalake", "obstore", "polars"])
+loky = pytest.importorskip("joblib.externals.loky")
 assert os.environ["TFENV_TEST_HAS_ONLY_LOOPBACK"]
 NUMBERS = itertools.count(1)
 
@@ -47,6 +50,10 @@ class Aimed:
     env = Env(storage_options={"gs": {"token": "anon", "project": "test"}})
     env.get_file_system("gs").store.requests.client.get()
 
+
+# moto must read S3's model now, since conftest.py later shares it with clients that change it.
+with mock_aws():
+    boto3.Session().client("s3", "us-east-1").create_bucket(Bucket="first")
 
 PRODUCTION, _serving = FakeEnv(now=1_700_000_000), contextlib.ExitStack()
 ADDRESS = _serving.enter_context(PRODUCTION.serve_s3()).endpoint_url
@@ -70,6 +77,8 @@ OLD_ENV.file_exists("s3://prod/a")
 OLD_S3FS.ls("prod")
 OLD_DATASET = pyarrow.dataset.dataset("s3://prod/pandas/a.parquet")
 OLD_SUBTREE, OLD_OPTIONS = SubTreeFileSystem("prod", OLD_PYARROW), {"endpoint_url": ADDRESS}
+OLD_FRAGMENT = next(OLD_DATASET.get_fragments())
+OLD_QUERY = polars.scan_parquet("s3://prod/polars/a.parquet")
 put = obstore.put
 ROW = pyarrow.table({"n": [1]})
 
@@ -206,6 +215,104 @@ def test_older_clients_reach_production_again_after_a_block():
     assert OLD_TABLE.to_pyarrow_table().num_rows == 2
 
 
+def test_older_queries_that_need_no_real_store_go_on(tmp_path):
+    pyarrow.parquet.write_table(ROW, tmp_path / "a")
+    (other := FakeEnv()).write_file("s3://prod/a", b"n\n1\n")
+    with other.serve_s3() as server:
+        queries = [
+            polars.scan_parquet(tmp_path / "a"),
+            polars.scan_csv("s3://prod/a", storage_options={"endpoint": server.endpoint_url}),
+            polars.LazyFrame({"n": [1]}).map_batches(lambda frame: frame),
+            polars.select(n=polars.int_range(1, 1_000_000)).lazy(),
+        ]
+        with use_env(FakeEnv()):
+            assert [query.collect()[0, 0] for query in queries] == [1] * 4
+
+
+POOLS = {
+    "apply": lambda pool, *task: pool.apply(task[0], task[1:]),
+    "map": lambda pool, task, *arguments: pool.starmap(task, [arguments])[0],
+    "futures": lambda pool, *task: pool.submit(*task).result(),
+    "loky": lambda pool, *task: pool.submit(*task).result(),
+}
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_an_older_pools_worker_leaves_production_for_a_task(name):
+    kinds = {"futures": ProcessPoolExecutor, "loky": loky.ProcessPoolExecutor}
+    with kinds.get(name, multiprocessing.Pool)(1) as pool:
+        run, env = functools.partial(POOLS[name], pool), Env()
+        with use_env(env, real_cloud=True):  # An executor forks its worker here.
+            assert run(env.file_exists, "s3://prod/boto3/b")
+        with use_env(FakeEnv()) as fake:
+            run(env.write_file, "s3://prod/by-a-worker", b"new")
+            assert fake.read_file("s3://prod/by-a-worker") == b"new"
+            assert run(pow, 2, 3) == 8
+        assert run(env.file_exists, "s3://prod/boto3/b")
+    assert not PRODUCTION.file_exists("s3://prod/by-a-worker")
+
+
+def refusals(calls):
+    found = {}
+    for name, call in calls.items():
+        with pytest.raises(Exception) as caught:
+            call()
+        found[name] = f"{caught.value} {caught.value.__cause__}"
+    return {name: text for name, text in found.items() if "uses this fixture" not in text}
+
+
+class TestWiderFixtures:
+    """To these, a server on loopback is the suite's own, so AWS's hosts play production."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def aimed_at_aws(cls):
+        calls = {
+            "boto3": lambda: boto3.Session().client("s3").put_object(Bucket="prod", Key="a"),
+            "s3fs": lambda: s3fs.S3FileSystem(skip_instance_cache=True).pipe("prod/a", b""),
+            "pyarrow": lambda: write_by_pyarrow(Aimed.pyarrow),
+            "obstore": lambda: Aimed.obstore.put("a", b""),
+            "polars": lambda: polars.DataFrame({"n": [1]}).write_parquet("s3://prod/a"),
+            "deltalake": lambda: append(1),
+        }
+
+        def unrefused():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.delenv("AWS_ENDPOINT_URL")
+                return refusals(calls)
+
+        yield unrefused()
+        assert unrefused() == {}
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def own_servers(cls):
+        with pytest.MonkeyPatch.context() as patch, (own := FakeEnv()).serve_s3() as server:
+            patch.setenv("AWS_ENDPOINT_URL", server.endpoint_url)
+            boto3.Session().client("s3").put_object(Bucket="own", Key="a")
+            obstore.store.S3Store("own").put("b", b"")
+            polars.DataFrame({"n": [1]}).write_csv("s3://own/c")
+            patch.delenv("AWS_ENDPOINT_URL")
+            with mock_aws():
+                assert boto3.Session().client("s3").create_bucket(Bucket="mocked")
+        return own
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def is_fenced(cls):
+        return hasattr(deltalake.DeltaTable, "_table")
+
+    def test_they_reach_only_their_own_servers(self, aimed_at_aws, own_servers, fake_env):
+        assert aimed_at_aws == {}
+        assert own_servers.get_children("s3://own") == ["a", "b", "c"]
+
+    def test_one_that_another_test_needs_is_left_alone(self, is_fenced, fake_env):
+        assert not is_fenced
+
+    def test_that_is_not_sealed(self, is_fenced):
+        assert not is_fenced
+
+
 def test_a_table_of_one_fake_is_refused_on_the_next(tmp_path):
     deltalake.write_deltalake(tmp_path, ROW)
     local = deltalake.DeltaTable(tmp_path)
@@ -317,6 +424,10 @@ REFUSED = {
     ),
     "a dataset": lambda: OLD_DATASET.to_table(),
     "a dataset's sort": lambda: OLD_DATASET.sort_by("n"),
+    "a fragment": lambda: OLD_FRAGMENT.to_table(),
+    "a fragment's scanner": lambda: pyarrow.dataset.Scanner.from_fragment(OLD_FRAGMENT),
+    "a query": lambda: OLD_QUERY.select("n").collect(),
+    "a query in a join": lambda: polars.LazyFrame({"n": [0]}).join(OLD_QUERY, "n").collect(),
     "an Env on GCS": lambda: Aimed.env.write_file("gs://prod/a", b"new"),
     "a new Env on GCS": lambda: Env(storage_options={"gs": {"token": "anon"}}).read_file(
         "gs://prod/a"

@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
     "arguments", [[], ["-n", "2", "-k", "test_on_the_fake"]], ids=["one-process", "xdist"]
 )
 def test_no_client_reaches_production(arguments):
-    for library in ("deltalake", "obstore", "polars", "smart_open"):
+    for library in ("deltalake", "joblib", "obstore", "polars", "smart_open"):
         pytest.importorskip(library)
     if reason := why_mounting_fails():
         pytest.skip(f"this user may not make a namespace: {reason}")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.fs._schemes import SCHEMES
 from tfenv.testing._s3.endpoint import Endpoint, Served
 from tfenv.testing._s3.serving import main_endpoint
-from tfenv.testing._seal import caches, environment, guards, native
+from tfenv.testing._seal import caches, environment, guards, native, workers
 from tfenv.testing._seal.patches import Patches
 
 
@@ -25,29 +26,37 @@ from tfenv.testing._seal.patches import Patches
 class _Block:
     """One that has no endpoint lifts the seal."""
 
-    endpoint: Endpoint | None = None
+    endpoint: Endpoint | guards.Elsewhere | None = None
     env: Env | None = None
     served: Served | None = None
+    only_refuses: bool = False
 
 
 class _Seal:
     """All that is changed in the process, to lead clients to one endpoint."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    def __init__(self, endpoint: Endpoint | guards.Elsewhere, only_refuses: bool) -> None:
+        self.endpoint, self.only_refuses = endpoint, only_refuses
         self.block = _Block()
+        self.steer_again: Callable[[], None] = lambda: None
+        url = endpoint.url
         with contextlib.ExitStack() as undo:
-            before, self.steer_again = undo.enter_context(environment.leading_to(endpoint.url))
-            undo.enter_context(registered(_views()))
             patches = undo.enter_context(Patches())
-            guard = guards.install(patches, endpoint, before)
+            if only_refuses:
+                guard: guards.Guard = guards.Fence(endpoint, environment.now())
+            else:
+                before, self.steer_again = undo.enter_context(environment.leading_to(url))
+                guard = guards.Guard(endpoint, before)
+                undo.enter_context(registered(_views()))
+                undo.enter_context(caches.kept_apart(patches, url))
+                workers.install(patches, functools.partial(_run_sealed, os.getpid(), url))
+            guard.install(patches)
             native.install(patches, guard)
-            undo.enter_context(caches.kept_apart(patches, endpoint.url))
             undo.callback(setattr, endpoint, "served", None)
             self.undo = undo.pop_all().close
 
     def serve(self, block: _Block) -> None:
-        if block is not self.block:
+        if block is not self.block and not self.only_refuses:
             self.block, self.endpoint.served = block, block.served
             caches.forget_contents()
             forget_chained_filesystems()
@@ -73,6 +82,23 @@ def sealed(real_cloud: bool = False) -> contextlib.AbstractContextManager[None]:
     return _open(_Block(None if real_cloud else main_endpoint()))
 
 
+def fenced() -> contextlib.AbstractContextManager[None]:
+    """Refuse the real stores for a block, and change no setting. Any other block overrules this."""
+    return _open(_Block(main_endpoint(), only_refuses=True))
+
+
+def _run_sealed(
+    pid: int, url: str, function: Callable[..., object], /, *args: object, **more: object
+) -> object:
+    """Run a pool's task. A thread, or a process that began in the block, is sealed already."""
+    if os.getpid() == pid or os.getenv("AWS_ENDPOINT_URL") == url:
+        return function(*args, **more)
+    with _lock:  # A worker that was forked while the seal was lifted never leaves that block.
+        _blocks[:] = [each for each in _blocks if each.endpoint]
+    with _open(_Block(guards.Elsewhere(url))):
+        return function(*args, **more)
+
+
 @contextlib.contextmanager
 def _open(block: _Block) -> Iterator[None]:
     try:
@@ -88,13 +114,14 @@ def _open(block: _Block) -> Iterator[None]:
 
 def _settle() -> None:
     global _seal
-    endpoint = _blocks[-1].endpoint if _blocks and all(each.endpoint for each in _blocks) else None
-    if _seal and _seal.endpoint is not endpoint:
+    blocks = [each for each in _blocks if not each.only_refuses] or _blocks
+    block = blocks[-1] if blocks and all(each.endpoint for each in blocks) else _Block()
+    if _seal and (_seal.endpoint, _seal.only_refuses) != (block.endpoint, block.only_refuses):
         old, _seal = _seal, None
         old.undo()
-    if endpoint:
-        _seal = _seal or _Seal(endpoint)
-        _seal.serve(_blocks[-1])
+    if block.endpoint:
+        _seal = _seal or _Seal(block.endpoint, block.only_refuses)
+        _seal.serve(block)
 
 
 def steer_again() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -56,6 +57,10 @@ def leading_to(url: str) -> Iterator[tuple[Settings, Callable[[], None]]]:
         ours = {name for name, value in settings.items() if os.environ.get(name) == value}
         _set({name: before[name] for name in ours})
         _left_to_others.update({k: (settings[k], before[k]) for k in settings.keys() - ours})
+
+
+def now() -> Settings:
+    return collections.defaultdict(lambda: None, os.environ)
 
 
 def restore_again() -> None:

@@ -10,6 +10,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,17 +34,21 @@ _OF_STORES_ALONE = (
     *("AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL", "S3_ENDPOINT_URL"),
     *("STORAGE_EMULATOR_HOST", "AZURE_STORAGE_ENDPOINT"),
 )
+_THIS_MACHINE = re.compile(r"(.+\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|::1?")
 
 Address = tuple[str, int]
 
 
-def out_of_reach(what: str) -> RuntimeError:
-    # Clients would take an OSError for a bad network, and try again for minutes.
-    return RuntimeError(
-        f"{what} is a real store, and a FakeEnv is the default Env. Make the client inside the"
-        " test, with no endpoint, and use gs:// or az:// through the Env or fsspec. To reach the"
-        " real store, pass real_cloud=True to use_env or to the marker pytest.mark.tfenv"
-    )
+@dataclass
+class Elsewhere:
+    """The endpoint of another process."""
+
+    url: str
+    served: None = None
+
+    @property
+    def host(self) -> str:
+        return self.url.removeprefix("http://")
 
 
 def address_of(url: str) -> Address:
@@ -56,8 +61,31 @@ def address_of(url: str) -> Address:
 class Guard:
     """Knows the real stores: the clouds' own hosts, and those that the environment had named."""
 
-    def __init__(self, endpoint: Endpoint, before: Settings) -> None:
+    steers = True  # The environment leads a client that names no endpoint to the fake.
+
+    def __init__(self, endpoint: Endpoint | Elsewhere, before: Settings) -> None:
         self.endpoint, self._before = endpoint, before
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap("http.client", "HTTPConnection.putrequest", self.before_http)
+        patches.wrap("urllib3.connectionpool", "HTTPConnectionPool.urlopen", self.before_http)
+        patches.wrap("aiohttp.connector", "BaseConnector.connect", self.before_aiohttp)
+        if not self.steers:
+            return
+        patches.wrap("botocore.endpoint", "Endpoint.create_request", self.before_botocore)
+        patches.wrap("aiobotocore.endpoint", "AioEndpoint.create_request", self.before_botocore)
+        from_environment = "ConfiguredEndpointProvider._get_endpoint_url_environment_global"
+        patches.wrap("botocore.configprovider", from_environment, self.for_other_services)
+        patches.wrap("botocore.auth", "S3SigV4QueryAuth.add_auth", self.after_signing)
+        patches.wrap("botocore.auth", "HmacV1QueryAuth.add_auth", self.after_signing)
+
+    def out_of_reach(self, what: str) -> RuntimeError:
+        # Clients would take an OSError for a bad network, and try again for minutes.
+        return RuntimeError(
+            f"{what} is a real store, and a FakeEnv is the default Env. Make the client inside the"
+            " test, with no endpoint, and use gs:// or az:// through the Env or fsspec. To reach"
+            " the real store, pass real_cloud=True to use_env or to the marker pytest.mark.tfenv"
+        )
 
     def _addresses(self, urls: Iterable[str | None]) -> set[Address]:
         return {address_of(url) for url in urls if url} - {address_of(self.endpoint.url)}
@@ -78,7 +106,8 @@ class Guard:
         return self._addresses(named)
 
     def is_real(self, url: str) -> bool:
-        return self._is_a_store(*address_of(url)) or self.path_on_fake(url) is not None
+        """An empty `url` stands for that of a client which was given none."""
+        return not url or self._is_a_store(*address_of(url)) or self.path_on_fake(url) is not None
 
     def _is_a_store(self, host: str, port: int) -> bool:
         host = host.lower().rstrip(".")
@@ -99,7 +128,7 @@ class Guard:
 
     def check(self, host: str, port: int) -> None:
         if self._is_a_store(host, port):
-            raise out_of_reach(host)
+            raise self.out_of_reach(host)
 
     def before_botocore(
         self, original: Callable[..., Any], sender: Any, params: Any, operation_model: Any = None
@@ -145,15 +174,29 @@ class Guard:
         return original(connector, req, *args, **more)
 
 
-def install(patches: Patches, endpoint: Endpoint, before: Settings) -> Guard:
-    guard = Guard(endpoint, before)
-    patches.wrap("botocore.endpoint", "Endpoint.create_request", guard.before_botocore)
-    patches.wrap("aiobotocore.endpoint", "AioEndpoint.create_request", guard.before_botocore)
-    from_environment = "ConfiguredEndpointProvider._get_endpoint_url_environment_global"
-    patches.wrap("botocore.configprovider", from_environment, guard.for_other_services)
-    patches.wrap("botocore.auth", "S3SigV4QueryAuth.add_auth", guard.after_signing)
-    patches.wrap("botocore.auth", "HmacV1QueryAuth.add_auth", guard.after_signing)
-    patches.wrap("http.client", "HTTPConnection.putrequest", guard.before_http)
-    patches.wrap("urllib3.connectionpool", "HTTPConnectionPool.urlopen", guard.before_http)
-    patches.wrap("aiohttp.connector", "BaseConnector.connect", guard.before_aiohttp)
-    return guard
+class Fence(Guard):
+    """Refuses a real store, and leads nobody to a fake, as befits a fixture that outlasts one.
+
+    Such a fixture may start a server or a mock of its own. So a store on this machine is not real,
+    and a request of Python's is checked only as it leaves, when a mock has had its turn.
+    """
+
+    steers = False
+
+    def out_of_reach(self, what: str) -> RuntimeError:
+        return RuntimeError(
+            f"{what} is a real store, and every test that uses this fixture runs on a FakeEnv. To"
+            " fill the fake's buckets, give the fixture the scope of a function. To reach the real"
+            " store, do so inside `with use_env(Env(), real_cloud=True):`"
+        )
+
+    def _addresses(self, urls: Iterable[str | None]) -> set[Address]:
+        return {each for each in super()._addresses(urls) if not _THIS_MACHINE.fullmatch(each[0])}
+
+    def is_real(self, url: str) -> bool:
+        named = map(os.getenv, ("AWS_ENDPOINT_URL_S3", *OTHER_ENDPOINTS))
+        return super().is_real(url or next(filter(None, named), ""))
+
+    def check(self, host: str, port: int) -> None:
+        if self.is_real(f"http://{host}:{port}"):
+            raise self.out_of_reach(host)

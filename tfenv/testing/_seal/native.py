@@ -7,10 +7,13 @@ kept. One that is aimed at a real store gives way to a twin that reaches the fak
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import inspect
+import io
 import itertools
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -19,7 +22,7 @@ from typing import Any
 
 from tfenv.fs._paths import scheme_of
 from tfenv.fs._schemes import row_of
-from tfenv.testing._seal.guards import Guard, out_of_reach
+from tfenv.testing._seal.guards import Guard
 from tfenv.testing._seal.patches import Patches, Wrapper
 
 _PYARROWS_METHODS = (
@@ -29,7 +32,9 @@ _PYARROWS_METHODS = (
 )
 _KEPT_BY_PYARROW = ("allow_", "background_", "check_", "default_")
 _KEPT_BY_OBSTORE = ("bucket", "checksum_", "conditional_", "copy_")
+_FRAGMENTS_METHODS = ("scanner", "to_batches", "to_table", "take", "head", "count_rows")
 _MADE_ON = "_tfenv_made_on"
+_MOST_PLAN_BYTES = 4 << 20
 
 # A client takes many milliseconds to make, so each twin is kept, under its arguments.
 _twins: dict[str, object] = {}
@@ -80,7 +85,12 @@ def _own_endpoint(options: Mapping[str, Any]) -> str:
 
 
 def _is_real(guard: Guard, options: Mapping[str, Any]) -> bool:
-    return not (endpoint := _own_endpoint(options)) or guard.is_real(endpoint)
+    return guard.is_real(_own_endpoint(options))
+
+
+def _is_in_a_bucket(place: object) -> bool:
+    row = row_of(scheme_of(place)) if isinstance(place, str) else None
+    return bool(row and row.key_rules)
 
 
 def _checking_options(guard: Guard, original: Any, /, *args: Any, **more: Any) -> Any:
@@ -90,7 +100,9 @@ def _checking_options(guard: Guard, original: Any, /, *args: Any, **more: Any) -
     is_local = isinstance(place, str | os.PathLike) and scheme_of(str(place)) in ("", "file")
     endpoint = _own_endpoint(given.get("storage_options") or {})
     if endpoint and not is_local and guard.is_real(endpoint):
-        raise out_of_reach("The endpoint in storage_options")
+        raise guard.out_of_reach("The endpoint in storage_options")
+    if not guard.steers and _is_in_a_bucket(place) and guard.is_real(endpoint):
+        raise guard.out_of_reach("The place of this table")
     return original(*args, **more)
 
 
@@ -112,7 +124,7 @@ def _steered(original: Any) -> type:
 
     class S3FileSystem(original, metaclass=Alike):  # type: ignore[misc]
         def __init__(self, **options: Any) -> None:
-            if (guard := _Current.guard) and _is_real(guard, options):
+            if (guard := _Current.guard) and guard.steers and _is_real(guard, options):
                 options |= _reaching(guard, options)
                 for name in ("role_arn", "proxy_options", "force_virtual_addressing"):
                     options.pop(name, None)
@@ -131,8 +143,8 @@ def _filesystem_for(guard: Guard, fs: Any) -> Any:
     options = inspect.unwrap(type(fs).__reduce__)(fs)[1][0]
     if not _is_real(guard, options):
         return fs
-    if kind != "s3":
-        raise out_of_reach(f"This {type(fs).__name__}")
+    if kind != "s3" or not guard.steers:
+        raise guard.out_of_reach(f"This {type(fs).__name__}")
     return _twin(sys.modules["pyarrow._s3fs"].S3FileSystem, **_reaching(guard, options))
 
 
@@ -145,9 +157,18 @@ def _check_dataset(guard: Guard, dataset: Any) -> None:
         _check_dataset(guard, child)
     if hasattr(type(dataset), "files"):
         # It has listed the real store, so it can have no twin.
-        fs = getattr(next(iter(dataset._get_fragments(None)), None), "filesystem", None)
-        if _filesystem_for(guard, fs) is not fs:
-            raise out_of_reach("The source of this dataset, which was opened before the test,")
+        _check_fragment(guard, next(iter(dataset._get_fragments(None)), None))
+
+
+def _check_fragment(guard: Guard, fragment: object) -> None:
+    fs = getattr(fragment, "filesystem", None)
+    if _filesystem_for(guard, fs) is not fs:
+        raise guard.out_of_reach("The source of this dataset, which was opened before the test,")
+
+
+def _on_fragment(guard: Guard, original: Any, /, fragment: Any, *args: Any, **more: Any) -> Any:
+    _check_fragment(guard, fragment)
+    return original(fragment, *args, **more)
 
 
 def _on_dataset(guard: Guard, original: Any, dataset: Any, /, *args: Any, **more: Any) -> Any:
@@ -167,6 +188,9 @@ def _guard_filesystems(patches: Patches, module: Any) -> None:
 
 def _guard_datasets(patches: Patches, module: Any) -> None:
     _guard_methods(patches, module.Dataset, _on_dataset, "_scanner_options", "get_fragments")
+    _guard_methods(patches, module.Fragment, _on_fragment, *_FRAGMENTS_METHODS)
+    _guard_methods(patches, module.FileFragment, _on_fragment, "open")
+    _guard_methods(patches, module.Scanner, _on_fragment, "from_fragment")
 
 
 # obstore
@@ -178,8 +202,8 @@ def _store_for(guard: Guard, store: Any) -> Any:
         return store
     if not _is_real(guard, config := store.config):
         return store
-    if not isinstance(store, kinds.S3Store):
-        raise out_of_reach(f"This {type(store).__name__}")
+    if not (isinstance(store, kinds.S3Store) and guard.steers):
+        raise guard.out_of_reach(f"This {type(store).__name__}")
     kept = {k: v for k, v in sorted(config.items()) if k.startswith(_KEPT_BY_OBSTORE)}
     client = {k: v for k, v in sorted((store.client_options or {}).items()) if "proxy" not in k}
     return _twin(
@@ -215,7 +239,7 @@ def _get_raw_table(table: Any) -> Any:
     if (raw := vars(table).get("_table")) is None:
         raise AttributeError("_table")
     if (guard := _Current.guard) and vars(table).get(_MADE_ON) != _serial_of_fake():
-        is_in_a_bucket = (row := row_of(scheme_of(raw.table_uri()))) and row.key_rules
+        is_in_a_bucket = _is_in_a_bucket(raw.table_uri())
         options = table._storage_options or {}
         was_on_a_fake = _MADE_ON in vars(table) and _own_endpoint(options) in (
             "",
@@ -224,7 +248,9 @@ def _get_raw_table(table: Any) -> Any:
         if is_in_a_bucket and was_on_a_fake:
             raise RuntimeError("This DeltaTable was opened on another FakeEnv; open it again")
         if is_in_a_bucket and _is_real(guard, options):
-            raise out_of_reach("The source of this DeltaTable, which was opened before the test,")
+            raise guard.out_of_reach(
+                "The source of this DeltaTable, which was opened before the test,"
+            )
     return raw
 
 
@@ -237,6 +263,40 @@ def _guard_deltalake(patches: Patches, module: Any) -> None:
     patches.replace(kind, "_table", property(_get_raw_table, _set_raw_table))
     _guard_methods(patches, kind, _checking_options, "__init__", "create", "is_deltatable")
     _guard_functions(patches, module, _checking_options, "convert_to_deltalake")
+
+
+class _StartOfPlan(io.BytesIO):
+    """A plan holds the frames that it reads from memory, which may be very large."""
+
+    def write(self, data: Any, /) -> int:
+        if self.tell() > _MOST_PLAN_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+
+def _get_plan(frame: Any) -> Any:
+    """An older query keeps its client, so each store in its plan is checked at its first use."""
+    if (plan := vars(frame).get("_ldf")) is None:
+        raise AttributeError("_ldf")
+    if (guard := _Current.guard) and guard.steers and _MADE_ON not in vars(frame):
+        text = _StartOfPlan()
+        with contextlib.suppress(Exception):  # It is too long, or holds a function of Python's.
+            plan.serialize_json(text)
+        for config in re.findall(rb'"config":\{"(?:Aws|Gcp|Azure)":(.*?)\}', text.getvalue()):
+            if _is_real(guard, dict(re.findall(r'\["(\w+)","(.*?)"\]', config.decode()))):
+                raise guard.out_of_reach("The source of this LazyFrame, made before the test,")
+        _set_plan(frame, plan)
+    return plan
+
+
+def _set_plan(frame: Any, plan: object) -> None:
+    vars(frame)["_ldf"] = plan
+    if _Current.guard and _Current.guard.steers:
+        vars(frame)[_MADE_ON] = _serial_of_fake()
+
+
+def _guard_queries(patches: Patches, module: Any) -> None:
+    patches.replace(module.LazyFrame, "_ldf", property(_get_plan, _set_plan))
 
 
 def _guard_polars(patches: Patches, module: ModuleType) -> None:
@@ -253,7 +313,8 @@ def _without_real_endpoint(guard: Guard, original: Any, provider: object) -> obj
 
 def _guard_profiles(patches: Patches, module: ModuleType) -> None:
     kind = getattr(module, "CredentialProviderAWS", None)
-    _guard_methods(patches, kind, _without_real_endpoint, "_storage_update_options")
+    if _Current.guard and _Current.guard.steers:
+        _guard_methods(patches, kind, _without_real_endpoint, "_storage_update_options")
 
 
 def install(patches: Patches, guard: Guard) -> None:
@@ -263,6 +324,7 @@ def install(patches: Patches, guard: Guard) -> None:
         "pyarrow.dataset": _guard_datasets,
         "obstore": _guard_obstore,
         "deltalake": _guard_deltalake,
+        "polars.lazyframe.frame": _guard_queries,
         "polars.io.cloud.credential_provider._builder": _guard_polars,
         "polars.io.cloud.credential_provider._providers": _guard_profiles,
     }.items():
