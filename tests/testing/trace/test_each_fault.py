@@ -110,8 +110,10 @@ def test_a_close_that_fails_loses_nothing_synced_and_still_unlocks(folder):
     assert not caught(folder, save, timeout=20)
 
 
-@pytest.mark.parametrize("counts", [True, False])
-@pytest.mark.parametrize("call", ["write", "append", "pwrite"])
+@pytest.mark.parametrize(
+    ("call", "counts"),
+    [("write", False), ("append", True), ("pwrite", True), ("writev", False), ("pwritev", True)],
+)
 def test_a_write_that_stops_short_is_caught_unless_its_count_is_used(folder, call, counts):
     data = bytes(range(250)) * 40
 
@@ -120,14 +122,12 @@ def test_a_write_that_stops_short_is_caught_unless_its_count_is_used(folder, cal
             path / "t", os.O_WRONLY | os.O_CREAT | os.O_APPEND * (call == "append")
         )
         done = os.write(descriptor, data[:100])
-        os.lseek(descriptor, done * (call == "write"), os.SEEK_SET)
+        os.lseek(descriptor, done * call.startswith("write"), os.SEEK_SET)
         while done < len(data):
             rest = data[done:]
-            count = (
-                os.pwrite(descriptor, rest, done)
-                if call == "pwrite"
-                else os.write(descriptor, rest)
-            )
+            given = [rest[:10], b"", rest[10:]] if call.endswith("v") else rest
+            offset = [done] * call.startswith("p")
+            count = getattr(os, call.replace("append", "write"))(descriptor, given, *offset)
             done += count if counts else len(rest)
         os.fsync(descriptor)
         os.replace(path / "t", path / "f")
@@ -138,7 +138,7 @@ def test_a_write_that_stops_short_is_caught_unless_its_count_is_used(folder, cal
             left = {tree(state.path)["f"] for state in trial.crash_states()}
             found[str(trial)] = trial.error, tree(trial.path)["f"], left
     [(report, outcome)] = found.items()  # The small write fits in one page.
-    assert report.startswith("The write number 2 of 't' stopped short") and ", rest" in report
+    assert report.startswith("The write number 2 of 't' stopped short") and ", given" in report
     saved = data if counts else data[:4096]
     assert outcome == (None, saved, {b"old", saved})
 

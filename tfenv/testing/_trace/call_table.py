@@ -39,6 +39,7 @@ def _family(
 
 OPENAT2 = SystemCall("open", "opens", _AT, (437, 437), 2)
 WRITE, PWRITE = _family("write", "writes", _FD, (1, 64), (18, 68))
+WRITEV, PWRITEV, PWRITEV2 = _family("write", "writes", _FD, (20, 66), (296, 70), (328, 287))
 CALLS = [
     SystemCall("open", "opens", _PATH, (2, _OLD), 1),
     SystemCall("open", "opens", _AT, (257, 56), 2),
@@ -48,7 +49,9 @@ CALLS = [
     *_family("read", "looks", _FD, (0, 63), (17, 67), (19, 65), (295, 69), (327, 286)),
     WRITE,
     PWRITE,
-    *_family("write", "writes", _FD, (20, 66), (296, 70), (328, 287)),
+    WRITEV,
+    PWRITEV,
+    PWRITEV2,
     *_family("copy", "writes", (File(1), File(0)), (40, 71)),
     *_family("copy", "writes", (File(0), File(2)), (275, 76), (326, 285)),
     *_family("fsync", "syncs", _FD, (74, 82)),

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import stat
+import struct
 import time
 from typing import NamedTuple
 
@@ -16,12 +17,13 @@ import psutil
 from tfenv.errors import FailedPreconditionError, OpError
 from tfenv.testing._crash.tearing import PAGE_BYTES
 from tfenv.testing._crash.trials import Call, Counter, Failure
-from tfenv.testing._trace.call_table import OPENAT2, PWRITE, WRITE, File
+from tfenv.testing._trace.call_table import OPENAT2, PWRITE, PWRITEV2, WRITE, WRITEV, File
 from tfenv.testing._trace.scan import Identity, identity, is_within
 from tfenv.testing._trace.seccomp import Listener, Request, borrow_descriptor
 
 _AT_FDCWD, _MAP_SHARED, _MS_SYNC, _SA_RESTART = -100, 0x1, 0x4, 0x10000000
-_LONGEST_PATH = 4096
+_LONGEST_PATH, _MOST_BUFFERS = 4096, 1024
+_BUFFER = struct.Struct("QQ")  # An iovec holds an address and a length.
 _OWN = re.compile(r"^/(?:proc/(?:self|thread-self)|dev(?=/fd/))")
 
 
@@ -147,15 +149,16 @@ class Failer:
 
     def _write_what_fits(self, request: Request) -> int:
         """Make the first part of a write for the process. If this returns 0, it fails whole."""
-        number, address, _, offset, *_ = request.arguments
-        data = _read(request, address, _bytes_that_fit(request))
+        data, count = b"", _bytes_that_fit(request)
+        for address, length in _buffers(request):
+            data += _read(request, address, min(length, count - len(data)))
         try:
-            descriptor = borrow_descriptor(request.task, _number(number))
+            descriptor = borrow_descriptor(request.task, _number(request.arguments[0]))
         except OSError:  # A sandbox may forbid this.
             return 0
         try:
             self._note(request)
-            if request.call is PWRITE:
+            if (offset := _offset(request)) is not None:
                 return os.pwrite(descriptor, data, offset)
             return os.write(descriptor, data)
         finally:
@@ -182,15 +185,31 @@ def _can_fail(request: Request) -> bool:
 
 def _bytes_that_fit(request: Request) -> int:
     """A disk fills a page at a time. Return 0 for a call that could only fail whole."""
-    if request.call not in (WRITE, PWRITE):
+    has_flags_of_its_own = request.call is PWRITEV2 and _number(request.arguments[5])
+    if request.call.name != "write" or has_flags_of_its_own:
         return 0
     position, flags = _position_and_flags(request)
     if flags & os.O_APPEND:
         position = os.stat(_link(request, File(0))).st_size
-    elif request.call is PWRITE:
-        position = request.arguments[3]
-    count = PAGE_BYTES - position % PAGE_BYTES
-    return count if count < request.arguments[2] and not flags & os.O_DIRECT else 0
+    elif (offset := _offset(request)) is not None:
+        position = offset
+    count, whole = PAGE_BYTES - position % PAGE_BYTES, sum(n for _, n in _buffers(request))
+    return count if count < whole and not flags & os.O_DIRECT else 0
+
+
+def _buffers(request: Request) -> list[tuple[int, ...]]:
+    """Return the address and the length of each piece of a write."""
+    _, address, count, *_ = request.arguments
+    if request.call in (WRITE, PWRITE):
+        return [(address, count)]
+    table = _read(request, address, _BUFFER.size * min(count, _MOST_BUFFERS))
+    return [*_BUFFER.iter_unpack(table[: len(table) - len(table) % _BUFFER.size])]
+
+
+def _offset(request: Request) -> int | None:
+    """Return None for a write at the descriptor's position, for which `pwritev2` takes -1."""
+    offset = request.arguments[3]
+    return None if request.call in (WRITE, WRITEV) or offset >> 63 else offset
 
 
 def _takes_space(request: Request, paths: list[str], flags: int | None) -> bool:
