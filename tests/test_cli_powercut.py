@@ -165,10 +165,9 @@ def test_a_checks_output_is_shown_as_text_and_only_its_end():
 
 
 @pytest.mark.slow
-def test_a_program_that_changes_nothing_is_warned_of():
+def test_a_program_that_changes_nothing_is_refused():
     done = powercut("data", "--check", "true", "--", "true")
-    assert done.returncode == 0
-    assert done.stderr.startswith("pytfenv: warning: This recording saw no change in")
+    assert done.returncode == 2 and "This recording saw no change" in done.stderr
 
 
 @pytest.mark.slow

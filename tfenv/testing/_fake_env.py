@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NoReturn, cast, final
 
@@ -26,7 +25,7 @@ from tfenv.host import Host
 from tfenv.testing import _endpoint_threads
 from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
-from tfenv.testing._crash.recording import BaseRecording, BaseState, saw_no_change
+from tfenv.testing._crash.recording import BaseRecording, BaseState, check_saw_a_change
 from tfenv.testing._crash.report import Report
 from tfenv.testing._crash.snapshots import Snapshot
 from tfenv.testing._crash.trials import DEFAULT_SECONDS, DEFAULT_TRIALS, check_arguments
@@ -49,9 +48,9 @@ if TYPE_CHECKING:
     from tfenv.testing._sim.hosts.network import Network
 
 _TEMP_DIRECTORY = "/tmp"
-_SAW_NO_CHANGE = (
-    "This recording saw no change. A FakeEnv sees only the calls that go through it: for the"
-    " built-in open, other libraries or child processes, use tfenv.testing.record(folder)"
+_WHAT_IS_SEEN = (
+    "A FakeEnv sees only the calls that go through it: for the built-in open, other libraries or"
+    " child processes, use tfenv.testing.record(folder)"
 )
 _UNUSED_RESTART = (
     "The result of crash() was never used, at {}. It returns the restarted machine, and leaves this"
@@ -383,8 +382,8 @@ class FakeEnv(Env):
             yield recording
         finally:
             recording._stop()
-        if saw_no_change(recording._journal):
-            warnings.warn(_SAW_NO_CHANGE, stacklevel=3)
+        if not self._host.boot:
+            check_saw_a_change(recording._journal, _WHAT_IS_SEEN)
 
     def each_fault(
         self,

@@ -19,7 +19,7 @@ def test_bytes_and_names_become_durable_separately(fake_env):
 
 def test_unsynced_changes_are_undone(fake_env):
     populate(fake_env, "/w")
-    with pytest.warns(UserWarning, match=r"record\(folder\)"), fake_env.record():
+    with pytest.raises(OSError, match=r"record\(folder\)"), fake_env.record():
         before = contents(fake_env, "/w")
     fake_env.write_file("/w/x", b"overwritten")
     fake_env.rename_file("/w/a/x", "/w/b/y")

@@ -26,9 +26,11 @@ def frozen(tree):
 
 def test_what_exists_at_the_start_is_durable(fake_env):
     fake_env.write_file("/tmp/f", b"never synced")
-    with pytest.warns(UserWarning, match="saw no change"), fake_env.record() as run:
+    with pytest.raises(errors.FailedPreconditionError, match="no change"), fake_env.record() as run:
         pass
     assert disks(run) == [{"f": b"never synced"}]
+    with fake_env.crash().record():
+        pass  # A recovery may have nothing to do.
     assert run.exhaustive
 
 

@@ -125,7 +125,6 @@ def test_a_conditional_write_is_wholly_old_or_new_in_every_state(fake_env, top):
 @pytest.mark.parametrize("top", ["/tmp", "s3://b"])
 @pytest.mark.parametrize("wrapper", [Unchanged, watching])
 @pytest.mark.parametrize("when", ["before", "partway", "after"])
-@pytest.mark.filterwarnings("ignore:This recording saw no change")
 def test_a_conditional_write_is_wholly_old_or_new_whichever_step_fails(top, wrapper, when):
     path, left_by_failures = f"{top}/f", set()
     for nth in range(1, 100):
@@ -135,6 +134,7 @@ def test_a_conditional_write_is_wholly_old_or_new_whichever_step_fails(top, wrap
         version = env.file_info(path).version
         fault, allowed = env.faults.add("*", nth=nth, when=when), [b"new new"]
         with env.record() as run:
+            env.put_object("s3://other/a", b"")  # The write may fail before it changes anything.
             try:
                 env.write_file(path, b"new new", if_version=version)
             except errors.OpError as error:

@@ -53,10 +53,13 @@ def test_states_and_marks_are_only_for_their_time(folder):
     assert {state.marks for state in run.crash_states()} == {(), (kept,)}
 
 
-def test_no_change_warns(folder, tmp_path):
-    with pytest.warns(UserWarning, match="saw no change in '.*/data'"), record(folder) as run:
+def test_no_change_is_an_error_except_in_a_recovery(folder, tmp_path):
+    with pytest.raises(OSError, match="saw no change.*/data'"), record(folder) as run:
         (tmp_path / "elsewhere").write_text("x")
         run.mark(1)
+    with record(next(states := run.crash_states()).path):
+        pass
+    states.close()
 
 
 def test_an_error_in_the_block_is_raised_and_the_states_remain(folder):

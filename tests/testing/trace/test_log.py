@@ -187,7 +187,6 @@ def damage(lines, chance):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:This recording saw no change")
 def test_cut_and_shuffled_lines_give_an_error_or_still_the_real_folder(folder, monkeypatch):
     rewrite_log(monkeypatch, lambda lines: damage(lines, random.Random(seed)))
     refused = set()

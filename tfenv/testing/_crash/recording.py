@@ -193,5 +193,9 @@ def _said(error: Exception) -> list[str]:
     return [f"    {shown(line[:_LONGEST_ERROR_LINE])}" for line in lines]
 
 
-def saw_no_change(journal: Journal) -> bool:
-    return all(isinstance(each.effect, Marked | None) for each in journal.operations)
+def check_saw_a_change(journal: Journal, remedy: str) -> None:
+    """Work that went elsewhere would pass any check. Only a recovery may have nothing to do."""
+    if all(isinstance(each.effect, Marked | None) for each in journal.operations):
+        raise FailedPreconditionError(
+            f"This recording saw no change, so it would test nothing. {remedy}"
+        )

@@ -15,14 +15,20 @@ from typing import Any, final
 from tfenv.errors import FailedPreconditionError, OpError
 from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
-from tfenv.testing._crash.recording import DEFAULT_LIMIT, BaseRecording, BaseState, failure_of
+from tfenv.testing._crash.recording import (
+    DEFAULT_LIMIT,
+    BaseRecording,
+    BaseState,
+    check_saw_a_change,
+    failure_of,
+)
 from tfenv.testing._crash.sampling import Model
 from tfenv.testing._trace import notes
 from tfenv.testing._trace.follow import TRACED_CALLS
 from tfenv.testing._trace.forks import Fork, in_words
 from tfenv.testing._trace.printing import Printout
 from tfenv.testing._trace.real_folder import Guard, mount_over
-from tfenv.testing._trace.scratch import Scratch
+from tfenv.testing._trace.scratch import Scratch, is_in_a_copy
 from tfenv.testing._trace.session import Outcome, Session
 from tfenv.testing._trace.tracer import Tracer, find_strace
 
@@ -64,8 +70,11 @@ def recording(
             with contextlib.suppress(OpError):
                 run._finish(tracer)
             raise
-        for warning in run._finish(tracer):
-            warnings.warn(warning, stacklevel=3)
+        if outcome := run._finish(tracer):
+            for warning in outcome.warnings:
+                warnings.warn(warning, stacklevel=3)
+            if not is_in_a_copy(session.folder):
+                check_saw_a_change(outcome.journal, f"The work must write in {session.folder!r}")
     finally:
         if run._is_in_first_process():
             tracer.close()
@@ -176,11 +185,11 @@ class FolderRecording(BaseRecording[FolderState]):
     def _is_in_first_process(self) -> bool:
         return os.getpid() == self._pid
 
-    def _finish(self, tracer: Tracer) -> list[str]:
-        """Return what to warn of. A forked child that leaves the block does not end it."""
+    def _finish(self, tracer: Tracer) -> Outcome | None:
+        """A forked child that leaves the block does not end it."""
         if not (self._session and self._is_in_first_process()):
-            return []
-        return self._keep(functools.partial(self._session.finish, tracer)).warnings
+            return None
+        return self._keep(functools.partial(self._session.finish, tracer))
 
     def _keep(self, finish: Callable[[], Outcome]) -> Outcome:
         self._session = None

@@ -17,9 +17,14 @@ from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
 from tfenv.testing._trace.links import Links
 from tfenv.testing._trace.scan import is_within, kind_of, version
 
+_PREFIX = "tfenv-state-"
 _IN_MEMORY = "/dev/shm"  # On a disk, the syncs that a check makes would take most of the time.
 _SPARE_BYTES = 16 << 20
 _NOTHING = DirectorySnapshot({}, 0, None, 0o700)
+
+
+def is_in_a_copy(path: str) -> bool:
+    return f"/{_PREFIX}" in path
 
 
 class Scratch:
@@ -61,7 +66,7 @@ class Scratch:
 
     def _restore(self, top: DirectorySnapshot, name: str) -> None:
         if not self._remove:
-            self._home = tempfile.mkdtemp(prefix="tfenv-state-", dir=self._roomy_place())
+            self._home = tempfile.mkdtemp(prefix=_PREFIX, dir=self._roomy_place())
             self._remove = weakref.finalize(self, _remove_home, self._home, os.getpid())
         number, self._shown = f"{next(self._numbers)}{self._secret}", None
         place = os.path.join(self._home, number)

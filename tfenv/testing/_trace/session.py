@@ -18,7 +18,6 @@ from tfenv.errors import (
 )
 from tfenv.fs._types._local import local_fs_type
 from tfenv.testing._crash.journal import Journal
-from tfenv.testing._crash.recording import saw_no_change
 from tfenv.testing._source import Origin, Program
 from tfenv.testing._trace import notes
 from tfenv.testing._trace.check import check_replay
@@ -159,12 +158,10 @@ class Session:
             has_other_owners=any(node.owner for node in nodes),
             differ={path for path, _ in before ^ after}.union(*map(Node.paths, mapped)),
             always_directories={path for path in both if stat.S_ISDIR(end[path].status.st_mode)},
-            warnings=[*self._warnings(journal, machine)],
+            warnings=[*self._warnings(machine)],
         )
 
-    def _warnings(self, journal: Journal, machine: Machine) -> Iterator[str]:
-        if saw_no_change(journal):
-            yield f"This recording saw no change in {self.folder!r}"
+    def _warnings(self, machine: Machine) -> Iterator[str]:
         for path in sorted(machine.uses_invisible_io):
             yield (
                 f"{path!r} was open for writing while io_uring or Linux AIO was in use. A sync made"
