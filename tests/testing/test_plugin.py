@@ -33,7 +33,7 @@ def run(pytester):
     return run
 
 
-def test_the_fixtures_need_no_configuration_and_warn_of_unfired_faults(run):
+def test_the_fixtures_need_no_configuration_and_fail_for_unfired_faults(run):
     result = run("""
         import sys, time
         from tfenv import Env
@@ -51,11 +51,26 @@ def test_the_fixtures_need_no_configuration_and_warn_of_unfired_faults(run):
             assert Env.default() is sim_env and time.time() == 946_684_800 + 86_400
             sim_env.faults.add("sync", "*.log")
 
+        def test_host(sim_env):
+            db = sim_env.add_host("db")
+            db.faults.add("write", "/misspelt")
+            db.power_cut()
+
+        def test_intended(fake_env):
+            fake_env.faults.add("sync").remove()
+            fake_env.faults.add("stat", probability=0)
+            fake_env.stat("/")
+            assert fake_env.faults.add("write").hits == 0
+
+        def test_a_failure_is_told_once(fake_env):
+            fake_env.faults.add("sync")
+            assert False
+
         def test_afterwards():
             assert Env.default().now_seconds() > 1_500_000_000
     """)
-    result.assert_outcomes(passed=4, warnings=2)
-    result.stdout.fnmatch_lines(["*.wal*", "*.log*"])
+    result.assert_outcomes(passed=6, errors=3, failed=1)
+    result.stdout.fnmatch_lines([f"E*{path}*never fired*" for path in (".wal", ".log", "misspelt")])
     assert not re.search(r"in 8640\d", result.stdout.str())
 
 

@@ -34,6 +34,8 @@ _TO_BEGIN = pytest.StashKey[bool]()
 _ENDS_AT_TEARDOWN = pytest.StashKey[bool]()
 # This key is set once a test is sealed ahead of its fake's fixture. `fake_env` takes up the value.
 _EARLY_FAKE: pytest.StashKey[FakeEnv | None] = pytest.StashKey()
+# A test that has failed or was skipped is not blamed for its unfired faults too.
+_HAS_PASSED = pytest.StashKey[bool]()
 # This is the function as it was written, before a plugin for `async def` tests has wrapped it.
 _TEST_FUNCTION = pytest.StashKey[Any]()
 _RUNS_MANY_TIMES = (
@@ -109,6 +111,9 @@ def pytest_fail_for_mistakes(item: pytest.Item) -> Generator[None, None, None]:
         mistakes = env._take_mistakes() if hasattr(env, "_take_mistakes") else []
     if mistakes:
         raise mistakes[0]
+    item.stash[_HAS_PASSED] = not getattr(
+        item, "_excinfo", None
+    )  # unittest leaves its errors there.
 
 
 @pytest.fixture
@@ -128,7 +133,8 @@ def fake_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv]:
     env = request.node.stash.get(_EARLY_FAKE, None) or FakeEnv()
     with use_env(env, fsspec=request.config.getini("tfenv_fsspec")):
         yield env
-    env.faults._warn_unfired()
+    if request.node.stash.get(_HAS_PASSED, False):
+        env.faults._check_fired()
 
 
 @pytest.fixture
@@ -403,7 +409,8 @@ def _simulation(item: pytest.Item, **defaults: Any) -> Iterator[Run]:
             yield run
         finally:
             del stash[_RUN]
-    run.warn_of_unfired_faults()
+    if item.stash.get(_HAS_PASSED, False):
+        run.check_faults_fired()
 
 
 def _begin_if_due(item: Any) -> None:

@@ -242,20 +242,6 @@ def test_a_bad_rule_is_refused(fake_env, options, named):
     fake_env.write_file("/tmp/f", b"")
 
 
-@pytest.mark.slow
-def test_the_fixture_warns_of_a_fault_that_never_fired(pytester):
-    pytester.makepyfile("""
-        def test_it(fake_env):
-            fake_env.faults.add("sync", "*.wal")
-            fake_env.faults.add("sync", "*.removed").remove()
-            fake_env.faults.add("stat", error=None)
-            fake_env.stat("/")
-    """)
-    result = pytester.runpytest_subprocess()
-    result.assert_outcomes(passed=1, warnings=1)
-    result.stdout.fnmatch_lines(["*sync on '*.wal'*never fired*"])
-
-
 @pytest.mark.parametrize("top", ["/tmp/d", "s3://bucket/d"])
 def test_a_tree_that_cannot_be_listed_is_not_deleted(top):
     env = FakeEnv()

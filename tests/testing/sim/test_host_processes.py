@@ -93,15 +93,3 @@ def test_uname_gives_the_hosts_name(sim_env):
 def test_os_system_is_refused_like_any_process(sim_env):
     with pytest.raises(errors.UnimplementedError, match="cannot simulate a process"):
         on(sim_env.add_host("db"), os.system, "true")
-
-
-@pytest.fixture
-def expects_a_warning():
-    with pytest.warns(UserWarning, match="/misspelt.* never fired"):
-        yield
-
-
-def test_a_hosts_fault_that_never_fires_warns(expects_a_warning, sim_env):
-    db = sim_env.add_host("db")
-    db.faults.add("write", "/misspelt", error=13)
-    db.power_cut()

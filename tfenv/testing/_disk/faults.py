@@ -8,7 +8,6 @@ import errno
 import fnmatch
 import math
 import random
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, final, get_args
 
@@ -43,10 +42,13 @@ class Fault:
     _most_hits: float
     _calls: int = 0
     _hits: int = 0
+    _is_by_chance: bool = False
+    _was_asked: bool = False
 
     @property
     def hits(self) -> int:
         """How many times the fault has fired."""
+        self._was_asked = True
         return self._hits
 
     def remove(self) -> None:
@@ -59,6 +61,10 @@ class Fault:
             f"<Fault {self._when} {self._op} on {redact(self._pattern)!r}:"
             f" {self._hits} hits in {self._calls} matching calls>"
         )
+
+    @property
+    def _may_stay_unfired(self) -> bool:
+        return self._was_asked or (self._is_by_chance and self._calls > 0)
 
     def _fires_on(self, op: str, paths: tuple[str, ...]) -> bool:
         """Count the call if it matches, and say whether it is one to fire on."""
@@ -116,6 +122,7 @@ class Faults:
         with self._lock:
             is_due = self._schedule(f"{op}/{when}/{pattern!a}", nth, probability, times)
             fault = Fault(self, op, pattern, error, when, delay_nanos, is_due, most_hits)
+            fault._is_by_chance = probability is not None
             self._active += (fault,)
         return fault
 
@@ -185,11 +192,13 @@ class Faults:
                 self._has_raised = True
                 raise error
 
-    def _warn_unfired(self) -> None:
-        for fault in self._active:
-            if not fault.hits:
-                message = f"{fault!r} never fired; check its op, path and nth, or remove() it"
-                warnings.warn(message, stacklevel=2)
+    def _check_fired(self) -> None:
+        __tracebackhide__ = True
+        if unfired := [f for f in self._active if not (f._hits or f._may_stay_unfired)]:
+            raise AssertionError(
+                f"{' and '.join(map(repr, unfired))} never fired. Check the op, path and nth. If"
+                " that is intended, assert that `hits` is 0, or call remove()"
+            )
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

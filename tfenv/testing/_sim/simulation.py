@@ -204,10 +204,10 @@ class Run:
         if error is not None and self.scheduler.hosts:
             self.scheduler.hosts.explain(error)
 
-    def warn_of_unfired_faults(self) -> None:
-        self.env.faults._warn_unfired()
+    def check_faults_fired(self) -> None:
+        self.env.faults._check_fired()
         if self.scheduler.hosts:
-            self.scheduler.hosts.warn_of_unfired_faults()
+            self.scheduler.hosts.check_faults_fired()
 
     def finish(self, error: BaseException | None) -> None:
         """End the threads. Raise the run's failure, unless `error`, the root's, should go on."""

@@ -113,9 +113,9 @@ class Cluster:
             lines += self._history[-_MOST_FAULTS_SHOWN:]
             error.add_note("\n".join(["The faults so far:", *lines]))
 
-    def warn_of_unfired_faults(self) -> None:
+    def check_faults_fired(self) -> None:
         for host in self._envs.values():
-            host.faults._warn_unfired()
+            host.faults._check_fired()
 
     def close(self) -> None:
         self._stand_ins.undo()
