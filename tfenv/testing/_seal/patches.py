@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
-import gc
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Self
 
+from tfenv.testing._attributes import ABSENT, write_attribute
+
 # This is called with the original function, and then the arguments of a call.
 Wrapper = Callable[..., Any]
-_INHERITED = object()
-_IMMUTABLE_TYPE = 1 << 8
 
 
 class _Homes:
@@ -52,8 +50,8 @@ class Patches:
         self._is_open = True
 
     def replace(self, owner: object, name: str, value: object) -> None:
-        self._made.append((owner, name, vars(owner).get(name, _INHERITED), value))
-        _set(owner, name, value)
+        self._made.append((owner, name, vars(owner).get(name, ABSENT), value))
+        write_attribute(owner, name, value)
 
     def replace_everywhere(self, functions: Mapping[Any, object]) -> None:
         """Replace functions in each module that has imported them by name."""
@@ -115,16 +113,7 @@ class Patches:
             sys.meta_path.remove(self)
         for owner, name, own, ours in reversed(self._made):
             if vars(owner).get(name) is ours:
-                delattr(owner, name) if own is _INHERITED else _set(owner, name, own)
-
-
-def _set(owner: object, name: str, value: object) -> None:
-    if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
-        # A compiled type refuses setattr, so its hidden dict is changed and its caches dropped.
-        gc.get_referents(vars(owner))[0][name] = value
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
-    else:
-        setattr(owner, name, value)
+                write_attribute(owner, name, own)
 
 
 class _Loader:

@@ -1,6 +1,5 @@
 """Puts stand-ins in place, also under the names that other code has given the originals."""
 
-import ctypes
 import gc
 import threading
 from collections.abc import Callable, Mapping
@@ -14,8 +13,7 @@ from types import (
 )
 from typing import Any
 
-_ABSENT = object()
-_IMMUTABLE_TYPE = 1 << 8  # CPython calls this flag Py_TPFLAGS_IMMUTABLETYPE.
+from tfenv.testing._attributes import ABSENT, write_attribute
 
 # A change holds a reader and a writer of one place, its original value, and the stand-in.
 _Change = tuple[Callable[[], object], Callable[[Any], None], object, object]
@@ -65,7 +63,9 @@ class Rebinding:
         write(new)
 
     def _set_attribute(self, owner: object, name: str, new: object) -> None:
-        self._set(partial(vars(owner).get, name, _ABSENT), partial(_write, owner, name), new)
+        self._set(
+            partial(vars(owner).get, name, ABSENT), partial(write_attribute, owner, name), new
+        )
 
     def _rebind_aliases(self) -> None:
         built_in, condition_type = BuiltinFunctionType, threading.Condition
@@ -159,7 +159,7 @@ class Rebinding:
 
 
 def _read_item(items: list[object], index: int) -> object:
-    return items[index] if index < len(items) else _ABSENT
+    return items[index] if index < len(items) else ABSENT
 
 
 def _write_function(holder: Any, function: object) -> None:
@@ -170,19 +170,4 @@ def _read_member(holder: object, member: Any) -> object:
     try:
         return member.__get__(holder)
     except (AttributeError, ValueError):  # The slot or cell is empty.
-        return _ABSENT
-
-
-def _write(owner: Any, name: str, value: object) -> None:
-    """Set an attribute of a module or of a class, even a built-in one."""
-    if not isinstance(owner, type):
-        setattr(owner, name, value)
-    elif value is _ABSENT:
-        type.__delattr__(owner, name)
-    elif not owner.__flags__ & _IMMUTABLE_TYPE:
-        type.__setattr__(owner, name, value)
-    else:
-        # A built-in type refuses setattr, so its hidden dict is changed and its caches dropped.
-        (attributes,) = gc.get_referents(vars(owner))
-        attributes[name] = value
-        ctypes.pythonapi["PyType_Modified"](ctypes.py_object(owner))
+        return ABSENT
