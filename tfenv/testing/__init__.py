@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from tfenv.testing._contract import FileSystemContract
     from tfenv.testing._disk.faults import Fault, Faults
     from tfenv.testing._fake_clock import FakeClock
-    from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
+    from tfenv.testing._fake_env import FakeEnv
+    from tfenv.testing._fake_recording import CrashState, Recording
     from tfenv.testing._fake_trials import Trial
     from tfenv.testing._freezegun_clock import FreezegunClock
     from tfenv.testing._s3.serving import S3Server
@@ -49,7 +50,7 @@ else:
     # Each name is imported on first use: the pytest plugin loads this package in every run, and
     # FakeEnv must work without pytest or freezegun.
     _HOMES = {
-        "CrashState": "_fake_env",
+        "CrashState": "_fake_recording",
         "DeadlockError": "_sim.failures",
         "Exploration": "_sim.exploration",
         "FakeClock": "_fake_clock",
@@ -63,7 +64,7 @@ else:
         "FreezegunClock": "_freezegun_clock",
         "HostEnv": "_sim.hosts.cluster",
         "Network": "_sim.hosts.network",
-        "Recording": "_fake_env",
+        "Recording": "_fake_recording",
         "S3Server": "_s3.serving",
         "ScheduleFailure": "_sim.failures",
         "Trial": "_fake_trials",

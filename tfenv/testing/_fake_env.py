@@ -1,4 +1,4 @@
-"""`FakeEnv`, an Env on virtual time whose disk can lose power, and the states that restart it."""
+"""`FakeEnv`, an Env on virtual time whose disk can fail and lose power."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import itertools
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NoReturn, cast, final
 
@@ -14,7 +13,7 @@ from tfenv._checks import check_seed, whole_number
 from tfenv._interrupts import import_whole
 from tfenv.clock import Clock, Duration
 from tfenv.env import Env, use_env
-from tfenv.errors import FailedPreconditionError, InvalidArgumentError, naming
+from tfenv.errors import InvalidArgumentError, naming
 from tfenv.fs._interface import write_options
 from tfenv.fs._ops import finalizers
 from tfenv.fs._ops.copies import as_bytes
@@ -22,11 +21,7 @@ from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._storage_options import StorageOptions, checked
 from tfenv.fs._write_options import WriteOptions
 from tfenv.host import Host
-from tfenv.testing import _endpoint_threads
-from tfenv.testing._crash.cuts import State
-from tfenv.testing._crash.journal import Journal
-from tfenv.testing._crash.recording import BaseRecording, BaseState, check_saw_a_change
-from tfenv.testing._crash.report import Report
+from tfenv.testing._crash.recording import check_saw_a_change
 from tfenv.testing._crash.snapshots import Snapshot
 from tfenv.testing._crash.trials import DEFAULT_SECONDS, DEFAULT_TRIALS, check_arguments
 from tfenv.testing._disk.backends import FakeBackends
@@ -34,7 +29,8 @@ from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.nodes import Directory, Mount
 from tfenv.testing._fake_clock import FakeClock
-from tfenv.testing._source import Site, frame_of, site_of
+from tfenv.testing._fake_recording import Recording
+from tfenv.testing._source import site_of
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -408,57 +404,3 @@ class FakeEnv(Env):
         from tfenv.testing._fake_trials import trials
 
         return trials(self, work, limit, timeout)
-
-
-@final
-class CrashState(BaseState):
-    """One thing that a power cut could leave on a `FakeEnv`. `str` says how it came about."""
-
-    def __init__(self, env: FakeEnv, report: Report) -> None:
-        super().__init__(report)
-        self._env = env
-
-    @property
-    def env(self) -> FakeEnv:
-        """The machine as it restarts, at the time of the cut. It is this state's alone."""
-        return self._env
-
-
-@final
-class Recording(BaseRecording[CrashState]):
-    """The changes that a `with env.record()` block made to the disk. The Env's seed is its own."""
-
-    def __init__(self, env: FakeEnv) -> None:
-        super().__init__(f"{env._host.seed}/crash")
-        self._env = env
-        self._thread = threading.get_ident()
-        self._disk = disk = env._disk
-        with disk.lock:
-            if disk.model.journal:
-                raise FailedPreconditionError("This FakeEnv is being recorded already")
-            self._journal = disk.model.start_journal(self._origin)
-
-    def _origin(self) -> Site | None:
-        # The endpoint's thread has no line of the user's, who is most likely waiting for it.
-        is_served = _endpoint_threads.is_current()
-        return site_of(frame_of(self._thread) if is_served else sys._getframe())
-
-    def _stop(self) -> None:
-        with self._disk.lock:
-            self._disk.model.end_journal()
-            self._mounts = [*self._disk.mounts().values()]
-
-    def _try_mark(self, value: object) -> bool:
-        with self._disk.lock:
-            if is_running := self._disk.model.journal is self._journal:
-                self._disk.model.marked(value)
-            return is_running
-
-    def _finished_journal(self) -> Journal | None:
-        return None if self._disk.model.journal is self._journal else self._journal
-
-    def _states(self, states: Iterator[State]) -> Iterator[CrashState]:
-        for state in states:
-            env = self._env._reboot(state.snapshot, self._mounts, state.time)
-            with self._env._making_way_for(env):
-                yield CrashState(env, state.report)

@@ -25,7 +25,8 @@ from tfenv.testing._crash.trials import (
     mishap,
 )
 from tfenv.testing._disk.faults import Fault
-from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
+from tfenv.testing._fake_env import FakeEnv
+from tfenv.testing._fake_recording import CrashState, Recording
 from tfenv.testing._source import Origin, Program, frame_of, runs_users_code, site_of, stack
 
 _TAKE_SPACE = ("write", "sync", "close", "rename", "mkdir")

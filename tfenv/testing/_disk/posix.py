@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import errno
 import hashlib
-import os
 import threading
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from tfenv._interrupts import import_whole
 from tfenv.errors import InvalidArgumentError, OpError, about, from_errno
@@ -25,59 +24,23 @@ from tfenv.fs._interface import (
 )
 from tfenv.fs._write_options import WriteOptions
 from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
-from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, Directory, File, Mount, Node, Slot
+from tfenv.testing._disk.nodes import DEFAULT_PERMISSIONS, Directory, File, Mount, Node
+from tfenv.testing._disk.places import (
+    NOT_NAMES,
+    Place,
+    byte_length,
+    check_rename,
+    existing,
+    unlisted_entry,
+)
 from tfenv.testing._disk.posix_files import PosixReader, PosixWriter
 
 if TYPE_CHECKING:
     from tfenv.fs import FsInfo
 
-_NAME_MAX = 255
 _PATH_MAX = 4095
 # A mount with no capacity reports this size, and never fills.
 _NOMINAL_BYTES = 1 << 40
-_NOT_NAMES = ("", ".", "..")
-
-
-class _Place(NamedTuple):
-    """A path, resolved up to its last part, which is empty for the root."""
-
-    directory: Directory
-    name: str
-    path: str
-
-    @property
-    def slot(self) -> Slot:
-        return self.directory, self.name
-
-    @property
-    def has_slash(self) -> bool:
-        return self.path.endswith("/")
-
-    def lookup(self) -> Node | None:
-        return self.directory.entries.get(self.name) or _unlisted_entry(
-            self.directory, self.name, self.path
-        )
-
-    def check_writable(self) -> None:
-        if self.directory.device.mount.read_only:
-            raise from_errno(errno.EROFS, self.path)
-
-
-def _byte_length(text: str, path: str) -> int:
-    try:
-        return len(text) if text.isascii() else len(os.fsencode(text))
-    except UnicodeEncodeError as error:
-        reason = f"The name cannot be encoded as {error.encoding}"
-        raise InvalidArgumentError(reason, filename=path) from error
-
-
-def _unlisted_entry(directory: Directory, name: str, path: str) -> Node | None:
-    """Follow a name that is not among a directory's entries."""
-    if name in _NOT_NAMES:
-        return directory.parent if name == ".." else directory
-    if _byte_length(name, path) > _NAME_MAX:
-        raise from_errno(errno.ENAMETOOLONG, path)
-    return None
 
 
 class PosixFileSystem(FileSystem):
@@ -140,7 +103,7 @@ class PosixFileSystem(FileSystem):
     def delete_dir(self, path: str) -> None:
         with self._disk.lock:
             place = self._locate(path)
-            if place.name in _NOT_NAMES:
+            if place.name in NOT_NAMES:
                 refusals = {"": errno.EBUSY, ".": errno.EINVAL, "..": errno.ENOTEMPTY}
                 raise from_errno(refusals[place.name], path)
             place.check_writable()
@@ -154,18 +117,18 @@ class PosixFileSystem(FileSystem):
     def delete_file(self, path: str) -> None:
         with self._disk.lock:
             place = self._locate(path)
-            if place.name not in _NOT_NAMES:
+            if place.name not in NOT_NAMES:
                 place.check_writable()
-            if isinstance(_existing(place), Directory):
+            if isinstance(existing(place), Directory):
                 raise from_errno(errno.EISDIR, path)
             self._disk.remove(place.slot, path)
 
     def rename_file(self, src: str, dst: str, *, overwrite: bool) -> None:
         with self._disk.lock:
             try:
-                _byte_length(src + dst, src)  # Python refuses a bad name before the kernel runs.
+                byte_length(src + dst, src)  # Python refuses a bad name before the kernel runs.
                 source, target = self._locate(src), self._locate(dst)
-                if _check_rename(source, target, overwrite=overwrite):
+                if check_rename(source, target, overwrite=overwrite):
                     self._disk.rename(source.slot, target.slot, src, dst)
             except OpError as error:
                 raise about(error, dst if self._exists(src) else src) from None
@@ -222,7 +185,7 @@ class PosixFileSystem(FileSystem):
     def mount(self, path: str, mount: Mount) -> None:
         """Make a directory and its parents, even below a read-only mount, and mount it."""
         with self._disk.lock:
-            _byte_length(path, path)
+            byte_length(path, path)
             parts = path.split("/")
             for end in range(1, len(parts) + 1):
                 prefix = "/".join(parts[:end])
@@ -254,22 +217,22 @@ class PosixFileSystem(FileSystem):
     def _split_root(self, path: str) -> tuple[Directory, str]:
         return self._disk.roots[LOCAL_ROOT], path
 
-    def _locate(self, path: str) -> _Place:
+    def _locate(self, path: str) -> Place:
         directory, rest = self._split_root(path)
         if not rest:
             raise from_errno(errno.ENOENT, path)
-        if _byte_length(rest, path) > _PATH_MAX:
+        if byte_length(rest, path) > _PATH_MAX:
             raise from_errno(errno.ENAMETOOLONG, path)
         *parents, last = rest.strip("/").split("/")
         for name in parents:
-            node = directory.entries.get(name) or _unlisted_entry(directory, name, path)
+            node = directory.entries.get(name) or unlisted_entry(directory, name, path)
             if not isinstance(node, Directory):
                 raise from_errno(errno.ENOTDIR if node else errno.ENOENT, path)
             directory = node
-        return _Place(directory, last, path)
+        return Place(directory, last, path)
 
     def _find(self, path: str) -> Node:
-        return _existing(self._locate(path))
+        return existing(self._locate(path))
 
     def _exists(self, path: str) -> bool:
         try:
@@ -290,13 +253,13 @@ class PosixFileSystem(FileSystem):
             raise from_errno(errno.ENOTDIR, path)
         return node
 
-    def _make_directory(self, place: _Place) -> None:
+    def _make_directory(self, place: Place) -> None:
         directory = Directory(place.directory.device, *place.slot, self._disk.now())
         self._disk.create(place.slot, directory, place.path)
 
     def _open_or_create(self, path: str, mode: WriteMode, permissions: int | None) -> File:
         place = self._locate(path)
-        if place.has_slash and place.name not in _NOT_NAMES:
+        if place.has_slash and place.name not in NOT_NAMES:
             raise from_errno(errno.EISDIR, path)
         node = place.lookup()
         if node and mode == "x":
@@ -346,47 +309,6 @@ class FakeSftpFileSystem(PosixFileSystem):
         authority, _, rest = _paths.split_scheme(path)[1].partition("/")
         host = authority.rpartition("@")[2].lower().removesuffix(":22")
         return self._disk.root(f"sftp://{host}", "sftp"), "/" + rest
-
-
-def _existing(place: _Place) -> Node:
-    node = place.lookup()
-    if node is None:
-        raise from_errno(errno.ENOENT, place.path)
-    if isinstance(node, File) and place.has_slash:
-        raise from_errno(errno.ENOTDIR, place.path)
-    return node
-
-
-def _check_rename(source: _Place, target: _Place, *, overwrite: bool) -> bool:
-    """Raise what `rename(2)` would, or say whether there is anything to do."""
-    if source.directory.device is not target.directory.device:
-        raise from_errno(errno.EXDEV)
-    if source.name in _NOT_NAMES:
-        raise from_errno(errno.EBUSY)
-    if target.name in _NOT_NAMES:
-        raise from_errno(errno.EBUSY if overwrite else errno.EEXIST)
-    source.check_writable()
-    node = source.lookup()
-    if node is None:
-        raise from_errno(errno.ENOENT)
-    replaced = target.lookup()
-    if replaced and not overwrite:
-        raise from_errno(errno.EEXIST)
-    if isinstance(node, File) and (source.has_slash or target.has_slash):
-        raise from_errno(errno.ENOTDIR)
-    if isinstance(node, Directory) and node in target.directory.lineage():
-        raise from_errno(errno.EINVAL)
-    if isinstance(replaced, Directory) and replaced in source.directory.lineage():
-        raise from_errno(errno.ENOTEMPTY)
-    if replaced is node:
-        return False
-    if replaced and type(replaced) is not type(node):
-        raise from_errno(errno.EISDIR if isinstance(node, File) else errno.ENOTDIR)
-    if any(isinstance(each, Directory) and each.is_mount_point for each in (node, replaced)):
-        raise from_errno(errno.EBUSY)
-    if isinstance(replaced, Directory) and replaced.entries:
-        raise from_errno(errno.ENOTEMPTY)
-    return True
 
 
 def _describe(
