@@ -54,7 +54,7 @@ def test_states_and_marks_are_only_for_their_time(folder):
 
 
 def test_no_change_is_an_error_except_in_a_recovery(folder, tmp_path):
-    with pytest.raises(OSError, match="saw no change.*/data'"), record(folder) as run:
+    with pytest.raises(OSError, match=r"saw no change.*/data'"), record(folder) as run:
         (tmp_path / "elsewhere").write_text("x")
         run.mark(1)
     with record(next(states := run.crash_states()).path):
