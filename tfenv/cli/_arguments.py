@@ -134,8 +134,12 @@ def _add_powercut(
     added.epilog = (
         "The program runs once, under strace. The check then runs in a copy of FOLDER for each"
         " state, and $TFENV_OUTPUT names a file with what the program had printed before the cut."
-        " Exit status: 0 if all pass; 1 if one fails; 2 for wrong usage, or if the program or the"
-        " recording fails."
+        " Where mount namespaces are allowed, FOLDER's own path leads the check into the copy."
+        " The program's output is a terminal, so that it prints each line at once, with colours"
+        " and pagers off, and the recording lasts until every process has closed that terminal."
+        " A program that a signal ends is checked too. Exit status: 0 if all pass; 1 if one fails;"
+        " 2 for wrong usage, if the program or the recording fails, if nothing changed, or if the"
+        " check fails on the untouched folder."
     )
     _add_check(added, 10_000, "states", "a check")
     added.add_argument(
@@ -163,7 +167,8 @@ def _add_faults(
         "The program runs in a fresh copy of FOLDER once for each call that it makes there, with"
         " that call failing. The check then runs in the copy. $TFENV_STATUS is the program's exit"
         " status, and $TFENV_OUTPUT names a file with what it printed. Exit status: 0 if all pass;"
-        " 1 if one fails, hangs or crashes; 2 for wrong usage, or if a call could not be tested."
+        " 1 if one fails, hangs or crashes; 2 for wrong usage, if the program or the check fails"
+        " when no call does, or if a call could not be tested."
     )
     _add_check(added, 1000, "calls", "the program or a check")
     return added

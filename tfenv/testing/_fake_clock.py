@@ -75,8 +75,11 @@ class FakeClock(Clock):
     def advance(self, seconds: Duration) -> None:
         """Pass time, and run the timers that fall due, in deadline order, on this thread.
 
-        Each sees the clock at its deadline, unless an earlier one slept past it. If one raises,
-        so does this, leaving the clock at that deadline and later timers pending.
+        Each sees the clock at its deadline, unless an earlier one slept past it. If one raises, so
+        does this, leaving the clock at that deadline and later timers pending.
+
+        It does not wait for other threads. One that sleeps in a loop wakes once, and its next sleep
+        counts from whatever the clock then says.
         """
         self._advance_nanos(to_nanos(seconds, "the time to advance"))
 

@@ -113,15 +113,40 @@ class _FakeHost(Host):
 
 @final
 class FakeEnv(Env):
-    """An Env for tests, whose clock starts `now` seconds after the Unix epoch.
+    """An Env for tests, with a clock that the test moves and a private disk in memory.
 
-    Its disk is private and in memory, and starts with `/` and `/tmp`. It serves every path and
-    scheme, and never touches the real disk or network: local paths and `sftp://` follow POSIX
-    rules, and other URLs those of an object store, in which every bucket exists. `seed` fixes
-    temporary names, random faults and samples of crash states. Threads are ordinary ones.
+    The clock starts `now` seconds after the Unix epoch, and gives files their times. `seed` fixes
+    temporary names, random faults and samples of crash states. Threads are ordinary ones. It needs
+    neither pytest nor freezegun.
 
-    It takes a real Env's `storage_options`. Having no clients, it heeds only `check_conflicts`,
-    and the name of the Azure account.
+    It serves every path, and never touches the real disk or network:
+
+    - Local paths and `file://` follow Linux's rules. The disk starts with `/` and `/tmp`, and a
+      relative path starts at `/`. There are no links, owners or permission checks, so use a fault
+      to deny access. A file's version follows from its content and its time.
+    - `sftp://` follows the same rules in a separate tree for each host, without locks or versions.
+    - `s3://`, `gs://`, `az://` and their aliases are object stores in which every bucket exists.
+      They refuse the bucket names, keys and metadata that the service does, but allow a name as
+      short as `b`.
+    - `memory://` and any other scheme are stores without buckets, content types or metadata.
+
+    On S3, equal content has an equal version, metadata keys are put in lower case, and listings
+    give neither type nor metadata. On GCS and Azure, each write makes a new version. An object that
+    was given no type has None, whereas a service fills one in. A page of a listing has 1,000 keys.
+    An operation on many objects takes them in one order, whereas a real store takes several at
+    once.
+
+    Of a real Env's `storage_options`, it heeds only `check_conflicts` and the Azure account.
+    `abfs://container@account.dfs.core.windows.net/key` names its own account. `az://container/key`
+    is in the one that `account_name` or `connection_string` names, or else in a separate, unnamed
+    one.
+
+    The `tfenv` logger records each request to a store, and each call to `sftp://`, at DEBUG. They
+    differ in name and number from a real backend's: a copy is a read and a write.
+
+    It cannot be pickled, and a forked child can read it but not change it. While it is the default
+    Env, a test fails if it drops a writer whose bytes are then discarded, unless a fault has
+    already made a call fail.
     """
 
     _host: _FakeHost
@@ -300,9 +325,15 @@ class FakeEnv(Env):
     ) -> None:
         """Make a local directory, and any missing parents, and make it a filesystem of its own.
 
-        `type` is what `fs_type` says there. Files may hold `capacity` bytes in all; a write past
-        that is cut short with `ResourceExhaustedError`. Renames cannot leave or enter it. What
-        the directory holds stays, and mounting it again replaces the settings.
+        What the directory holds stays. Mounting it again replaces the settings, and `/` can be
+        mounted too. A rename into or out of it raises `UnimplementedError` (EXDEV).
+
+        - `type` is what `fs_type`, `fs_info` and `mounts` report. A `tmpfs` is empty after a crash,
+          and `btrfs` tears renames, as `Recording.crash_states` describes.
+        - `capacity` is the bytes that files may hold; names take no space. A write past it is cut
+          short and raises `ResourceExhaustedError` (ENOSPC). A deleted file's space is freed when
+          its last handle closes.
+        - With `read_only`, any change raises `PermissionDeniedError` (EROFS).
         """
         fs, name = self._files.resolve(path)
         if fs is not self._files.local:
@@ -324,8 +355,9 @@ class FakeEnv(Env):
     ) -> None:
         """Store an object under that very key, as another client of the bucket would.
 
-        The key may hold `//` or `/./`, end in a slash, or be a directory's name too. No fault
-        fires and no wrapper sees it. Only what the service itself refuses is refused.
+        The key may hold `//` or `/./`, end in a slash, or be a directory's name too. Any object
+        with that key is replaced, and only what the service itself refuses is refused. Faults,
+        wrappers and the log are bypassed, but a recording sees it.
         """
         url = to_text(url)
         options = write_options(content_type, metadata, headers=headers) or WriteOptions()
@@ -335,8 +367,29 @@ class FakeEnv(Env):
     def serve_s3(self) -> contextlib.AbstractContextManager[S3Server]:
         """Serve this Env's `s3://` on loopback for a `with` block, to clients in any process.
 
-        The default Env is served already. Any keys are accepted. Faults, the clock and `record`
-        apply to the requests, and what the endpoint does not speak is `NotImplemented`.
+        The default Env is served already. The endpoint accepts any keys, so it listens only on
+        127.0.0.1 and refuses another `Host`. A request may have 64 KiB of headers, 1 GiB of body or
+        8 MiB of XML, and may pause for 10 seconds.
+
+        It speaks get, head, put, copy and delete, with ranges, conditions and checksums; both
+        listings; multipart; tags; signed URLs; and making, listing and deleting buckets. Anything
+        else, such as versions or policies, is `NotImplemented`. Every bucket exists until a client
+        deletes it, and those that were made or hold objects are listed. botocore's signed URLs
+        expire on the fake clock, and another signer's on the clock that it read.
+
+        `record` sees each request. Faults match it by its `s3://` URL, and a delay advances the
+        fake clock:
+
+        - A get meets `open` and `read`, and a head meets `stat`.
+        - A put meets `open`, `write` and `close`, or `mkdir` for a directory's marker. A copy first
+          meets the faults of a get.
+        - A multipart upload meets `open` at its start, `write` for each part, and `close` at its
+          completion.
+        - A listing meets `list` for each page, and a deletion `delete` for each key.
+
+        The client gets 500 for EIO, 503 for EAGAIN, 504 for ETIMEDOUT, 403 for EACCES, 404 for
+        ENOENT, 412 for EEXIST and 507 for ENOSPC. ECONNRESET, or any error with `when="after"`,
+        drops the connection.
         """
         import_whole("tfenv.testing._s3.serving")
         from tfenv.testing._s3.serving import serving
@@ -356,7 +409,7 @@ class FakeEnv(Env):
         an object once published; `memory://` and tmpfs come back empty. The new Env has the same
         time and mounts, and no faults, timers, locks or registered filesystems. This one goes on
         unharmed, and neither sees the other's later changes. So if this is the default Env, a test
-        that never uses the result fails.
+        that never uses the result fails. In the simulator, the two share one clock.
         """
         with self._disk.lock:
             mounts = [*self._disk.mounts().values()]
@@ -370,8 +423,17 @@ class FakeEnv(Env):
     def record(self) -> Iterator[Recording]:
         """Record a `with` block, on all threads, to list what any power cut in it could leave.
 
-        All that exists when it begins becomes durable. Recordings of one Env cannot overlap.
-        One that saw no change warns.
+        All that exists when it begins becomes durable. Recordings of one Env cannot overlap. One
+        that saw no change raises `FailedPreconditionError`, except on a restarted machine, whose
+        recovery may have nothing to do.
+
+        Backends that you register are not recorded, but wrappers around the fake's are. `sftp://`
+        and mounts of other types, such as NFS, count as local disks that honour a sync. A local
+        write with `if_version` leaves the whole old file or the whole new one, and perhaps a
+        `.tfenv-lock-*` file, which the next such write removes.
+
+        A recording holds every byte written, though states share their common blocks. Kilobytes are
+        enough for a test, since no write is torn in more than about 40 ways.
         """
         recording = Recording(self)
         try:
@@ -394,6 +456,9 @@ class FakeEnv(Env):
         server gets a second trial, in which it takes effect and its reply is lost. A copy has this
         Env's files, mounts and time, but no faults, timers or locks, and is the default Env until
         the next trial. If there are more than `limit` trials, these are a seeded sample.
+
+        Other clients' requests count too. They fail with EACCES, since a client would retry a
+        server's error unseen.
 
         On the main thread, work that outlasts `timeout` real seconds raises `AssertionError`. It
         raises `FailedPreconditionError` if the work fails untouched, makes no call, or never

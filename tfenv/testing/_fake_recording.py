@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 @final
 class CrashState(BaseState):
-    """One thing that a power cut could leave on a `FakeEnv`. `str` says how it came about."""
+    """One thing that a power cut could leave on a `FakeEnv`.
+
+    `str` gives the cut, the lines whose work was lost, and what was not synced.
+    """
 
     def __init__(self, env: FakeEnv, report: Report) -> None:
         super().__init__(report)
@@ -29,7 +32,10 @@ class CrashState(BaseState):
 
     @property
     def env(self) -> FakeEnv:
-        """The machine as it restarts, at the time of the cut. It is this state's alone."""
+        """The machine as it restarts, at the time of the cut. It is this state's alone.
+
+        If the recorded Env is the default, this one takes its place until the next state is drawn.
+        """
         return self._env
 
 

@@ -36,7 +36,10 @@ _REMEDY = "It must use the Env that it is given, or the default one"
 
 @final
 class Trial(BaseTrial[CrashState]):
-    """One run of the work on a copy of a `FakeEnv`, in which one call failed."""
+    """One run of the work on a copy of a `FakeEnv`, in which one call failed.
+
+    `str` names the call and your line.
+    """
 
     def __init__(self, failure: Failure, run: _Run) -> None:
         super().__init__(failure, run.error, run.recording)

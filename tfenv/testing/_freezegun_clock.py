@@ -25,6 +25,13 @@ class FreezegunClock(Clock):
 
     With `tick=True` both readings also run on in real time, but a timer that falls due that way
     waits for the next `tick`, `move_to` or `sleep`.
+
+    ```python
+    with freeze_time("2030-01-01") as frozen:
+        env = Env(clock=FreezegunClock(frozen))
+        env.schedule_after(60, lambda: print("due"))
+        frozen.tick(60)
+    ```
     """
 
     def __init__(self, frozen: Any) -> None:

@@ -122,7 +122,8 @@ def fake_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv]:
 
     Meanwhile, other clients of S3 reach its buckets too, and no client reaches a real store.
 
-    In a test that also has `sim_env`, the two are one, unless the test has the `explore` marker.
+    The test fails if it leaves a fault that never fired. In a test that also has `sim_env`, the two
+    are one, unless the test has the `explore` marker.
     """
     if _has_one_simulation(request):
         yield request.getfixturevalue("sim_env")

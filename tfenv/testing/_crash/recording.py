@@ -64,7 +64,10 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         self._sampler: StateSampler | None = None
 
     def mark(self, value: object) -> None:
-        """Note a promise, such as "step 3 is saved". States cut after this have it in `marks`."""
+        """Note a promise, such as "step 3 is saved". States cut after this have it in `marks`.
+
+        The value is not copied, so do not change it afterwards.
+        """
         if not self._try_mark(value):
             raise FailedPreconditionError("mark() must be called inside the record() block")
 
@@ -73,13 +76,27 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     ) -> Iterator[StateT]:
         """Yield what a power cut at any point could leave, each pair of disk and marks once.
 
-        Under "posix", unsynced work may be lost, torn or reordered, though a local rename stays
-        atomic. "ext4", "xfs" and "btrfs" yield only what that filesystem can leave, and "linux"
-        what any of them can. "kill" loses nothing that was written.
+        Call it after the block. States that a real filesystem can leave come first, and of those
+        the plainest. If there are more than `limit`, these are a seeded sample from all the cuts.
+        States are built one at a time.
 
-        States that a real filesystem can leave come first, and of those the plainest. If there are
-        more than `limit`, these are a seeded sample from all the cuts. States are built one at a
-        time. Call it after the block.
+        - Under `"posix"`, unsynced work may be lost, torn or reordered, though a local rename stays
+          atomic. A write is torn only one byte from either end, in the middle, and at up to eight
+          4,096-byte boundaries. No state has two torn writes in one file.
+        - `"ext4"`, `"xfs"` and `"btrfs"` yield only what that filesystem can leave with its default
+          options, and `"linux"` what any of them can. Where one promises nothing, the stricter rule
+          stands: ext4 starts to write a file that replaces another, but does not wait for it, so
+          nothing is counted on there.
+        - `"kill"` loses nothing that was written.
+
+        Btrfs can keep only part of a file's rename. Until the old name's directory is synced, the
+        file may have both names, or neither if it was moved again or another file took its unsynced
+        old name. A file that the rename replaces may be gone before the new file is there, unless
+        the new file was synced last, and so may an empty directory that is replaced. A write with
+        `atomic=True` is safe from all of this.
+
+        Synced bytes are never damaged, and no byte is garbage. A drive that lies about a flush, or
+        spoils a sector's neighbours, is outside every model.
         """
         return self._states(self._sample(limit, model).states())
 
@@ -101,7 +118,11 @@ class BaseRecording(abc.ABC, Generic[StateT]):
 
     @property
     def exhaustive(self) -> bool:
-        """Whether the latest `crash_states` or `check`, run to its end, has every state."""
+        """Whether the latest `crash_states` or `check`, run to its end, has every state.
+
+        Five unsynced files at once exceed the default `limit`. It is also False if the search gives
+        up among a great many orders that all lead to the same few states.
+        """
         sampler = self._sampler or self._sample(DEFAULT_LIMIT, "posix")
         if sampler.is_exhaustive is None:
             sampler.is_exhaustive = copy.copy(sampler).settle()  # A loop may be using this one.

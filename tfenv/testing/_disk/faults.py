@@ -100,17 +100,42 @@ class Faults:
         delay: Duration = 0,
         times: int | None = None,
     ) -> Fault:
-        """Make operations of kind `op` raise the error that the errno `error` stands for.
+        """Make operations of kind `op` raise the `tfenv.errors` class of the errno `error`.
 
-        `sync` includes `sync_dir`. `path` is an `fnmatch` pattern, whose `*` crosses slashes,
-        on the path as the caller spelled it: an atomic write's destination, or either side of a
-        rename. The fault fires on every such call, or only on the `nth` from now, counting from
-        1, or with a seeded `probability`. With `times` it fires at most that often: on the first
-        calls, on those from the `nth` on, or on those that `probability` picks.
+        `path` is an `fnmatch` pattern, whose `*` crosses slashes, on the path as the caller spelled
+        it: an atomic write's destination, or either side of a rename.
+
+        The fault fires on every such call, or only on the `nth` from now, counting from 1, or with
+        a seeded `probability`. With `times` it fires at most that often: on the first calls, on
+        those from the `nth` on, or on those that `probability` picks.
 
         It fires `before` the effect, `after` it, or `partway`: when half of a write's bytes are
-        written, or an object is copied and not yet deleted; otherwise that is as `before`.
+        written, or a renamed object is copied and not yet deleted; otherwise that is as `before`.
         There it first sleeps `delay` on the Env's clock. With `error=None` it only sleeps.
+
+        The `fake_env` and `sim_env` fixtures fail a test whose fault never fired, unless the fault
+        was removed, its `hits` was read, or it matched calls and chance spared them.
+
+        To choose `op`:
+
+        - `sync` includes `sync_dir`, `open` includes `lock_file`, and `stat` includes `file_info`.
+          `close` applies only to writers, and `*` means all.
+        - Small appends are buffered, so a `write` fault fires at the `flush`, `sync` or `close`
+          that passes them on.
+        - An object is published by `close`. Even an atomic write of one makes no `sync`.
+        - A write with `if_version` takes effect at `close` on a store, and at `rename` locally.
+          Fail that with `when="after"` to test a caller who cannot know the outcome.
+        - On a store, `list_files` or a `**` pattern makes one `list` for each page, with the top of
+          the tree as its path. Elsewhere it makes one for each directory, and `list_files` also
+          makes a `stat` for each file.
+
+        After a failed `sync`, the bytes can be read but are not durable. As on Linux, a later sync
+        succeeds without saving them. No fault hits the removal of a failed atomic write's temporary
+        file.
+
+        Faults spare a backend that you register, but fire beneath a wrapper around one of the
+        fake's. The fake retries nothing, so to test retries, wrap `env.get_file_system("s3")` in a
+        `RetryingFileSystem` and register it. Each failed request is then repeated by itself.
         """
         _check_choice("op", op, get_args(Op))
         _check_choice("when", when, get_args(When))

@@ -23,6 +23,7 @@ class S3Server:
     __module__ = "tfenv.testing"
 
     endpoint_url: str
+    """The address to give a client, such as `http://127.0.0.1:40123`."""
 
     @property
     def environ(self) -> dict[str, str]:

@@ -55,10 +55,14 @@ def each_fault(
     """Run `work(path)` on a fresh copy of a folder once for each call that it makes there.
 
     In each trial that one call fails: with ENOSPC where a full disk can cause it, and otherwise
-    with EIO. All code counts, with its threads and child processes. A `close` that fails loses what
-    its file has grown by since its last sync. A write that runs on into another page has a second
-    trial, in which it stops short there. If there are more than `limit` trials, they are a seeded
-    sample that has each kind of call from each line.
+    with EIO. The next call succeeds, whereas a disk may stay full. All code counts, with its
+    threads and child processes, but writes through a mapping or io_uring never fail. If there are
+    more than `limit` trials, they are a seeded sample that has each kind of call from each line.
+
+    A `close` that fails loses what its file has grown by since its last sync, as on NFS. A write
+    that crosses a 4,096-byte boundary has a second trial, in which it stops there and returns its
+    count. One with `O_DIRECT` or flags of its own has none, and where a sandbox forbids
+    `pidfd_getfd` it fails whole.
 
     The work runs in a forked child, so its changes to variables are not seen here, and whatever it
     leaves running is killed. A signal whose handler lacks SA_RESTART can interrupt a file call
@@ -75,7 +79,10 @@ def each_fault(
 
 @final
 class FolderTrial(BaseTrial[FolderState]):
-    """One run of the work on a copy of a folder, in which one call failed."""
+    """One run of the work on a copy of a folder, in which one call failed.
+
+    `str` names the call and your line.
+    """
 
     def __init__(self, run: Run) -> None:
         assert run.failure and run.ending

@@ -36,16 +36,43 @@ from tfenv.testing._trace.tracer import Tracer, find_strace
 def record(folder: str | os.PathLike[str]) -> contextlib.AbstractContextManager[FolderRecording]:
     """Record a `with` block, to list what any power cut in it could leave in a real folder.
 
-    All code counts: the built-in `open`, C extensions, threads and child processes. What the folder
-    holds at the start is durable, and tfenv never changes it. It needs Linux and strace, but no
-    root; if it cannot trace, it raises `FailedPreconditionError`.
+    All code in this process and its descendants counts. What the folder holds at the start is
+    durable, and tfenv never changes it. Beyond the rules of `FolderRecording.crash_states`:
 
-    As the block ends, the recording is replayed. It raises `DataLossError` if that does not give
-    the real folder, `UnimplementedError` for a change that it cannot follow, and
-    `ResourceExhaustedError` past a limit. It warns if it saw no change.
+    - A write at any offset, a truncation, `fallocate` and a copy by the kernel are all writes. The
+      size may lag behind the bytes, and a lost truncation may leave zeros in the page where it cut.
+      After the first MiB of an unbroken series, writes are lost or torn a MiB at a time.
+    - A write through a mapping is lost page by page, until an `msync` or a sync. The file is read
+      whole whenever the program syncs, marks, unmaps, copies or changes a file's name, and pages
+      that have changed count as written at that moment.
+    - A link, or an exchange of two names, is like any creation or rename. A file that is written
+      outside and moved in may lose what was not synced there.
+    - A `chmod` may be lost until an `fsync`, since `fdatasync` saves only bytes and size. Changes
+      of owners and extended attributes are not modelled.
+    - A write with `O_SYNC` or `O_DSYNC` may be lost or torn while it runs, and saves no other
+      write. `sync_file_range` and `O_DIRECT` save nothing.
+    - A sync covers only the calls that had ended when it began. One made through io_uring or Linux
+      AIO is not seen, so states may lose too much, and a warning says so.
 
-    A file that is mapped for writing is read whole whenever the program syncs, marks, unmaps,
-    copies or changes a file's name. Pages that have changed count as written at that moment.
+    As the block ends, the calls are replayed and compared with the real folder. It raises:
+
+    - `FailedPreconditionError` if strace is missing or may not trace. A container may need
+      `--cap-add SYS_PTRACE`, and `kernel.yama.ptrace_scope` must be 0 or 1. With 1, only root can
+      trace a child from before the block.
+    - `FailedPreconditionError` if it saw no change, except in a state's copy, whose recovery may
+      have nothing to do.
+    - `DataLossError` if a process that is no descendant changed the folder, or a writer outlasted
+      the block.
+    - `UnimplementedError` for what it cannot follow, such as a moved folder, a mount namespace, or
+      a write over 256 MiB that was later overwritten.
+    - `ResourceExhaustedError` if the folder holds over 2 GiB or 100,000 entries, the block writes
+      over 2 GiB to it, or the log in `TMPDIR` exceeds 10 GiB, at four bytes for each byte written
+      anywhere.
+
+    A report quotes your innermost line, in the block's thread and in threads and forks that start
+    there. Otherwise it gives the command. `sudo` gains no privileges in the block. The folder and
+    all that is written to it are held in memory. strace's log holds all that the program writes,
+    but has no name on disk.
     """
     return recording(folder)
 
@@ -92,8 +119,13 @@ class FolderState(BaseState):
     def path(self) -> Path:
         """A real copy of the folder as the cut left it, which a check may change or delete.
 
-        It lasts until the next state's is asked for, or the loop ends. A link that led into the
-        folder leads into the copy. If root made the recording, owners are kept.
+        It lasts until the next state's is asked for, or the loop ends. It has the links,
+        permissions and times, and the owners if root made the recording. A link that led into the
+        folder leads into the copy. A killed test leaves its last copy in `/dev/shm` or `TMPDIR`, as
+        `tfenv-state-*`.
+
+        To read a changed file in the real folder instead is an error. Any `open` of it is noticed,
+        but a bare `stat` only from Python in the test's process.
         """
         return self._place()
 
