@@ -1,4 +1,4 @@
-"""`FakeEnv`, an Env on virtual time whose disk can lose power, and the states that restart it."""
+"""`FakeEnv`, an Env on virtual time whose disk can fail and lose power."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import contextlib
 import hashlib
 import itertools
 import sys
-import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NoReturn, cast, final
 
@@ -15,7 +13,7 @@ from tfenv._checks import check_seed, whole_number
 from tfenv._interrupts import import_whole
 from tfenv.clock import Clock, Duration
 from tfenv.env import Env, use_env
-from tfenv.errors import FailedPreconditionError, InvalidArgumentError, naming
+from tfenv.errors import InvalidArgumentError, naming
 from tfenv.fs._interface import write_options
 from tfenv.fs._ops import finalizers
 from tfenv.fs._ops.copies import as_bytes
@@ -23,11 +21,7 @@ from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._storage_options import StorageOptions, checked
 from tfenv.fs._write_options import WriteOptions
 from tfenv.host import Host
-from tfenv.testing import _endpoint_threads
-from tfenv.testing._crash.cuts import State
-from tfenv.testing._crash.journal import Journal
-from tfenv.testing._crash.recording import BaseRecording, BaseState, saw_no_change
-from tfenv.testing._crash.report import Report
+from tfenv.testing._crash.recording import check_saw_a_change
 from tfenv.testing._crash.snapshots import Snapshot
 from tfenv.testing._crash.trials import DEFAULT_SECONDS, DEFAULT_TRIALS, check_arguments
 from tfenv.testing._disk.backends import FakeBackends
@@ -35,7 +29,8 @@ from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.nodes import Directory, Mount
 from tfenv.testing._fake_clock import FakeClock
-from tfenv.testing._source import Site, frame_of, site_of
+from tfenv.testing._fake_recording import Recording
+from tfenv.testing._source import site_of
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -49,9 +44,9 @@ if TYPE_CHECKING:
     from tfenv.testing._sim.hosts.network import Network
 
 _TEMP_DIRECTORY = "/tmp"
-_SAW_NO_CHANGE = (
-    "This recording saw no change. A FakeEnv sees only the calls that go through it: for the"
-    " built-in open, other libraries or child processes, use tfenv.testing.record(folder)"
+_WHAT_IS_SEEN = (
+    "A FakeEnv sees only the calls that go through it: for the built-in open, other libraries or"
+    " child processes, use tfenv.testing.record(folder)"
 )
 _UNUSED_RESTART = (
     "The result of crash() was never used, at {}. It returns the restarted machine, and leaves this"
@@ -118,15 +113,40 @@ class _FakeHost(Host):
 
 @final
 class FakeEnv(Env):
-    """An Env for tests, whose clock starts `now` seconds after the Unix epoch.
+    """An Env for tests, with a clock that the test moves and a private disk in memory.
 
-    Its disk is private and in memory, and starts with `/` and `/tmp`. It serves every path and
-    scheme, and never touches the real disk or network: local paths and `sftp://` follow POSIX
-    rules, and other URLs those of an object store, in which every bucket exists. `seed` fixes
-    temporary names, random faults and samples of crash states. Threads are ordinary ones.
+    The clock starts `now` seconds after the Unix epoch, and gives files their times. `seed` fixes
+    temporary names, random faults and samples of crash states. Threads are ordinary ones. It needs
+    neither pytest nor freezegun.
 
-    It takes a real Env's `storage_options`. Having no clients, it heeds only `check_conflicts`,
-    and the name of the Azure account.
+    It serves every path, and never touches the real disk or network:
+
+    - Local paths and `file://` follow Linux's rules. The disk starts with `/` and `/tmp`, and a
+      relative path starts at `/`. There are no links, owners or permission checks, so use a fault
+      to deny access. A file's version follows from its content and its time.
+    - `sftp://` follows the same rules in a separate tree for each host, without locks or versions.
+    - `s3://`, `gs://`, `az://` and their aliases are object stores in which every bucket exists.
+      They refuse the bucket names, keys and metadata that the service does, but allow a name as
+      short as `b`.
+    - `memory://` and any other scheme are stores without buckets, content types or metadata.
+
+    On S3, equal content has an equal version, metadata keys are put in lower case, and listings
+    give neither type nor metadata. On GCS and Azure, each write makes a new version. An object that
+    was given no type has None, whereas a service fills one in. A page of a listing has 1,000 keys.
+    An operation on many objects takes them in one order, whereas a real store takes several at
+    once.
+
+    Of a real Env's `storage_options`, it heeds only `check_conflicts` and the Azure account.
+    `abfs://container@account.dfs.core.windows.net/key` names its own account. `az://container/key`
+    is in the one that `account_name` or `connection_string` names, or else in a separate, unnamed
+    one.
+
+    The `tfenv` logger records each request to a store, and each call to `sftp://`, at DEBUG. They
+    differ in name and number from a real backend's: a copy is a read and a write.
+
+    It cannot be pickled, and a forked child can read it but not change it. While it is the default
+    Env, a test fails if it drops a writer whose bytes are then discarded, unless a fault has
+    already made a call fail.
     """
 
     _host: _FakeHost
@@ -305,9 +325,15 @@ class FakeEnv(Env):
     ) -> None:
         """Make a local directory, and any missing parents, and make it a filesystem of its own.
 
-        `type` is what `fs_type` says there. Files may hold `capacity` bytes in all; a write past
-        that is cut short with `ResourceExhaustedError`. Renames cannot leave or enter it. What
-        the directory holds stays, and mounting it again replaces the settings.
+        What the directory holds stays. Mounting it again replaces the settings, and `/` can be
+        mounted too. A rename into or out of it raises `UnimplementedError` (EXDEV).
+
+        - `type` is what `fs_type`, `fs_info` and `mounts` report. A `tmpfs` is empty after a crash,
+          and `btrfs` tears renames, as `Recording.crash_states` describes.
+        - `capacity` is the bytes that files may hold; names take no space. A write past it is cut
+          short and raises `ResourceExhaustedError` (ENOSPC). A deleted file's space is freed when
+          its last handle closes.
+        - With `read_only`, any change raises `PermissionDeniedError` (EROFS).
         """
         fs, name = self._files.resolve(path)
         if fs is not self._files.local:
@@ -329,8 +355,9 @@ class FakeEnv(Env):
     ) -> None:
         """Store an object under that very key, as another client of the bucket would.
 
-        The key may hold `//` or `/./`, end in a slash, or be a directory's name too. No fault
-        fires and no wrapper sees it. Only what the service itself refuses is refused.
+        The key may hold `//` or `/./`, end in a slash, or be a directory's name too. Any object
+        with that key is replaced, and only what the service itself refuses is refused. Faults,
+        wrappers and the log are bypassed, but a recording sees it.
         """
         url = to_text(url)
         options = write_options(content_type, metadata, headers=headers) or WriteOptions()
@@ -340,8 +367,29 @@ class FakeEnv(Env):
     def serve_s3(self) -> contextlib.AbstractContextManager[S3Server]:
         """Serve this Env's `s3://` on loopback for a `with` block, to clients in any process.
 
-        The default Env is served already. Any keys are accepted. Faults, the clock and `record`
-        apply to the requests, and what the endpoint does not speak is `NotImplemented`.
+        The default Env is served already. The endpoint accepts any keys, so it listens only on
+        127.0.0.1 and refuses another `Host`. A request may have 64 KiB of headers, 1 GiB of body or
+        8 MiB of XML, and may pause for 10 seconds.
+
+        It speaks get, head, put, copy and delete, with ranges, conditions and checksums; both
+        listings; multipart; tags; signed URLs; and making, listing and deleting buckets. Anything
+        else, such as versions or policies, is `NotImplemented`. Every bucket exists until a client
+        deletes it, and those that were made or hold objects are listed. botocore's signed URLs
+        expire on the fake clock, and another signer's on the clock that it read.
+
+        `record` sees each request. Faults match it by its `s3://` URL, and a delay advances the
+        fake clock:
+
+        - A get meets `open` and `read`, and a head meets `stat`.
+        - A put meets `open`, `write` and `close`, or `mkdir` for a directory's marker. A copy first
+          meets the faults of a get.
+        - A multipart upload meets `open` at its start, `write` for each part, and `close` at its
+          completion.
+        - A listing meets `list` for each page, and a deletion `delete` for each key.
+
+        The client gets 500 for EIO, 503 for EAGAIN, 504 for ETIMEDOUT, 403 for EACCES, 404 for
+        ENOENT, 412 for EEXIST and 507 for ENOSPC. ECONNRESET, or any error with `when="after"`,
+        drops the connection.
         """
         import_whole("tfenv.testing._s3.serving")
         from tfenv.testing._s3.serving import serving
@@ -361,7 +409,7 @@ class FakeEnv(Env):
         an object once published; `memory://` and tmpfs come back empty. The new Env has the same
         time and mounts, and no faults, timers, locks or registered filesystems. This one goes on
         unharmed, and neither sees the other's later changes. So if this is the default Env, a test
-        that never uses the result fails.
+        that never uses the result fails. In the simulator, the two share one clock.
         """
         with self._disk.lock:
             mounts = [*self._disk.mounts().values()]
@@ -375,16 +423,25 @@ class FakeEnv(Env):
     def record(self) -> Iterator[Recording]:
         """Record a `with` block, on all threads, to list what any power cut in it could leave.
 
-        All that exists when it begins becomes durable. Recordings of one Env cannot overlap.
-        One that saw no change warns.
+        All that exists when it begins becomes durable. Recordings of one Env cannot overlap. One
+        that saw no change raises `FailedPreconditionError`, except on a restarted machine, whose
+        recovery may have nothing to do.
+
+        Backends that you register are not recorded, but wrappers around the fake's are. `sftp://`
+        and mounts of other types, such as NFS, count as local disks that honour a sync. A local
+        write with `if_version` leaves the whole old file or the whole new one, and perhaps a
+        `.tfenv-lock-*` file, which the next such write removes.
+
+        A recording holds every byte written, though states share their common blocks. Kilobytes are
+        enough for a test, since no write is torn in more than about 40 ways.
         """
         recording = Recording(self)
         try:
             yield recording
         finally:
             recording._stop()
-        if saw_no_change(recording._journal):
-            warnings.warn(_SAW_NO_CHANGE, stacklevel=3)
+        if not self._host.boot:
+            check_saw_a_change(recording._journal, _WHAT_IS_SEEN)
 
     def each_fault(
         self,
@@ -400,6 +457,9 @@ class FakeEnv(Env):
         Env's files, mounts and time, but no faults, timers or locks, and is the default Env until
         the next trial. If there are more than `limit` trials, these are a seeded sample.
 
+        Other clients' requests count too. They fail with EACCES, since a client would retry a
+        server's error unseen.
+
         On the main thread, work that outlasts `timeout` real seconds raises `AssertionError`. It
         raises `FailedPreconditionError` if the work fails untouched, makes no call, or never
         repeats some call.
@@ -409,57 +469,3 @@ class FakeEnv(Env):
         from tfenv.testing._fake_trials import trials
 
         return trials(self, work, limit, timeout)
-
-
-@final
-class CrashState(BaseState):
-    """One thing that a power cut could leave on a `FakeEnv`. `str` says how it came about."""
-
-    def __init__(self, env: FakeEnv, report: Report) -> None:
-        super().__init__(report)
-        self._env = env
-
-    @property
-    def env(self) -> FakeEnv:
-        """The machine as it restarts, at the time of the cut. It is this state's alone."""
-        return self._env
-
-
-@final
-class Recording(BaseRecording[CrashState]):
-    """The changes that a `with env.record()` block made to the disk. The Env's seed is its own."""
-
-    def __init__(self, env: FakeEnv) -> None:
-        super().__init__(f"{env._host.seed}/crash")
-        self._env = env
-        self._thread = threading.get_ident()
-        self._disk = disk = env._disk
-        with disk.lock:
-            if disk.model.journal:
-                raise FailedPreconditionError("This FakeEnv is being recorded already")
-            self._journal = disk.model.start_journal(self._origin)
-
-    def _origin(self) -> Site | None:
-        # The endpoint's thread has no line of the user's, who is most likely waiting for it.
-        is_served = _endpoint_threads.is_current()
-        return site_of(frame_of(self._thread) if is_served else sys._getframe())
-
-    def _stop(self) -> None:
-        with self._disk.lock:
-            self._disk.model.end_journal()
-            self._mounts = [*self._disk.mounts().values()]
-
-    def _try_mark(self, value: object) -> bool:
-        with self._disk.lock:
-            if is_running := self._disk.model.journal is self._journal:
-                self._disk.model.marked(value)
-            return is_running
-
-    def _finished_journal(self) -> Journal | None:
-        return None if self._disk.model.journal is self._journal else self._journal
-
-    def _states(self, states: Iterator[State]) -> Iterator[CrashState]:
-        for state in states:
-            env = self._env._reboot(state.snapshot, self._mounts, state.time)
-            with self._env._making_way_for(env):
-                yield CrashState(env, state.report)

@@ -25,7 +25,8 @@ from tfenv.testing._crash.trials import (
     mishap,
 )
 from tfenv.testing._disk.faults import Fault
-from tfenv.testing._fake_env import CrashState, FakeEnv, Recording
+from tfenv.testing._fake_env import FakeEnv
+from tfenv.testing._fake_recording import CrashState, Recording
 from tfenv.testing._source import Origin, Program, frame_of, runs_users_code, site_of, stack
 
 _TAKE_SPACE = ("write", "sync", "close", "rename", "mkdir")
@@ -35,7 +36,10 @@ _REMEDY = "It must use the Env that it is given, or the default one"
 
 @final
 class Trial(BaseTrial[CrashState]):
-    """One run of the work on a copy of a `FakeEnv`, in which one call failed."""
+    """One run of the work on a copy of a `FakeEnv`, in which one call failed.
+
+    `str` names the call and your line.
+    """
 
     def __init__(self, failure: Failure, run: _Run) -> None:
         super().__init__(failure, run.error, run.recording)
