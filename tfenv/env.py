@@ -414,7 +414,7 @@ class Env:
         """Return all of a file, or `length` bytes from `offset`, and fewer only at the end.
 
         On a store, a range takes one request, and so does an object of up to 32 MiB. A larger one
-        comes 8 MiB at a time, eight at once, all from one version. A file with `Content-Encoding:
+        comes 8 MiB at a time, several at once, all from one version. A file with `Content-Encoding:
         gzip` gives its stored bytes, which are still compressed, and its length and ranges refer to
         those.
         """
