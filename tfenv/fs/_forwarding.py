@@ -42,7 +42,30 @@ class ForwardingFileSystem(FileSystem):
 
     An overridden primitive sees every use of it, because each shortcut that would go round it
     declines. The other shortcuts, the guard against deleting a root, and the retries of `fs` are
-    all kept. To keep a shortcut in spite of an override, override it too and call it on `fs`.
+    all kept. To keep a shortcut in spite of an override, store `fs` in your `__init__`, override
+    the shortcut too, and call it on `fs`. This is what each override gives up:
+
+    - `open_read`: download links, reading a file or a range in one request, mapping it, and copying
+      on the server or in the kernel.
+    - `open_write`: upload links, and copying on the server or in the kernel.
+    - Either of those: changing a file in place in the `+` modes, which then use a temporary file.
+    - `stat`, `read_link`, `list_dir`, `delete_file` or `delete_dir`: deleting a tree in batches.
+    - `stat`, `file_info` or `delete_file`: deleting a moved file on a condition, which becomes a
+      look and then a deletion.
+    - `stat`, `file_info` or `list_dir`: listing a tree by pages, and so seeing keys such as `d//x`.
+    - `list_dir`: reading ahead in a walk.
+    - `stat`, `read_link`, `permissions`, `rename_file`, `sync_dir` or `delete_file`: copying in the
+      kernel. A store still copies on the server.
+
+    A few wrappers need more care:
+
+    - `lock` creates its file, so a read-only guard overrides that too.
+    - If some of your writers are not `staged` while those of `fs` are, say so in `capabilities`.
+    - On a disk, a wrapper that overrides a step of an atomic write gets a relative path as it was
+      given, so the working directory must not change before the write is closed. On the fake,
+      faults then match the temporary file's name, and can stop its removal.
+    - If a wrapper overrides anything, a `RetryingFileSystem` above it checks the source before each
+      rename, which is one more request.
     """
 
     __module__ = "tfenv.fs"

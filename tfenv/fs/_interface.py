@@ -132,7 +132,8 @@ class Writer(Protocol):
     """What `FileSystem.open_write` returns. It need not buffer, nor be thread-safe.
 
     Its last call is `close` or `abort`. After any error, `close`'s too, only `abort` follows.
-    If its class has a property `editor`, that gives its `Editor`, or None.
+    If its class has a property `editor`, that gives its `Editor`, or None. With one, a stream can
+    seek.
     """
 
     @property
@@ -195,11 +196,17 @@ class FileSystem(ABC):
     A missing path is `NotFoundError`, and a file where a directory is needed, or the reverse, is
     `FailedPreconditionError`. `tfenv.testing.FileSystemContract` checks all this.
 
-    After the primitives come four methods whose defaults suit most backends, and the
-    shortcuts named `try_*`. A shortcut may decline, by returning None or False before it has
-    changed anything, and `Env` then does the work with the primitives. By default all decline.
+    The primitives are the abstract methods, `lock`, `read_link` and `permissions`. The methods
+    named `try_*` are shortcuts. One may decline, by returning None or False before it has changed
+    anything, and `Env` then does the work with the primitives. By default all decline. The defaults
+    of the other methods suit most backends.
 
-    A method may leave out its `options`. A call that asks for one is then refused.
+    A subclass that passes all 13 primitives on to another filesystem, under other paths, stays
+    safe: a root, a mount point or a bucket is refused before anything is deleted.
+
+    A method may leave out its `options`. A call that asks for a content type, metadata, headers or
+    `if_version` is then refused before it writes, and a copy gets its source's attributes in a
+    second request.
     """
 
     def __init_subclass__(cls, **arguments: Any) -> None:
