@@ -18,7 +18,7 @@ $(PYTEST) -m "$(1)" --ignore tests/testing --ignore tests/test_lease_example.py
 endef
 endif
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint docs bench
 
 demo: $(VENV)/.with-test
 	$(BIN)/python examples/tour.py
@@ -34,6 +34,12 @@ lint: $(VENV)/.with-dev $(VENV)/.with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict tfenv
 	$(BIN)/lint-imports
+
+# The pages are gathered with the files that they link to, so a link works here and in the site.
+docs: $(VENV)/.with-docs
+	rm -rf build/pages && mkdir -p build/pages
+	cp -r --parents *.md docs examples/*.py tests/test_*_example.py build/pages
+	$(BIN)/zensical build --clean --strict
 
 bench: $(VENV)/.with-dev $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from tfenv import Env
@@ -94,6 +95,14 @@ def test_every_public_name_has_its_contract():
                 if inspect.isfunction(value) or isinstance(value, property):
                     things[f"{name}.{member}"] = value
     assert [name for name, thing in things.items() if not inspect.getdoc(thing)] == []
+
+
+def test_the_reference_has_exactly_the_public_names():
+    pages = Path(__file__).parents[1].glob("docs/reference/*.md")
+    shown = {name for page in pages for name in re.findall(r"(?m)^::: (.*)", page.read_text())}
+    elsewhere = {"tfenv.Env.aio": "tfenv._aio.AsyncEnv"}
+    elsewhere["tfenv.ThreadOptions"] = "tfenv.threads.ThreadOptions"
+    assert shown == {elsewhere.get(name, name) for name, _ in exported()}
 
 
 def test_classes_are_final():
