@@ -10,10 +10,11 @@ class Signatures(griffe.Extension):
         """Show no private name as a default, and none of the overloads for type checkers."""
         func.overloads = None
         for parameter in func.parameters:
-            if str(parameter.default).startswith("_"):
+            default = parameter.default
+            if str(default).startswith("_"):
                 parameter.default = "..."
-            elif isinstance(name := parameter.default, griffe.ExprName) and name.name.isupper():
-                parameter.default = func.modules_collection[name.canonical_path].value
+            elif str(default).startswith("DEFAULT_") and "tfenv." in default.canonical_path:
+                parameter.default = func.modules_collection[default.canonical_path].value
 
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         """Give the calls of `Env.aio`, which are made at run time, the signatures of the Env's."""
