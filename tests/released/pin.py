@@ -1,27 +1,28 @@
-"""Writes the pickles that `test_pickles.py` loads. Run it once for each release, from that release.
-
-PYTHONPATH=CHECKOUT python tests/released/write_pickles.py tests/released/VERSION
-"""
+"""Pins the names and the pickles of the version in pyproject.toml: python -m tests.released.pin"""
 
 import base64
 import contextlib
 import errno
 import pickle
-import sys
+import tomllib
 from pathlib import Path
 
 import fsspec
 
 from tests.support.wrappers import Unchanged
+from tests.test_surface import surface
 from tfenv import Env, ThreadOptions, errors
 from tfenv.cache import ExpiringLRUCache, cached
 from tfenv.fs import (
     CachingFileSystem,
+    Capabilities,
     DirEntry,
     FileInfo,
     FileStatistics,
     FsInfo,
+    MirrorResult,
     RetryingFileSystem,
+    WriteOptions,
 )
 from tfenv.testing import DeadlockError, Exploration, ScheduleFailure
 
@@ -130,6 +131,11 @@ def results():
 
 
 if __name__ == "__main__":
+    root = Path(__file__).parents[2]
+    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
+    folder = Path(__file__).with_name(version)
+    folder.mkdir(exist_ok=True)
+    (folder / "surface.txt").write_text("".join(line + "\n" for line in surface()))
     threads = ThreadOptions(stack_size=1 << 20, daemon=True)
     for name, value in {
         "options": Env(thread_options=threads, storage_options=OPTIONS),
@@ -145,5 +151,12 @@ if __name__ == "__main__":
             FileInfo("s3://b/k", 3, 10**18, False, "v1", "text/plain", {"step": "7"}),
             Exploration(12, exhaustive=True),
         ],
+        "since_2_0": [
+            Env(storage_options={"s3": {"deadline": 2}, "s3://bucket": OPTIONS["s3"]}),
+            FileInfo("s3://b/k", 3, 10**18, False, headers={"Cache-Control": "no-cache"}),
+            MirrorResult(copied=["new"], deleted=["old"]),
+            WriteOptions(content_type="text/plain", if_version="v1"),
+            Capabilities(stages_writes=True),
+        ],
     }.items():
-        Path(sys.argv[1], f"{name}.pickle").write_bytes(pickle.dumps(value))
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))

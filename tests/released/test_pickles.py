@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released.write_pickles import PORT
+from tests.released.pin import PORT
 from tests.support.proxy import Proxy
 from tests.support.servers import unique_name
 from tests.support.wrappers import Unchanged
@@ -173,9 +173,22 @@ def test_results_since_1_1(release):
     assert exploration == Exploration(12, exhaustive=True)
 
 
-@pytest.fixture
-def since_1_1():
-    return pickle.loads((RELEASES[1] / "since_1_1.pickle").read_bytes())
+@pytest.mark.parametrize("release", RELEASES[2:], ids=lambda release: release.name)
+@pytest.mark.slow
+def test_what_came_with_2_0(release, moto_endpoint):
+    data = (release / "since_2_0.pickle").read_bytes()
+    data = data.replace(b":%d" % PORT, b":%05d" % port_of(moto_endpoint))
+    env, info, mirrored, options, able = pickle.loads(data)
+    assert env.signed_url("s3://bucket/k").startswith(f"{moto_endpoint}/bucket/k?")
+    assert info.headers == {"Cache-Control": "no-cache"}
+    assert (mirrored.copied, mirrored.deleted) == (["new"], ["old"])
+    assert options == WriteOptions(content_type="text/plain", if_version="v1")
+    assert able == Capabilities(stages_writes=True)
+
+
+@pytest.fixture(params=RELEASES[1:], ids=lambda release: release.name)
+def since_1_1(request):
+    return pickle.loads((request.param / "since_1_1.pickle").read_bytes())
 
 
 def test_a_view_a_backend_and_a_cache_of_1_1(since_1_1):
@@ -185,8 +198,9 @@ def test_a_view_a_backend_and_a_cache_of_1_1(since_1_1):
     assert since_1_1["cache"].lookup_or_compute("key", str.upper) == "KEY"
 
 
-def test_azure_and_a_users_wrapper_of_1_1(azurite_endpoint):
-    data = (RELEASES[1] / "since_1_1.pickle").read_bytes()
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_azure_and_a_users_wrapper_of_1_1(release, azurite_endpoint):
+    data = (release / "since_1_1.pickle").read_bytes()
     env = pickle.loads(data.replace(b":%d" % PORT, b":%05d" % port_of(azurite_endpoint)))["azure"]
     assert type(env.get_file_system("abfs")) is Unchanged
     check_files(env, "az://bucket")
@@ -204,10 +218,10 @@ def test_errors_whose_classes_have_gone(name, kind):
     assert (type(error), str(error)) == (kind, "the reason")
 
 
-def test_new_pickles_name_only_public_classes(since_1_1):
+def test_new_pickles_name_only_public_classes():
     everything = [
-        pickle.loads(path.read_bytes()) for path in sorted(RELEASES[1].glob("*.pickle"))
-    ] + [ExpiringLRUCache(5, max_size=9), WriteOptions(), Capabilities()]
+        pickle.loads(path.read_bytes()) for path in sorted(RELEASES[-1].glob("*.pickle"))
+    ] + [ExpiringLRUCache(5, max_size=9)]
     named = set()
 
     class Noting(pickle.Unpickler):
