@@ -23,7 +23,8 @@ from tfenv.testing._crash.report import shown
 from tfenv.testing._crash.sampling import Model
 from tfenv.testing._source import Origin
 
-DEFAULT_TRIALS, DEFAULT_SECONDS = 1000, 60
+DEFAULT_TRIALS = 1000
+DEFAULT_SECONDS = 60
 _ATTEMPTS_TO_REACH = 5
 _MOST_CALLS_SHOWN = 5
 
