@@ -32,9 +32,12 @@ ABSENT = (NotFoundError, NotADirectoryError)
 
 @final
 class FileStatistics(NamedTuple):
-    """A file's size in bytes, when it last changed in nanoseconds since the epoch, and its kind.
+    """What `stat` says of a file or directory.
 
-    A directory's length means nothing. A time that the backend does not keep is 0.
+    Attributes:
+        length: Its size in bytes, which means nothing for a directory.
+        mtime_nsec: When it last changed, in nanoseconds since the epoch, or 0 if that is not kept.
+        is_directory: Whether it is a directory.
     """
 
     length: int
@@ -44,7 +47,13 @@ class FileStatistics(NamedTuple):
 
 @final
 class DirEntry(NamedTuple):
-    """A bare name in a directory. For a link, `is_directory` describes the target."""
+    """One entry of a directory.
+
+    Attributes:
+        name: Its bare name.
+        is_directory: Whether it is a directory, or a link to one.
+        is_link: Whether it is a symbolic link.
+    """
 
     name: str
     is_directory: bool
