@@ -27,7 +27,12 @@ _MODULES_OF_PARTS = (
 )
 _MOVED = {
     "tfenv._view.registry": {"_restored": f"{__name__}:_view"},
-    "tfenv.cache._core": {"Uncounted": "tfenv.cache._cache:Uncounted"},
+    "tfenv.cache._cache": {
+        "ExpiringLRUCache": "tfenv.cache:ExpiringLRUCache",
+        "Uncounted": "tfenv.cache._mapping:Uncounted",
+        "_length": "tfenv.cache._hooks:length",
+    },
+    "tfenv.cache._core": {"Uncounted": "tfenv.cache._mapping:Uncounted"},
     "tfenv.cache._store": {"CacheStats": "tfenv.cache:CacheStats"},
     "tfenv.fs._handles": {"ClosedFileError": "tfenv.fs._files.handles:ClosedFileError"},
     "tfenv.fs._objects.files": {"CreatedMeanwhileError": "tfenv.errors:AbortedError"},

@@ -128,6 +128,8 @@ def test_names_in_a_cloudpickled_function():
     # cloudpickle stores a `@cached` wrapper as bytecode, for one Python, and that uses these names.
     uncounted = pickle.loads(b"ctfenv.cache._core\nUncounted\n.")
     bind = pickle.loads(b"ctfenv.cache._decorator\n_bind\n.")
+    assert pickle.loads(b"ctfenv.cache._cache\nUncounted\n.") is uncounted
+    assert pickle.loads(b"ctfenv.cache._cache\n_length\n.")("abc") == 3
     cache = ExpiringLRUCache(5)
     assert cache.lookup("key", uncounted) is uncounted
     assert cache._compute_once("key", bind(abs, (-1,), {})) == 1

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 from cachetools.keys import hashkey
 
-from tfenv.cache._cache import ExpiringLRUCache, Uncounted
+from tfenv.cache._mapping import ExpiringLRUCache, Uncounted
 from tfenv.cache._stale import Grace
 from tfenv.cache._table import CacheStats
 from tfenv.clock import Clock, Duration, to_nanos_or_inf

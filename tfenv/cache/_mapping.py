@@ -415,6 +415,3 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
             if table.stop_sharing(key, computation):
                 table.put(key, value, now, self._max_age_nanos, size, removed)
         computation.value = value
-
-
-_length = length  # Pickles from release 1.0.0 look for it under this name.
