@@ -77,24 +77,27 @@ def test_a_backend_works_after_its_first_write_was_interrupted(place):
     run(SWEEP.format(call="env.write_file(root + '/f', b'1')", points=POINTS), *place)
 
 
-def test_a_second_ctrl_c_does_not_wait_for_the_import(tmp_path):
+@pytest.mark.parametrize(("times", "heard_at"), [((0, 1, 4), 4), ((0, 1, 5, 6), 5)])
+def test_more_ctrl_cs_wait_for_an_import_unless_it_seems_stuck(tmp_path, times, heard_at):
     press = "signal.raise_signal(signal.SIGINT)"
-    steps = "".join(f"sys.presses = {count}; {press}\n" for count in (1, 2, 3))
+    steps = "".join(f"sys.now = {seconds}; {press}\n" for seconds in times)
     (tmp_path / "stuck.py").write_text(f"import signal, sys\n{steps}")
     script = """
         from tfenv._interrupts import import_whole
+        time.clock_gettime = lambda _: sys.now
         presses = []
         def handler(*_):
-            presses.append(sys.presses)
+            presses.append(sys.now)
             raise KeyboardInterrupt
         signal.signal(signal.SIGINT, handler)
         try:
             import_whole("stuck")
         except KeyboardInterrupt:
             pass
-        assert presses == [2] and signal.getsignal(signal.SIGINT) is handler
+        assert presses == [int(root)] and signal.getsignal(signal.SIGINT) is handler
+        assert ("stuck" in sys.modules) == (sys.now < 5)
     """
-    run(script, cwd=tmp_path)
+    run(script, root=heard_at, cwd=tmp_path)
 
 
 def test_a_handler_that_c_code_has_set_outlasts_a_first_call(tmp_path):
