@@ -267,3 +267,14 @@ def test_a_fake_works_in_a_child_while_other_threads_were_using_it():
         stop.set()
     """
     run(script)
+
+
+def test_a_child_does_not_move_its_parents_local_stream(tmp_path):
+    (tmp_path / "f").write_bytes(b"0123456789")
+    script = """
+        file = env.open(root, "rb", buffering=2)
+        assert file.read(2) == b"01"
+        fork()
+        assert (file.read(2), file.seek(2, os.SEEK_CUR), file.read()) == (b"23", 6, b"6789")
+    """
+    run(script, Env(), tmp_path / "f")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import operator
 import os
+import sys
 from collections.abc import Callable
 from io import BufferedReader
 from typing import IO, TYPE_CHECKING, Any, cast
@@ -70,18 +71,54 @@ def _translated(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _DescriptorReader(io.FileIO):
-    """Reads a local file at its descriptor's own position, which is where `fileno` users go on."""
+    """Reads a local file at a position of its own, since a forked child shares the descriptor's.
+
+    The user of `fileno` may move the descriptor's position, so from then on that one counts.
+    """
 
     def __init__(self, file: RandomAccessFile, descriptor: int) -> None:
         super().__init__(descriptor, closefd=False)
         self._file = file
         self.name = redact(file.name)
         self.size = file.size
+        self._position = super().tell() if self.seekable() else None
 
-    read = _translated(io.FileIO.read)
-    readall = _translated(io.FileIO.readall)
-    readinto = _translated(io.FileIO.readinto)
-    seek = _translated(io.FileIO.seek)
+    def fileno(self) -> int:
+        if self._position is not None:
+            super().seek(self._position)
+            self._position = None
+        return super().fileno()
+
+    def tell(self) -> int:
+        return super().tell() if self._position is None or self.closed else self._position
+
+    @_translated
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if self._position is None:
+            return super().seek(offset, whence)
+        if whence == os.SEEK_CUR:
+            offset, whence = self._position + offset, os.SEEK_SET
+        self._position = super().seek(offset, whence)
+        return self._position
+
+    @_translated
+    def readinto(self, buffer: Buffer) -> int | None:
+        if self._position is None:
+            return super().readinto(buffer)
+        count = os.preadv(super().fileno(), [buffer], self._position)
+        self._position += count
+        return count
+
+    @_translated
+    def read(self, size: int | None = -1) -> bytes | None:
+        if self._position is None or self.closed:
+            return super().read(size)
+        data = self._file.read(self._position, sys.maxsize if size is None or size < 0 else size)
+        self._position += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return cast(bytes, self.read())
 
     def close(self) -> None:
         super().close()
