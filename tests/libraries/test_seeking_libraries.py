@@ -163,3 +163,20 @@ def test_gfile_that_is_only_written_gives_an_error_for_a_damaged_file(place, nam
     with use_env(env), pytest.raises((PermissionError, AssertionError), match=r"w\+b"):
         round_trip(env, path, name, GFile(path, "wb"))
     assert env.file_exists(path) == (not path.startswith("s3://"))
+
+
+@swallowing
+@pytest.mark.parametrize("form", ["WAV", "FLAC"])
+@pytest.mark.parametrize("opener", ["env", "view", "gfile"])
+def test_soundfile_cannot_take_a_failed_read_for_the_end(fake_env, form, opener):
+    path = "s3://bucket/noise"
+    with fake_env.open(path, "w+b") as file:
+        soundfile.write(file, numpy.random.default_rng(0).random(100_000), 8000, format=form)
+    opens = {"env": fake_env.open, "view": fake_env.as_fsspec("s3").open, "gfile": GFile}
+    file = opens[opener](path, "rb")
+    with soundfile.SoundFile(file) as sound:
+        fake_env.faults.add("read", path, times=1)
+        with pytest.raises(soundfile.LibsndfileError):
+            sound.read()
+    with pytest.raises(OSError, match="Input/output error"):
+        file.close()

@@ -17,6 +17,7 @@ from tfenv.fs._interface import Reader
 
 if TYPE_CHECKING:
     from tfenv._view.transactions import Held
+    from tfenv.fs._files.handles import RandomAccessFile
     from tfenv.fs._files.write_streams import BinaryWriter
 
 # A read of this size is worth a request of its own, and would only be copied by a buffer.
@@ -27,8 +28,8 @@ class ViewReader(AbstractBufferedFile):  # type: ignore[misc]
     """fsspec's kind of file, which pickles and takes its caches. By default `stream` buffers."""
 
     def __init__(self, fs: Any, path: str, reader: Reader, url: str, **options: Any) -> None:
-        self._reader = reader
         self._stream = binary_reader(reader, url, None, for_text=False)
+        self._file: RandomAccessFile = self._stream.raw._file  # type: ignore[attr-defined]
         self._lock = threading.Lock()
         super().__init__(fs, path, "rb", size=reader.size(), **options)
 
@@ -36,9 +37,14 @@ class ViewReader(AbstractBufferedFile):  # type: ignore[misc]
         count = min(end, self.size) - start
         with self._lock:
             if count >= _LEAST_UNBUFFERED_BYTES:
-                return self._reader.read(start, count)
+                return self._file.read(start, count)
             self._stream.seek(start)
             return self._stream.read(count)
+
+    def tell(self) -> int:
+        if self._file._swallowed_error:
+            raise self._file._swallowed_error
+        return int(self.loc)
 
     def readline(self, size: int | None = -1) -> bytes:
         if type(self.cache) is not BaseCache:

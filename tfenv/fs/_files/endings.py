@@ -36,6 +36,11 @@ def _users_frames() -> Iterator[FrameType]:
     return (frame for frame in _callers() if _package_of(frame) not in _PLUMBING)
 
 
+def is_error_swallowed() -> bool:
+    """Say whether the caller is soundfile, whose C code takes a failed read for the file's end."""
+    return any(_package_of(frame) == "soundfile" for frame in itertools.islice(_users_frames(), 1))
+
+
 def failing_block() -> list[FrameType] | None:
     """If a `with` block is being left for an exception, return the frames that it has called."""
     called: list[FrameType] = []

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Self, final
 
 from tfenv import _fork
+from tfenv._interrupts import import_whole
 from tfenv.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, redact
 from tfenv.fs._interface import passing
 from tfenv.fs._ops.atomic import open_atomic
@@ -246,6 +247,8 @@ class RandomAccessFile:
     On an object store it stays on one version, or raises `AbortedError`. `with` closes it.
     """
 
+    _swallowed_error: OSError | None = None
+
     def __init__(self, reader: Reader, name: str) -> None:
         # Each read holds a reference, so a close in another thread cannot free its descriptor.
         self._shared: _SharedReader | None = _SharedReader(reader)
@@ -263,7 +266,11 @@ class RandomAccessFile:
             reason = f"Offset and length must not be negative, but are {offset} and {n}"
             raise InvalidArgumentError(reason, filename=self._name)
         shared = self._open_shared()
-        return shared.reader.read(offset, n)
+        try:
+            return shared.reader.read(offset, n)
+        except OSError as error:
+            self._note_failure(error)
+            raise
 
     def size(self) -> int:
         """Return the length of the file in bytes."""
@@ -273,11 +280,19 @@ class RandomAccessFile:
     def close(self) -> None:
         """Release the file once reads under way end. Later ones are `FailedPreconditionError`."""
         self._shared = None
+        error, self._swallowed_error = self._swallowed_error, None
+        if error:
+            raise error
+
+    def _note_failure(self, error: OSError) -> None:
+        """If the caller will swallow an error, repeat it from each later call and from `close`."""
+        if import_whole("tfenv.fs._files.endings").is_error_swallowed():
+            self._shared, self._swallowed_error = None, error
 
     def _open_shared(self) -> _SharedReader:
         shared = self._shared
         if shared is None:
-            raise ClosedFileError(filename=self._name)
+            raise self._swallowed_error or ClosedFileError(filename=self._name)
         return shared
 
     def __enter__(self) -> Self:

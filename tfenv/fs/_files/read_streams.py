@@ -62,10 +62,13 @@ def sought(offset: int, whence: int, position: int, size: Callable[[], int], nam
 
 def _translated(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(reader: _DescriptorReader, *arguments: object) -> Any:
+        if reader._file._swallowed_error:
+            raise reader._file._swallowed_error
         try:
             return method(reader, *arguments)
         except OSError as error:
-            raise from_os_error(error, reader._file.name) from error
+            reader._file._note_failure(failure := from_os_error(error, reader._file.name))
+            raise failure from error
 
     return call
 
@@ -178,8 +181,8 @@ class _RawReader(io.RawIOBase):
         return self._file.size()
 
     def close(self) -> None:
-        self._file.close()
         self.closed = True
+        self._file.close()
 
 
 class _RemoteReader(_RawReader):
