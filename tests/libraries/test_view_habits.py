@@ -1,10 +1,11 @@
 """What particular libraries expect of an fsspec filesystem."""
 
+import errno
 import pickle
 
 import pytest
 
-from tfenv import use_env
+from tfenv import errors, use_env
 
 pandas, duckdb = map(pytest.importorskip, ("pandas", "duckdb"))
 
@@ -37,6 +38,18 @@ def test_a_directory_that_was_just_made_is_there_as_lightning_insists(fake_env):
     fs.pipe("bucket/logs/version_0/hparams.yaml", b"")
     fs.rm("bucket/logs", recursive=True)
     assert not fs.isdir("bucket/logs/version_0")
+
+
+@pytest.mark.parametrize(
+    ("module", "kind"),
+    [("lightning.fabric", errors.FailedPreconditionError), ("other", PermissionError)],
+)
+def test_lightning_cannot_swallow_a_refused_checkpoint(fake_env, module, kind):
+    fake_env.faults.add("write", error=errno.EACCES)
+    names = {"__name__": module, "fs": fake_env.as_fsspec("s3")}
+    with pytest.raises(kind, match="Permission denied") as caught:
+        exec("with fs.transaction: fs.pipe('bucket/last.ckpt', b'weights')", names)
+    assert isinstance(caught.value, PermissionError) == (module == "other")
 
 
 def test_cat_ranges_takes_tuples(fake_env):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import NamedTuple, Self
 
 from fsspec.transaction import Transaction
@@ -31,6 +33,21 @@ class SingleTransaction(Transaction):  # type: ignore[misc]
             raise FailedPreconditionError("A transaction cannot be inside another")
         self.start()
         return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            super().__exit__(kind, error, traceback)
+        except PermissionError as refusal:
+            _tell_lightning(refusal, sys._getframe(1))
+            raise
+        if isinstance(error, PermissionError):
+            _tell_lightning(error, sys._getframe(1))
+
+
+def _tell_lightning(refusal: PermissionError, caller: FrameType) -> None:
+    """Lightning swallows this class of error as it saves, and trains on without a checkpoint."""
+    if str(caller.f_globals.get("__name__")).startswith("lightning"):
+        raise FailedPreconditionError(f"The checkpoint was not saved: {refusal}") from refusal
 
 
 class Postponed(NamedTuple):
