@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import gc
 import gzip
 import io
@@ -13,7 +14,9 @@ import threading
 import fsspec
 import pytest
 
+from tests.support.places import on
 from tfenv import errors, use_env
+from tfenv.fs import RetryingFileSystem
 from tfenv.testing import FakeEnv
 
 URL = "s3://bucket/f"
@@ -210,3 +213,19 @@ def test_a_stream_that_an_exception_may_have_cut_short_is_not(
 def test_a_dropped_atomic_stream_replaces_nothing(env):
     json.dump([1], env.open(URL, "w", atomic=True))
     assert env.read_file(URL) == b"old"
+
+
+@pytest.mark.slow
+@on("s3", "gcs", "azure")
+@pytest.mark.parametrize("mode", "wax")
+def test_a_request_that_found_nothing_does_not_keep_a_dropped_stream_alive(place, mode):
+    env, path = place[0], f"{place[1]}/new/folder/f"
+    json.dump([1], env.open(path, mode))
+    assert env.read_file(path) == b"[1]"
+
+
+def test_a_retry_does_not_keep_a_dropped_stream_alive(env):
+    env.register_file_system("s3", RetryingFileSystem(env.get_file_system("s3"), clock=env.clock))
+    env.faults.add("open", error=errno.ECONNRESET, times=1)
+    one_line(env.open)
+    assert env.read_file(URL) == b"[1]"

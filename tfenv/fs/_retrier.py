@@ -12,7 +12,6 @@ from tfenv.clock import NANOS_PER_SECOND, Clock, Duration, default_slot, to_nano
 from tfenv.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
-    OpError,
     UnavailableError,
     redact,
 )
@@ -75,8 +74,8 @@ class Retrier(NamedTuple):
             try:
                 return attempt()
             except TRANSIENT as error:
-                cause = error.__cause__ if isinstance(error.__cause__, OpError) else error
-                if error._given_up_by is self or cause._given_up_by is self:
+                # No variable may keep the error, as that cycle would keep callers' files open.
+                if any(getattr(e, "_given_up_by", None) is self for e in (error, error.__cause__)):
                     raise
                 attempts += 1
                 now = clock.monotonic_nanos()

@@ -163,6 +163,8 @@ class Request(Generic[T]):
                 is_known = error._reply.status in _TURNED_AWAY or not isinstance(error, TRANSIENT)
                 self.may_have_landed |= self._activity.bodies_sent > is_known
             raise
+        finally:
+            del future  # With its error it would form a cycle, which keeps callers' files open.
 
     def result(self) -> T:
         limit = self._line.max_attempts

@@ -150,7 +150,10 @@ class Call(NamedTuple):
             if not (
                 is_token_refused and await client.tokens.renew(headers, activity.stall_seconds)
             ):
-                raise refusal
+                try:
+                    raise refusal
+                finally:
+                    del refusal  # Its traceback keeps this frame, which would form a cycle.
 
 
 def _refuse_generation(fs: Any, name: str) -> None:
