@@ -129,11 +129,29 @@ class Env:
 
     @property
     def aio(self) -> AsyncEnv:
-        """Awaitable forms of `open` and the calls that return no handle, and `async for` listings.
+        """Awaitable forms of `sleep`, `open`, the listings, and the calls that return no handle.
 
-        They run on worker threads, 64 at a time for each scheme, so they never block the loop.
-        Cancelling one stops its request and frees what it held. A cancelled write leaves the
-        whole old content or the whole new.
+        A call runs on a worker thread, with the task's context variables. A loop has up to 64 such
+        threads for each scheme, which end with the last call. Reading a small object needs none,
+        unless its store is wrapped. Use `async for` with `list_files` and `walk`.
+
+        An open file has awaitable `read`, `readline`, `write`, `seek`, `tell`, `truncate`, `flush`,
+        `sync`, `close` and `abort`, and `async for` gives its lines. It buffers up to 1 MiB on the
+        loop, so a write's error may come from a later call. One that is dropped is aborted.
+
+        Cancelling a call stops its request and frees what it held. The task waits up to a second
+        for that, and the rest goes on in the background.
+
+        - `copy_file`, and a `write_file` that is atomic or to a store, leave the file wholly old or
+          wholly new. A request that the server has received may still take effect.
+        - Any other `write_file` cannot be undone once it has begun, so the task waits for its end.
+        - An `async with aio.open(...)` block publishes no object and no atomic write.
+        - `copy_tree` and `mirror_tree` leave each file whole. An update or a mirror finishes the
+          job.
+        - `delete_recursively`, and `rename_file` on a store, leave part of the work done. A rename
+          deletes nothing that it has not copied.
+        - A system call, or one call of a registered fsspec filesystem, cannot be interrupted. If it
+          hangs, as on a lost NFS mount, the task is released but the thread stays blocked.
         """
         import_whole("tfenv._aio")
         from tfenv._aio import AsyncEnv
@@ -156,7 +174,11 @@ class Env:
 
     @property
     def clock(self) -> Clock:
-        """The clock behind every reading, sleep and timer of this Env."""
+        """The clock behind every reading, sleep and timer of this Env.
+
+        A duration is rounded to its nearest nanosecond. One that is negative, infinite or NaN is an
+        `InvalidArgumentError`, unless the call says otherwise.
+        """
         return self._clock
 
     def now_nanos(self) -> int:
@@ -196,7 +218,11 @@ class Env:
         name: str | None = None,
         options: ThreadOptions | None = None,
     ) -> Thread[T]:
-        """Run `fn(*args)` on a new thread, with the caller's context variables."""
+        """Run `fn(*args)` on a new thread, in a copy of the caller's context variables.
+
+        The handle's `join` gives the result or the exception. `name` defaults to the function's,
+        and `options` to the Env's `thread_options`.
+        """
         import_whole("tfenv.threads")
         from tfenv import threads
 
@@ -225,25 +251,42 @@ class Env:
         )
 
     def schedule_after(self, delay: Duration, fn: Callable[[], object]) -> Timer:
-        """Call `fn` once, when the clock has moved on by `delay`."""
+        """Call `fn()` once, when monotonic time has moved on by `delay`.
+
+        It runs in a copy of the caller's context variables, as `Timer` describes. An `async def` is
+        refused.
+        """
         import_whole("tfenv.threads")
         from tfenv import threads
 
         return threads.schedule_after(self._clock, delay, fn)
 
     def schedule_every(self, period: Duration, fn: Callable[[], object]) -> Timer:
-        """Call `fn` after each `period`, without drift, skipping ticks that were missed."""
+        """Call `fn()` at each multiple of `period` from now, without drift.
+
+        Ticks that pass during a slow call are skipped. Otherwise it is as `schedule_after`.
+        """
         import_whole("tfenv.threads")
         from tfenv import threads
 
         return threads.schedule_every(self._clock, period, fn)
 
     def cpu_count(self) -> int:
-        """Return how many CPUs this process may use, given its affinity and cgroups."""
+        """Return how many CPUs this process may use, which is at least 1.
+
+        It is the least of the process's affinity and each cgroup's CPU quota, rounded up. Cgroups
+        v1 and v2 are read afresh at each call, up to the highest group that is mounted, so a
+        container cannot see a quota above that. Outside Linux, it is the machine's total.
+        """
         return self._host.cpu_count()
 
     def memory_limit(self) -> int | None:
-        """Return how many bytes of memory this process may use, or None if that is unknown."""
+        """Return how many bytes of memory this process may use, or None if nothing can be read.
+
+        It is the least of physical memory and each cgroup's hard limit, so swap and `memory.high`
+        do not count. Cgroups are read as for `cpu_count`, but in v1 a limit above the mount is seen
+        too.
+        """
         return self._host.memory_limit()
 
     # Open files
@@ -386,12 +429,25 @@ class Env:
         )
 
     def local_path(self, path: PathLike, mode: str = "r") -> contextlib.AbstractContextManager[str]:
-        """Give a `with` block a path on the real disk, with the same suffix, that stands for this.
+        """Give a `with` block a name on the real disk that stands for `path`, with its suffix.
 
-        In mode `r` it has the content, in `w` what the block leaves there is published atomically,
-        and `r+` does both, and raises `AbortedError` if someone else has changed the file
-        meanwhile. An exception publishes nothing, and nothing is left behind. A final slash means a
-        directory, moved as by `copy_tree`. Reading a local file copies nothing.
+        - In mode `r`, the file has the content. A local file is not copied, so do not change it.
+        - In mode `w`, the file does not exist yet. What the block leaves there is published as by
+          an atomic write, and leaving nothing is an error.
+        - In mode `r+`, the file is a copy, which is published with the original's attributes. If
+          someone else has changed the original meanwhile, that raises `AbortedError`.
+
+        An exception publishes nothing. Neither does a block that leaves the file open, or leaves
+        data beside it, such as SQLite's `-wal` or ONNX's `.data`: both are errors. Side files are
+        not fetched either, so use a directory for such formats.
+
+        A `str` that ends in a slash means a directory. Nothing is replaced until every file has
+        been sent, and then the files appear one by one. Mode `w` deletes nothing that was there.
+        Mode `r+` applies only the block's changes and deletions, and raises `AbortedError` if
+        someone else has changed those files.
+
+        A local file is written in a folder beside its destination, and then renamed. Anything else
+        goes in Python's temporary directory, which `TMPDIR` sets. All of it is removed afterwards.
         """
         import_whole("tfenv.fs._local_path")
         from tfenv.fs._local_path import local_path
@@ -783,10 +839,39 @@ class Env:
         return self._files.get(scheme)
 
     def as_fsspec(self, scheme: str = "file") -> AbstractFileSystem:
-        """Return one scheme as an fsspec filesystem, for the libraries that take one.
+        """Return a view: one scheme as an fsspec filesystem that works through this Env.
 
-        Its paths are fsspec's usual ones, such as `bucket/key`, or URLs. Every call goes through
-        this Env, and a failed write publishes nothing on a store. It pickles if this Env does.
+        Its paths are fsspec's usual ones, such as `bucket/key`, or URLs. `open` has all the modes
+        of `Env.open`, and a write creates its missing parents. `open`, `pipe` and `put` take
+        `content_type`, `metadata` and `headers`. `cat`, `cat_ranges`, `pipe`, `get`, `put`, `copy`
+        and `rm` work on many paths at once. `with fs.transaction:` holds writes, copies, moves and
+        deletions back until the block ends.
+
+        It differs from s3fs and most other filesystems in these ways:
+
+        - If a `with` block fails while writing an object, the old object stays, even if a library
+          closes the file on its way out.
+        - `exists`, `isdir`, `walk` and `find` raise an error for denied access or a lost server.
+        - `data[1].csv` means that file, and never `data1.csv`. `rm` and `mv` take a pattern only if
+          it has `*` or `?`.
+        - `get`, `put`, `copy` and `mv` follow the rules of `copy_tree`, so one file never replaces
+          another of the same call. The local end of `get` and `put` is the real disk, even on a
+          fake.
+        - `rm(recursive=True)` checks each path as `delete_recursively` does, and follows no link.
+        - In a bucket, `mkdir` writes a marker. `makedirs(exist_ok=True)`, which fsspec calls before
+          each write, only makes `isdir` true for a minute.
+        - Listings are not cached. But after a `find` in a bucket, `isfile` and `open` trust it,
+          which speeds up pyarrow's scans. That ends at `invalidate_cache`, when this process
+          changes anything there, or after ten seconds in which no further listed file is opened.
+          Content is never cached, so a file that has changed gives its new content or an error.
+        - A library's `storage_options` are laid over the Env's. If the scheme's filesystem has been
+          wrapped or replaced, any that differ are refused. Other options of one call, such as
+          `ACL`, are refused unless they only tune buffers. A fake accepts all options.
+        - It cannot list buckets, and lacks `to_json` and a client's own methods. It does not work
+          under `fsspec.generic`, so use `mirror_tree` for `rsync`.
+
+        A view, or a file that it opened for reading, pickles if this Env does. A `FakeEnv`'s view
+        can be unpickled only in its own process.
         """
         import_whole("tfenv._view")
         from tfenv._view import view_of

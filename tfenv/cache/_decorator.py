@@ -86,18 +86,32 @@ def cached(
     size_of: Callable[[Any], int] | None = None,
     stale_if_error: Duration = 0,
 ) -> _Decorator:
-    """Cache a function's results, with the rules of `ExpiringLRUCache.lookup_or_compute`.
+    """Cache a function's results, by the rules of `ExpiringLRUCache.lookup_or_compute`.
 
-    `key` takes the function's arguments and returns the cache key. By default they are the key
-    as they were passed, a method's `self` included, and must be hashable. `max_size` and
-    `size_of` are the cache's.
+    The settings that `ExpiringLRUCache` has too mean the same. By default the key is the arguments
+    as they were passed, so `f(1)` and `f(x=1)` are two entries, while `f(1)` and `f(1.0)` are one.
+    `key` takes the same arguments, and returns something hashable to use instead.
 
-    For `stale_if_error` past its age, a value is served, and a warning logged, when its
-    recomputation raises an `Exception` that is no cancellation. That does not renew its age.
-    Until then it counts towards the limits, and goes first to make room, or with its key.
+    - All instances share a method's cache, with `self` in the key. So an instance must be hashable,
+      unless you give `key`, and lives as long as its entries. Put `@classmethod`, `@staticmethod`
+      and `@property` above `@cached`.
+    - An `async def` runs as an asyncio task of its own, and its result is cached. Cancelling one
+      caller does not disturb the others, and cancelling the last cancels the task.
+    - A generator function is refused, and so is a coroutine that a plain function returns, since
+      neither result could be used twice.
 
-    An `async def` runs as an asyncio task of its own, whose result is what is cached. A
-    cancelled caller does not disturb the others, and the last one cancels the task.
+    With `stale_if_error`, a value stands in for a recomputation that raises, if it had expired at
+    most that long before the failure.
+
+    - Its age is not renewed, so each call tries again. With `max_age=0`, every call computes, and
+      the last good result is kept only for errors.
+    - Everyone who waited gets it. The `tfenv` logger gets one warning, which names the function and
+      the error but not the arguments.
+    - Ctrl-C, `SystemExit` and cancellations are raised as usual, so put any timeout inside the
+      function.
+    - Lookups, `len`, and the statistics' `entries` and `size` never see it. `cache_clear()` drops
+      it, and so does deleting or replacing its key.
+    - It counts towards `max_entries` and `max_size`, and goes first to make room, oldest first.
     """
     if callable(max_age):
         raise InvalidArgumentError("@cached needs an age, as in @cached(max_age=60)")

@@ -46,21 +46,33 @@ class Uncounted:
 class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
     """A thread-safe mapping whose entries expire, and which drops the least recently used.
 
+    An expired entry is never seen, and goes first to make room. It stays in memory until the next
+    write, `expire()`, `len()`, `stats()` or snapshot.
+
+    Iteration, `keys()`, `items()` and `values()` give snapshots. Neither they nor `in` count as a
+    hit or a use. Copy the entries with `dict(cache.items())`, since `dict(cache)` looks up each key
+    again, when it may have expired. `pop`, `popitem` and `setdefault` are atomic.
+
+    A negative or NaN age, a negative limit, and an `async def` as a hook are each an
+    `InvalidArgumentError`. An unhashable key is a `TypeError`, as in a `dict`.
+
+    A pickle or a copy has only the settings. A forked child keeps the entries, unless another
+    thread held the cache's lock at the fork.
+
     Args:
         max_age: How long an entry is valid, in monotonic time; at exactly that age it still is.
             0 caches nothing, and `math.inf` never expires. A hit renews recency, not age.
         max_entries: The most entries; 0 for no limit.
         clock: With None, the clock of `Env.default()` at each use. Each clock then has its own
-            entries and statistics.
+            entries and statistics, which are kept for the eight clocks that were used last.
         max_size: The most that the values' sizes add up to; 0 for no limit.
         size_of: Gives a value's size as an integer. With a `max_size` it defaults to `len`.
-        on_evict: Called as `on_evict(key, value, reason)`, outside the lock, for each stored
-            value that leaves: "expired", "evicted", "replaced" or "deleted". Its first exception
-            is raised by the call that removed the value, once that call's work is done.
-
-    Expired entries are never seen, go before live ones, and are released by the next write.
-    Iteration, `keys()`, `items()` and `values()` are snapshots. They and `in` do not count as use.
-    A forked child keeps the entries. A pickle or a copy has only the settings.
+        on_evict: Called as `on_evict(key, value, reason)` once for each stored value that leaves,
+            outside the lock, on the thread that removed it. The reason is "expired", "evicted" to
+            make room, "replaced" by a different object, or "deleted" by `delete`, `pop`, `popitem`
+            or `clear`. If it raises, the other removals are still reported, and then the call
+            that caused them raises the first exception. It is not called for a value that was
+            never stored, nor for the contents of a cache that is discarded.
     """
 
     __module__ = "tfenv.cache"
@@ -159,11 +171,16 @@ class ExpiringLRUCache(Generic[K, V], MutableMapping[K, V]):
     def lookup_or_compute(self, key: K, compute: Callable[[K], V]) -> V:
         """Return the key's live value, or else call `compute(key)`, store that and return it.
 
-        Concurrent callers of a key share one computation, and its exception, which is not cached.
-        Other keys are not held up. After a `delete`, `clear` or `insert` meanwhile, the result
-        goes to those who were waiting but is not stored. Age starts when the computation ends.
-        A computation that needs its own key, even by way of other keys or of work that it
-        starts, gets a `FailedPreconditionError`.
+        Concurrent callers of a key share one computation, and count as hits. Other keys are not
+        held up. The entry's age starts when the computation ends.
+
+        - An exception goes to every waiting caller, and is not cached. After a `KeyboardInterrupt`
+          or `SystemExit` in the computing thread, a waiting caller computes instead.
+        - After a `delete`, `clear` or `insert` meanwhile, the result goes to those who were already
+          waiting, and is not stored. Later callers do not wait for it.
+        - A computation that needs its own key gets a `FailedPreconditionError`, even if the circle
+          runs through other keys and threads. While it runs, so do the asyncio tasks and tfenv
+          threads that it started, whether or not it waits for them.
         """
         value: Any = self.lookup(key, Uncounted)
         found: V = self._compute_once(key, compute) if value is Uncounted else value

@@ -27,11 +27,24 @@ if TYPE_CHECKING:
 class GFile(io.IOBase):
     """A file in mode `r`, `w` or `a`, each with an optional `+` and `b`, opened on first use.
 
-    Text is UTF-8, and sizes and offsets count bytes. In `+` modes reading and writing keep
-    separate positions: `seek` moves both, and `tell` reports the reading one, except after a
-    binary write. The wrong direction is `PermissionDeniedError`, and a binary file that is only
-    written fails for good if it is asked to move. A writer that is dropped is closed; one whose
-    `with` block raises is aborted, as a `WritableFile` is.
+    Text is UTF-8, and sizes and offsets count bytes. In `+` modes, reading and writing keep
+    separate positions, and `seek` moves both. The wrong direction is a `PermissionDeniedError`. A
+    writer that is dropped is closed. These things differ from TensorFlow on purpose:
+
+    - An exception that leaves a `with` block keeps an object's old content, and that of a file that
+      was never written to.
+    - The first write in `r+` overwrites in place, and does not empty the file. A write after
+      `close` is a `FailedPreconditionError`, and does not empty it either.
+    - A write after `seek` in `r+` or `w+` goes to that position, by an atomic rewrite of the file,
+      and not to the end.
+    - `tell` after a binary write gives the writing position, as a zip archive needs.
+    - A file that is only written is not `seekable`. In `wb` or `ab`, a `seek` to another position
+      fails again at `close`, since soundfile swallows the first error. Use `w+b`.
+    - A read in `w+` sees what was written, and a writer's `size()` counts buffered bytes.
+    - `readline` and iteration only turn a final CRLF into LF, in text mode, and keep every other
+      CR.
+    - `read(n)` reads on to the end of a character, and `read(None)` and `readline(n)` work.
+    - `readline` of a directory is a `FailedPreconditionError`, and not an empty string.
     """
 
     __slots__ = ("_binary", "_reader")  # Slots are quick to read, and each line reads them.

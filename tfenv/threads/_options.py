@@ -15,13 +15,21 @@ class ThreadOptions:
     """Options for a thread or a pool's workers. Each is honoured or refused, never ignored.
 
     A value that is wrong on any machine is an `InvalidArgumentError` here. One that this
-    machine cannot honour is an error where the options are used.
+    machine cannot honour is an error where the options are used, and then nothing runs.
+
+    CPython has one stack size for the whole process, which tfenv sets under a lock and then
+    restores. A plain `threading.Thread` that starts at the same instant may get the same size.
 
     Attributes:
         stack_size: Bytes of stack, at least 32 KiB, rounded up to whole pages; 0 for the default.
+            Less than the interpreter's minimum is an `InvalidArgumentError`, and more than the
+            system can map is a `ResourceExhaustedError`.
         guard_size: Bytes of guard below the stack; 0 for the default. CPython always uses the
             system's one page, so more than that is an `UnimplementedError`.
-        numa_node: The node on whose CPUs the thread runs; -1 for any.
+        numa_node: The node on whose CPUs the thread runs; -1 for any. No memory policy is set. An
+            unknown node is an `InvalidArgumentError` that lists the known ones, a node with no CPU
+            that the process may use is a `FailedPreconditionError`, and a system without nodes
+            gives an `UnimplementedError`.
         daemon: Whether the process may exit while the thread runs.
     """
 

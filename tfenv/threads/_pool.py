@@ -28,9 +28,12 @@ _BLOCKS_PER_THREAD = 4
 class ThreadPool(Executor):
     """The `Executor` that `Env.new_thread_pool` returns. Every method is thread-safe.
 
-    Workers start on demand and leave after 30 idle seconds. The process's exit waits for
-    queued work, unless the options say `daemon`. In a forked child the pool starts afresh, and
-    the parent's unfinished tasks stay the parent's.
+    Workers start on demand, and end after 30 idle seconds, with their thread-local data. When the
+    main thread returns, the process waits for queued work, unless the options say `daemon`, and
+    other threads may still submit.
+
+    In a forked child the pool starts afresh, and the futures of the parent's unfinished tasks never
+    finish.
     """
 
     def __init__(
@@ -54,10 +57,14 @@ class ThreadPool(Executor):
         return self._num_threads
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Queue `fn(*args, **kwargs)`, to run in a copy of the caller's context.
+        """Queue `fn(*args, **kwargs)`, to run in a copy of the caller's context variables.
 
-        This waits while `max_queued` tasks wait, except on the pool's own workers. After
-        `shutdown` it raises a `FailedPreconditionError` that is also a `RuntimeError`.
+        The task's exception goes to its future, and nowhere else. While `max_queued` tasks are
+        waiting, this waits for room, which cancelling a task also makes. The pool's own workers
+        exceed the limit instead, since they could otherwise all end up waiting.
+
+        After `shutdown`, this raises a `FailedPreconditionError` that is also a `RuntimeError`,
+        even if it was already waiting.
         """
         check_callable(fn)
         return self._workers.submit(fn, args, kwargs, bounded=True)
@@ -74,9 +81,13 @@ class ThreadPool(Executor):
     ) -> None:
         """Call `fn(begin, end)` on blocks that cover `range(total)` once, and wait for them all.
 
-        At most `num_threads` blocks run at once. The caller runs some itself, which makes
-        nesting safe, unless it lacks a stack size or NUMA node that the workers have. After an
-        exception no block starts, and the first is raised once the running ones have ended.
+        By default there are four blocks for each thread, and at most `num_threads` run at once.
+        After an exception no block starts, and the first is raised once the running ones have
+        ended.
+
+        The caller runs blocks too, which makes nesting safe. If it lacks the pool's `stack_size` or
+        `numa_node` it only waits, so two pools that differ in these must not call each other's
+        `parallel_for` in a circle.
         """
         total = whole_number(total, "total", at_least=0)
         check_not_async(fn)

@@ -27,8 +27,13 @@ _unjoined_failures: weakref.WeakValueDictionary[int, Thread[Any]] = weakref.Weak
 class Thread(Generic[T]):
     """The handle that `Env.start_thread` returns. Leaving `with` joins it.
 
-    An exception that nobody joins goes to `threading.excepthook`, once the handle is dropped
-    or the process exits.
+    An exception that nobody joins goes to `threading.excepthook`, when the handle is dropped or
+    else when `atexit` handlers run. Before Python 3.13, a `multiprocessing` child skips those
+    handlers, so there join a handle that you keep. If a `with` block and its thread both fail, the
+    block's exception propagates, and the thread's goes to the hook.
+
+    If Ctrl-C interrupts `join`, or a pool's `shutdown`, call it again to finish the wait.
+    Otherwise, before Python 3.13, the process exits without waiting for that thread.
     """
 
     _thread: threading.Thread
@@ -54,9 +59,9 @@ class Thread(Generic[T]):
         """Wait for the thread, then return its function's result or raise its exception.
 
         Any thread may join, any number of times. After `timeout` the error is
-        `DeadlineExceededError`, and the thread runs on. The timeout is `threading`'s, which a
-        `FakeClock` does not drive. A thread that joins itself, or one that was running in the
-        parent of a forked process, gives `FailedPreconditionError`.
+        `DeadlineExceededError`, and the thread runs on. The timeout is `threading`'s, which the
+        simulator drives but a `FakeClock` alone does not. A thread that joins itself, or one that
+        was running in the parent of a forked process, gives `FailedPreconditionError`.
         """
         self._wait(timeout)
         if self._error is not None:

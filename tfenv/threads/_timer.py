@@ -15,7 +15,14 @@ from tfenv.threads._checks import check_not_async
 class Timer:
     """The handle that `Env.schedule_after` and `Env.schedule_every` return.
 
-    Dropping it does not cancel the timer.
+    Dropping it does not cancel the timer, and the process's exit does not wait for one.
+
+    On the real clock, one daemon thread runs all of the process's timers, so a slow callback delays
+    the others. That thread exists only while timers are pending, and takes no thread options. A
+    forked child has none of its parent's timers, and may schedule its own.
+
+    A callback's exception goes to the `tfenv` logger on the real clock. On a `FakeClock` it
+    propagates from `advance`, and in the simulator it fails the block. A periodic timer goes on.
     """
 
     __slots__ = ("__weakref__", "_clock", "_deadline_nanos", "_disarm", "_pending", "_period_nanos")
