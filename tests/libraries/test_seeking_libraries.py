@@ -1,6 +1,7 @@
 """Libraries that go back to change what they wrote, on `Env.open` and on `GFile`."""
 
 import io
+import os
 import wave
 import zipfile
 
@@ -11,7 +12,7 @@ import tifffile
 from PIL import Image
 
 from tests.support.places import IN_PLACE, on
-from tfenv import errors, use_env
+from tfenv import Env, errors, use_env
 from tfenv.gfile import GFile
 
 PIXELS = numpy.arange(60_000, dtype="uint16").reshape(3, 100, 200)
@@ -179,4 +180,17 @@ def test_soundfile_cannot_take_a_failed_read_for_the_end(fake_env, form, opener)
         with pytest.raises(soundfile.LibsndfileError):
             sound.read()
     with pytest.raises(OSError, match="Input/output error"):
+        file.close()
+
+
+@swallowing
+def test_soundfile_cannot_take_a_failed_read_of_a_real_disk_for_the_end(tmp_path):
+    soundfile.write(tmp_path / "f.wav", SAMPLES, 8000)
+    file = Env().open(tmp_path / "f.wav", "rb", buffering=0)
+    with soundfile.SoundFile(file) as sound, open(tmp_path / "f.wav", "ab") as unreadable:
+        unreadable.seek(file.tell())
+        os.dup2(unreadable.fileno(), file.fileno())
+        with pytest.raises(soundfile.LibsndfileError):
+            sound.read()
+    with pytest.raises(OSError, match="Bad file descriptor"):
         file.close()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import operator
 import os
-import sys
 from collections.abc import Callable
 from io import BufferedReader
 from typing import IO, TYPE_CHECKING, Any, cast
@@ -116,12 +115,22 @@ class _DescriptorReader(io.FileIO):
     def read(self, size: int | None = -1) -> bytes | None:
         if self._position is None or self.closed:
             return super().read(size)
-        data = self._file.read(self._position, sys.maxsize if size is None or size < 0 else size)
+        if size is None or size < 0:
+            return cast(bytes, self.readall())
+        data = self._file.read(self._position, size)
         self._position += len(data)
         return data
 
+    @_translated
     def readall(self) -> bytes:
-        return cast(bytes, self.read())
+        if self._position is None or self.closed:
+            return super().readall()
+        pieces, wanted = [], max(self.size() - self._position, 1)
+        while piece := self._file.read(self._position, wanted):
+            pieces.append(piece)
+            self._position += len(piece)
+            wanted = _LOCAL_READ_AHEAD  # The size may be out of date, or 0 as in /proc.
+        return b"".join(pieces)
 
     def close(self) -> None:
         super().close()
