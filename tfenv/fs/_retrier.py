@@ -97,6 +97,7 @@ class Retrier(NamedTuple):
                     pause / NANOS_PER_SECOND,
                     printable(redact(f"{subject()}{error}")),
                 )
+                error.__traceback__ = None  # Whatever raised it may hold it in such a cycle too.
             clock.sleep_nanos(pause)
             start = clock.monotonic_nanos()
 
