@@ -61,27 +61,76 @@ def sought(offset: int, whence: int, position: int, size: Callable[[], int], nam
 
 def _translated(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(reader: _DescriptorReader, *arguments: object) -> Any:
+        if reader._file._swallowed_error:
+            raise reader._file._swallowed_error
         try:
             return method(reader, *arguments)
         except OSError as error:
-            raise from_os_error(error, reader._file.name) from error
+            reader._file._note_failure(failure := from_os_error(error, reader._file.name))
+            raise failure from error
 
     return call
 
 
 class _DescriptorReader(io.FileIO):
-    """Reads a local file at its descriptor's own position, which is where `fileno` users go on."""
+    """Reads a local file at a position of its own, since a forked child shares the descriptor's.
+
+    The user of `fileno` may move the descriptor's position, so from then on that one counts.
+    """
 
     def __init__(self, file: RandomAccessFile, descriptor: int) -> None:
         super().__init__(descriptor, closefd=False)
         self._file = file
         self.name = redact(file.name)
         self.size = file.size
+        self._position = super().tell() if self.seekable() else None
 
-    read = _translated(io.FileIO.read)
-    readall = _translated(io.FileIO.readall)
-    readinto = _translated(io.FileIO.readinto)
-    seek = _translated(io.FileIO.seek)
+    def fileno(self) -> int:
+        if self._position is not None:
+            super().seek(self._position)
+            self._position = None
+        return super().fileno()
+
+    def tell(self) -> int:
+        return super().tell() if self._position is None or self.closed else self._position
+
+    @_translated
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if self._position is None:
+            return super().seek(offset, whence)
+        if whence == os.SEEK_CUR:
+            offset, whence = self._position + offset, os.SEEK_SET
+        self._position = super().seek(offset, whence)
+        return self._position
+
+    @_translated
+    def readinto(self, buffer: Buffer) -> int | None:
+        if self._position is None:
+            return super().readinto(buffer)
+        count = os.preadv(super().fileno(), [buffer], self._position)
+        self._position += count
+        return count
+
+    @_translated
+    def read(self, size: int | None = -1) -> bytes | None:
+        if self._position is None or self.closed:
+            return super().read(size)
+        if size is None or size < 0:
+            return cast(bytes, self.readall())
+        data = self._file.read(self._position, size)
+        self._position += len(data)
+        return data
+
+    @_translated
+    def readall(self) -> bytes:
+        if self._position is None or self.closed:
+            return super().readall()
+        pieces, wanted = [], max(self.size() - self._position, 1)
+        while piece := self._file.read(self._position, wanted):
+            pieces.append(piece)
+            self._position += len(piece)
+            wanted = _LOCAL_READ_AHEAD  # The size may be out of date, or 0 as in /proc.
+        return b"".join(pieces)
 
     def close(self) -> None:
         super().close()
@@ -141,8 +190,8 @@ class _RawReader(io.RawIOBase):
         return self._file.size()
 
     def close(self) -> None:
-        self._file.close()
         self.closed = True
+        self._file.close()
 
 
 class _RemoteReader(_RawReader):
