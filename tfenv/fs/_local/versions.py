@@ -41,8 +41,7 @@ def local_file_info(path: str) -> FileInfo:
     found = settled_status(path, os.stat(path))
     if not stat.S_ISREG(found.st_mode):
         return FileInfo(path, found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))
-    version = f"{_written_as(found)}{found.st_ctime_ns:x}"
-    return FileInfo(path, found.st_size, found.st_mtime_ns, False, version)
+    return FileInfo(path, found.st_size, found.st_mtime_ns, False, _version_of(found))
 
 
 def settled_status(path: str, found: os.stat_result) -> os.stat_result:
@@ -73,6 +72,10 @@ def expose_stores(path: str) -> None:
         if may_hide_stores(path):
             with Descriptor(path, os.O_RDONLY | os.O_NONBLOCK) as file:
                 os.fsync(file.fd)
+
+
+def _version_of(found: os.stat_result) -> str:
+    return f"{_written_as(found)}{found.st_ctime_ns:x}"
 
 
 def _written_as(found: os.stat_result) -> str:
