@@ -1,14 +1,11 @@
 """The threads of the fake's S3 endpoint, which act only for a client that waits for them."""
 
 import _thread
-import functools
 import os
 import threading
 from collections.abc import Callable
 
-# The simulator replaces the function in each module that has it, but does not look in a partial.
-_start_new_thread = functools.partial(_thread.start_new_thread)
-
+addresses: set[tuple[str, int]] = set()  # They listen at these.
 idents: set[int] = set()
 os.register_at_fork(after_in_child=idents.clear)
 
@@ -29,4 +26,4 @@ def start(work: Callable[[], object]) -> None:
             # To log a line makes a stand-in for the thread, which would be listed for ever.
             vars(threading)["_active"].pop(ident, None)
 
-    _start_new_thread(run, ())
+    _thread.start_new_thread(run, ())

@@ -72,6 +72,7 @@ class Endpoint:
         listener.bind(("127.0.0.1", 0))
         listener.listen(socket.SOMAXCONN)
         self._sockets = {listener}
+        _endpoint_threads.addresses.add(listener.getsockname())
         self.host = f"127.0.0.1:{listener.getsockname()[1]}"
         self.url = f"http://{self.host}"
         self._own_names = (self.host, self.host.replace("127.0.0.1", "localhost"))
