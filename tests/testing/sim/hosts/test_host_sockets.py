@@ -18,7 +18,6 @@ from tests.testing.sim.hosting import (
     connect,
     echo,
     forever,
-    no_real_resolver,  # noqa: F401
     on,
     read_all,
     serve,
@@ -28,16 +27,6 @@ from tests.testing.sim.hosting import (
 from tfenv.errors import UnimplementedError
 from tfenv.testing import DeadlockError, simulate
 from tfenv.testing._sim.core.waits import Waits
-
-
-@pytest.fixture
-def db(sim_env):
-    return sim_env.add_host("db")
-
-
-@pytest.fixture
-def web(sim_env):
-    return sim_env.add_host("web")
 
 
 @pytest.fixture
@@ -65,7 +54,7 @@ def udp_echo():
 # Names and addresses
 
 
-def test_the_guard_of_these_tests_stops_a_lookup(no_real_resolver):  # noqa: F811
+def test_the_guard_of_these_tests_stops_a_lookup(no_real_resolver):
     with pytest.raises(RuntimeError, match="real resolver"), simulate():
         socket.getaddrinfo("localhost", 80)
     assert no_real_resolver.pop() == "localhost"

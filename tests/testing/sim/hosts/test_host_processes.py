@@ -7,12 +7,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
 from tests.testing.sim.hosting import (
+    PORT,
     connect,
     echo,
     forever,
-    no_real_resolver,  # noqa: F401
     on,
     serve,
     start,
@@ -93,3 +94,16 @@ def test_uname_gives_the_hosts_name(sim_env):
 def test_os_system_is_refused_like_any_process(sim_env):
     with pytest.raises(errors.UnimplementedError, match="cannot simulate a process"):
         on(sim_env.add_host("db"), os.system, "true")
+
+
+def test_a_session_that_outlasts_its_hosts_kill_is_refused_by_name():
+    def answer(sock):
+        while sock.recv(1 << 16):
+            sock.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+
+    session = requests.Session()
+    with pytest.raises(errors.UnimplementedError, match="'web' had open when"), simulate() as env:
+        start(env.add_host("db"), serve, answer)
+        on(web := env.add_host("web"), session.get, f"http://db:{PORT}")
+        web.kill()
+        on(web, session.get, f"http://db:{PORT}")

@@ -21,7 +21,6 @@ from tests.testing.sim.hosting import (
     PORT,
     echo,
     forever,
-    no_real_resolver,  # noqa: F401
     on,
     serve,
     start,

@@ -22,7 +22,6 @@ from tests.testing.sim.hosting import (
     connect,
     echo,
     forever,
-    no_real_resolver,  # noqa: F401
     on,
     serve,
     start,
@@ -32,16 +31,6 @@ from tfenv import Env, errors, gfile
 from tfenv.testing import FakeEnv, ScheduleFailure, explore, simulate
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.fixture
-def db(sim_env):
-    return sim_env.add_host("db")
-
-
-@pytest.fixture
-def web(sim_env):
-    return sim_env.add_host("web")
 
 
 def test_a_host_is_the_default_env_of_all_that_it_starts(sim_env, db):
