@@ -8,7 +8,8 @@ PRELUDE = """
 import asyncio, threading, time, unittest, pytest
 
 def is_simulated():
-    return time.monotonic_ns() == time.monotonic_ns()
+    first, second, third = (time.monotonic_ns() for _ in range(3))
+    return third - second == second - first in (0, 1000)
 """
 
 

@@ -421,9 +421,11 @@ def _begin_if_due(item: Any) -> None:
         stack = contextlib.ExitStack()
         item.addfinalizer(stack.close)
         # A suite that knows nothing of the simulator shares its dates with processes and files.
-        defaults = {"now": round(time.time(), 3)} if _simulates_all(item.config) else {}
-        run = stack.enter_context(_simulation(item, **defaults))
+        is_real = _simulates_all(item.config) and "now" not in _marked(item)
+        run = stack.enter_context(_simulation(item, **{"now": time.time()} if is_real else {}))
         run.gives_way = run.scheduler.time.imitates_real_time = True
+        if is_real:
+            run.scheduler.time.start_at_the_real_time()
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ def test_subprocess_keeps_real_time():
     with simulate(stuck_after=60):
         start = time.monotonic()
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(0.05)"]).wait(timeout=60)
-        assert time.monotonic() == start
+        assert 0.02 < time.monotonic() - start < 60
 
 
 @pytest.mark.slow

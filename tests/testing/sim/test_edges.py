@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import queue
+import re
 import signal
 import threading
 import time
@@ -67,12 +68,16 @@ def test_an_interval_timer_repeats_and_a_sleep_goes_on(on_alarm):
         assert (rings, time.monotonic() - start) == ([10, 70, 130], 300)
 
 
-def test_an_alarm_ends_a_computation(on_alarm):
+@pytest.mark.parametrize(
+    "compute", [lambda: any(False for _ in iter(int, 1)), lambda: re.match("(a+)+b", "a" * 28)]
+)
+def test_an_alarm_ends_a_computation_even_one_that_holds_the_gil(on_alarm, compute):
     on_alarm(ring)
     with simulate(stuck_after=60), pytest.raises(Rang):
         signal.setitimer(signal.ITIMER_REAL, 0.1)
-        while True:
-            pass
+        compute()
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+    assert signal.getsignal(signal.SIGVTALRM) is signal.SIG_DFL
 
 
 def waits_beside_a_busy_worker(env):

@@ -378,17 +378,18 @@ def test_ctrl_c_at_any_moment():
                 pass
         chance = random.Random(0)
         def interrupt(number, frame):
-            timer[0](signal.ITIMER_REAL, 0)
+            real.setitimer(signal.ITIMER_REAL, 0)
             raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
-        sleep, timer = time.sleep, (signal.setitimer,)  # A tuple keeps the real timer.
+        from tfenv.testing._sim.core import real
+        sleep = time.sleep
         for in_root in [beat, beat, threading.Event().wait, spin] * 15:
             try:
                 with simulate(max_steps=10**9, stuck_after=1000):
                     for _ in range(3):
                         threading.Thread(target=beat).start()
                     # It repeats, since CPython misses a signal that comes as a wait begins.
-                    timer[0](signal.ITIMER_REAL, chance.uniform(0.001, 0.005), 1)
+                    real.setitimer(signal.ITIMER_REAL, chance.uniform(0.001, 0.005), 1)
                     in_root()
             except KeyboardInterrupt:
                 assert threading.active_count() == 1 and time.sleep is sleep

@@ -1,8 +1,7 @@
-"""Where a block meets things that outlast it: low-level threads, `uuid`, and real files."""
+"""Where a block meets things that outlast it: low-level threads and `uuid`."""
 
 import _thread
 import datetime
-import logging.handlers
 import queue
 import time
 import uuid
@@ -30,15 +29,3 @@ def test_uuid_times_are_virtual_inside_and_real_again_outside():
         with simulate(now=datetime.datetime(simulated, 7, 1)):
             assert int(year()) == simulated
         assert year() == pytest.approx(before, abs=0.01)
-
-
-@pytest.mark.slow
-def test_a_log_on_a_real_file_rotates_if_the_clock_starts_at_the_real_time(tmp_path):
-    (tmp_path / "log").touch()
-    with simulate(now=time.time()):
-        handler = logging.handlers.TimedRotatingFileHandler(tmp_path / "log", "H")
-        for _ in range(3):
-            time.sleep(3601)
-            handler.emit(logging.makeLogRecord({"msg": "an hour has passed"}))
-        handler.close()
-    assert len(list(tmp_path.iterdir())) == 4

@@ -179,12 +179,17 @@ def test_time_functions_from_before_the_block():
         in_objects = [plain.in_class, plain.wrapped, plain.in_instance, slotted.clock, frozen.clock]
         return [monotonic, enclosed, *in_objects]
 
-    holders()
+    local, in_a_tuple, in_c = time.monotonic, (time.sleep,), iter(time.monotonic, None)
     with simulate() as env:
+        start = local()
+        in_a_tuple[0](3600)
+        assert local() == next(in_c) == start + 3600
+        assert pickle.loads(pickle.dumps(local))() == local()
         assert {*(clock() for clock in holders()), *by_default()} == {env.monotonic()}
         assert Stamped().at.year <= 2000
     assert {*holders(), *by_default.__defaults__} == {time.monotonic}
     assert Stamped().at.year > 2000
+    assert type(local) is type(len)
 
 
 @pytest.mark.slow

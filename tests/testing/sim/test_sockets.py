@@ -188,7 +188,7 @@ def test_a_server_from_before_the_block_still_answers():
     with serving() as url, simulate():
         start = time.monotonic()
         assert post(f"{url}/0.2", b"outside", timeout=60) == b"outside"
-        assert time.monotonic() == start
+        assert 0.1 < time.monotonic() - start < 60
 
 
 @pytest.mark.slow

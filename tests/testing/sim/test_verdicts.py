@@ -1,28 +1,55 @@
 """Programs to which the simulator could give a wrong verdict without a word."""
 
 import contextlib
+import datetime
 import os
 import socket
 import sqlite3
 import subprocess
 import threading
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tfenv import errors
+from tfenv import Env, errors
 from tfenv.testing import ScheduleFailure, explore, replay, simulate
+from tfenv.testing._sim.core.active import current_scheduler
+
+
+@pytest.fixture(params=["with the fixture", "as in a suite"])
+def any_block(request):
+    if request.param == "as in a suite":
+        current_scheduler().time.imitates_real_time = True
+
+
+def test_the_fakes_own_endpoint_takes_no_time(sim_env):
+    sim_env.write_file("s3://bucket/key", b"x")
+    url, began = sim_env.signed_url("s3://bucket/key"), time.monotonic()
+    assert urllib.request.urlopen(url).read() == b"x"
+    assert time.monotonic() == began
+
+
+@pytest.mark.usefixtures("sim_env", "any_block")
+@pytest.mark.parametrize(
+    "run",
+    [
+        subprocess.run,
+        lambda words: subprocess.Popen(words).wait(9),
+        lambda w: os.system(" ".join(w)),
+    ],
+)
+def test_the_clock_counts_the_time_of_a_process(run):
+    began = time.monotonic()
+    run(["sleep", "0.03"])
+    assert time.monotonic() - began > 0.01
 
 
 @pytest.mark.tfenv
-@pytest.mark.parametrize(
-    "run", [subprocess.run, subprocess.check_output, lambda words: os.system(" ".join(words))]
-)
-def test_a_suites_clock_counts_the_time_of_a_process(run):
-    began = time.monotonic()
-    run(["sleep", "0.05"])
-    assert time.monotonic() - began > 0.01
+def test_a_suites_clock_never_reads_the_same_twice():
+    for clock in (time.time, time.monotonic, datetime.datetime.now, Env.default().now_nanos):
+        assert clock() < clock()
 
 
 @pytest.fixture(scope="module")
@@ -43,15 +70,15 @@ def slow_server():
     theirs.close()
 
 
-@pytest.mark.tfenv
-def test_a_suites_clock_counts_the_time_of_a_request(slow_server):
+@pytest.mark.usefixtures("sim_env", "any_block")
+def test_the_clock_counts_the_time_of_a_request(slow_server):
     began = time.monotonic()
     assert slow_server() == b"x"
     assert time.monotonic() - began > 0.01
 
 
-@pytest.mark.tfenv
-def test_a_suites_timeout_expires_during_another_threads_request(slow_server):
+@pytest.mark.usefixtures("sim_env", "any_block")
+def test_a_timeout_expires_during_another_threads_request(slow_server):
     with ThreadPoolExecutor() as pool, pytest.raises(TimeoutError):
         pool.submit(slow_server).result(0.005)
 

@@ -60,17 +60,36 @@ def explore(
 ) -> Exploration:
     """Call `body(env)` under up to `runs` schedules, each as if inside a fresh `simulate`.
 
-    With `preempt="sync"` threads switch at locks, waits, sleeps, sockets and file calls. "lines"
-    adds every line of the user's code, and "opcodes" each use of shared data inside a line.
-    By default half the runs take "sync", and half take "lines" for the first 10,000 lines that run
-    beside another thread. With `max_preemptions` the default is "lines".
-    Installed `packages`, given by import name, count as the user's code.
+    `body` must make its own state, since it is called many times, and more to shrink a failure.
+    `stuck_after`, `max_steps`, `jitter`, `now` and `real_cloud` are `simulate`'s. A fault that
+    never fires gives no warning, since that may depend on the schedule.
 
-    The schedules are a sample that `seed` fixes. With `max_preemptions` they are all those with at
-    most that many forced switches, fewest first, apart from some that surely end alike.
+    **Switch points.** With `preempt="sync"` threads switch at locks, waits, sleeps, sockets and
+    file calls. "lines" adds every line of the user's code, and "opcodes" each use of shared data
+    inside a line. By default half the runs take "sync", and half take "lines" for the first 10,000
+    lines that run beside another thread. With `max_preemptions` the default is "lines". Runs that
+    switch at lines take over the trace function, so coverage does not count them. No thread is
+    preempted in an import or at a lock in `logging`, so a log line changes no "sync" schedule.
 
-    `stuck_after`, `max_steps`, `jitter`, `now` and `real_cloud` are `simulate`'s. `body` must make
-    its own state, since it is called many times, and more to shrink a failure.
+    `packages` are import names, also of the standard library, that count as the user's code. An
+    unknown one is an error. With "sync" they change only which line a failure is blamed on.
+
+    **The schedules** are a sample that `seed` fixes. The first never preempts. The others are
+    random, or use probabilistic concurrency testing (PCT), which holds one thread back for long.
+    After 20 runs, some hold threads back only at the user's lines. Of timeouts, events and an event
+    loop's timers that are due together, any may come first, though `call_soon` keeps its order. So
+    that a schedule repeats, other threads stand still during a request that leaves the simulation,
+    for half a second at most and not past a deadline.
+
+    **With `max_preemptions`** they are all those with at most that many forced switches, fewest
+    first. A preemption counts as one, and so does a delay under `jitter` or a change in the order
+    of a loop's timers. Choosing the next thread is free when one waits or ends, and at its first
+    three yields. A schedule that only reorders statements that surely share nothing is skipped,
+    except across library code that cannot be read, under `jitter`, or where a thread spins. If a
+    run takes other steps than before, as when code sets itself up on first use, the search
+    restarts. After three restarts it goes on, but is no longer exhaustive.
+
+    Under the pytest marker, an autouse fixture may take `sim_env`, but cannot use it.
 
     Raises:
         ScheduleFailure: A run failed, or asyncio would have logged the exception of a callback or
@@ -136,7 +155,8 @@ def explore(
 def replay(body: Body, token: str) -> None:
     """Run `body(env)` under the schedule of a `ScheduleFailure.token`, and raise that failure.
 
-    It works in any process that has the same code and versions.
+    It works in any process that has the same code and versions. It tries three times, since code
+    that sets itself up on first use takes extra steps in a new process.
 
     Raises:
         ScheduleFailure: The same failure as before.

@@ -22,7 +22,14 @@ class DeadlockError(AbortedError):
 class ScheduleFailure(AssertionError):
     """One of the schedules that `explore` tried has failed, with the error in `__cause__`.
 
-    The message shows the interleaving. Pass `token` to `replay` to run it again.
+    Pass `token` to `replay` to run it again. The schedule has been shrunk, by dropping forced
+    switches for as long as it still failed, for up to 500 runs or 10 seconds. To find the very
+    fewest, use `max_preemptions`.
+
+    The message has a row for each line at which a thread could be switched, and for each `await`
+    from which an asyncio task went on. `preempt="lines"` shows the lines in between too. Where your
+    line called into a package, the package's own stands beneath it. Of more than 60 rows, only
+    those around the forced switches and each thread's last are shown. A replay shows them all.
     """
 
     __module__ = "tfenv.testing"

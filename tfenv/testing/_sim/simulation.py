@@ -60,30 +60,71 @@ def simulate(
 ) -> Iterator[FakeEnv]:
     """Run a `with` block, and every thread started from it, on virtual time and one at a time.
 
-    It yields a `FakeEnv` that is `Env.default()`. Code that uses `time`, `datetime`, `threading`,
-    `queue`, `concurrent.futures`, `asyncio` or sockets between its own threads needs no change.
-    Time jumps when every thread waits. `seed` fixes the order of threads, and seeds `random`.
-    `real_cloud` is as for `use_env`.
+    It yields a `FakeEnv` that is `Env.default()`. Time jumps when every thread waits. `seed` fixes
+    the order of threads, which are preempted at one in twenty of `explore`'s "sync" points, and
+    seeds `random`. `real_cloud` is as for `use_env`.
 
     The clock starts at `now`, a `datetime` or seconds since the Unix epoch, which is 2000-01-01
     UTC by default. With `jitter`, work takes time: between two waits, a thread or an event loop may
-    be held up for that many virtual seconds in all. Nothing happens early.
+    be held up for that many virtual seconds in all, at switch points and where it reads the clock.
 
-    While something outside the block may end a wait, such as an older thread or server or a
-    process, the clock keeps pace with real time. Under pytest, monotonic time goes on from one
-    test to the next, and begins afresh only once the tests have passed eight years in all.
+    **What is simulated.** Code that uses these needs no change:
 
-    However the block ends, its threads are unwound and the standard library is put back.
+    - `time`: `sleep`, `time`, `monotonic`, `perf_counter`, `clock_gettime`, their `_ns` forms, and
+      the default time of `gmtime`, `localtime`, `strftime`, `ctime` and `asctime`.
+    - `datetime`: `now`, `utcnow` and `today`, except inside a `freeze_time`.
+    - `threading`, `_thread`, `queue`, `concurrent.futures`, asyncio's own event loop, and trio,
+      which gets a new pool of threads and a seeded order of tasks.
+    - Waits on a socket with both ends in the block, also in `select`, `poll` and `epoll`: a
+      listener that was made there, a connection to it, or a `socketpair`. To keep the kernel's
+      timers out of the way, `TCP_NODELAY` is set and a listener's backlog is raised.
+    - `signal.alarm`, and `setitimer` with `ITIMER_REAL`. An alarm also ends a computation that has
+      really taken so long.
+
+    `os.times().elapsed` stays real. Under pytest, monotonic time goes on from one test to the next,
+    until they have passed eight years in all. An event loop that outlasts a block keeps its timers.
+
+    **Threads that never wait** look like threads at work, so time moves for them late, in small
+    ticks. That is after a tenth of `max_steps` for one that polls, as with `sleep(0)`; after half
+    for one that loops on a lock or on `is_set` while another awaits a deadline; and after 100,000
+    readings for one that only reads the clock.
+
+    **Real files** keep their real times on the disk, and the block's threads read those on its own
+    clock. A time that the block gives to `os.utime` reads as given. Any other from before the block
+    keeps its age, so a fixed date reads the same only with `now=time.time()`. Before Linux 6.13, a
+    jump of the clock after a change of a file waits for a tick of the kernel's, of up to 10 ms.
+
+    **The outside.** The clock keeps pace with real time while a thread waits on a socket or pipe
+    that leaves the block, while a process that the block started runs, and while an older thread is
+    at work, sleeps in your code, or could signal an older event, queue or future that is awaited.
+    The timeouts of `subprocess`, `multiprocessing` and blocking calls on outside sockets are real.
+
+    **The ending.** However the block ends, by Ctrl-C and pytest-timeout too, its threads are
+    unwound by `SystemExit`. One that keeps catching that, or is stuck in a system call, is
+    abandoned and named in the error. A library's thread that waits for work, such as fsspec's loop,
+    goes on in real time. An interrupt just as a `with lock:` begins or ends can leave it taken.
+
+    **What changes meanwhile.** Classes such as locks get new methods, and one scan of the heap
+    finds older references to built-in functions. The pytest plugin scans once for a row of tests.
+    The state of `random` is put back afterwards. Automatic garbage collection is off, as it would
+    not repeat; young objects are collected every 10,000 switch points, and `gc.collect()` works.
+    A watchdog frees a stuck main thread with `SIGURG`, and uses `ITIMER_VIRTUAL` once an alarm is
+    set. If the block is on another thread that is stuck in a system call, it can only print the
+    error. On a free-threaded build, too, one thread runs at a time.
 
     Raises:
         DeadlockError: Every thread waits, and no deadline is left.
         DeadlineExceededError: A thread ran or blocked for `stuck_after` real seconds without a
-            switch point, the outside owed an answer for that long, or the threads passed more than
-            `max_steps` switch points.
-        FailedPreconditionError: A non-daemon thread was left over, a thread would not unwind,
-            or another simulation is running in this process.
-        UnimplementedError: This interpreter lacks an internal that the simulator patches.
-        BaseException: Whatever a thread or a timer raised and did not catch.
+            switch point, other than in a debugger; the outside owed an answer for that long; or the
+            threads passed more than `max_steps` switch points.
+        FailedPreconditionError: A non-daemon thread was left over, other than a pool's or a
+            library's idle worker; a thread would not unwind; or another simulation is running in
+            this process.
+        UnimplementedError: The block runs uvloop or time-machine; a thread waits for another's
+            SQLite lock; a real file's time may be from either side of a jump of the clock; or this
+            interpreter lacks an internal of CPython's that the simulator patches.
+        BaseException: Whatever a thread or a timer raised, if nothing caught or joined it. A note
+            names the thread.
     """
     settings = checked_settings(seed, stuck_after, max_steps, jitter, now)
     policy = RandomPolicy(seed, _PREEMPT_PROBABILITY)
@@ -150,7 +191,7 @@ class Run:
     def __init__(
         self, watchdog: Watchdog, seed: int, policy: Policy, settings: Settings, time: VirtualTime
     ) -> None:
-        self._watchdog = watchdog
+        self.watchdog = watchdog
         self._seed = seed
         self.scheduler = Scheduler(policy, messages, settings, time)
         self.env = FakeEnv._on_clock(SimulatedClock(self.scheduler), seed=seed)
@@ -179,12 +220,12 @@ class Run:
     def pause(self) -> None:
         """Let the root do real work, unwatched, while the other threads stand still."""
         self.scheduler.root.simulated = False
-        self._watchdog.scheduler = None
+        self.watchdog.scheduler = None
 
     def resume(self) -> None:
         if not self.is_finished:
             self.scheduler.root.simulated = True
-            self._watchdog.scheduler = self.scheduler
+            self.watchdog.scheduler = self.scheduler
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -221,7 +262,7 @@ class Run:
             scheduler.fail(mistake)
         try:
             if active.scheduler is scheduler:  # A forked child has no threads to end.
-                self._watchdog.scheduler = scheduler
+                self.watchdog.scheduler = scheduler
                 scheduler.finish()
                 threads.report_unjoined_failures(scheduler)
         finally:

@@ -46,6 +46,9 @@ class Hosts(Protocol):
     def look_up(self, function: str, original: Callable[..., Any], *args: Any, **more: Any) -> Any:
         """Answer in the place of a function of the resolver."""
 
+    def check_socket(self, sock: object) -> None:
+        """Fail the block if a host is about to use a socket that a kill has closed."""
+
     def explain(self, error: BaseException) -> None: ...
 
     def check_faults_fired(self) -> None: ...

@@ -1,6 +1,7 @@
 """The private parts of CPython that the simulator uses, and the check that they are there."""
 
 import _thread
+import ctypes
 import gc
 import platform
 
@@ -29,6 +30,19 @@ _INSTANCE_ATTRIBUTES = {
     "EventLoop": {"_selector", "_ready", "_scheduled"},
 }
 
+_WORD_BYTES = ctypes.sizeof(ctypes.c_void_p)
+_WORDS_BEFORE_FLAGS = 19  # In a class, these come between the header of any object and `tp_flags`.
+
+
+def class_word(instance: object) -> ctypes.c_void_p:
+    """Return the word of memory that says which class an object has."""
+    return ctypes.c_void_p.from_address(id(instance) + object.__basicsize__ - _WORD_BYTES)
+
+
+def flags_word(kind: type) -> ctypes.c_ulong:
+    offset = object.__basicsize__ + _WORDS_BEFORE_FLAGS * _WORD_BYTES
+    return ctypes.c_ulong.from_address(id(kind) + offset)
+
 
 def check() -> None:
     """Raise `UnimplementedError` if this interpreter lacks anything that the simulator needs."""
@@ -39,6 +53,8 @@ def check() -> None:
         missing += [f"{kind}.{name}" for name in sorted(needed - used)]
     if [type(each) for each in gc.get_referents(vars(_thread.LockType))] != [dict]:
         missing.append("the dictionary of a built-in type")
+    if (class_word(len).value, flags_word(int).value) != (id(type(len)), int.__flags__):
+        missing.append("the usual layout of objects")
     if missing:
         raise UnimplementedError(
             f"the simulator cannot run on {platform.python_implementation()}"

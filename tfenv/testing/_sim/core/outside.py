@@ -47,7 +47,8 @@ class Outside:
         """Wait until a thread is ready or the clock may jump. Return the cause that forbids it."""
         deadline_nanos = waits.earliest_nanos()
         start, pause = real.time.monotonic(), _SHORTEST_PAUSE_SECONDS
-        waited_nanos = 0
+        start_nanos = now_nanos = self._time.monotonic_nanos
+        forbidding = None
         while True:
             causes = self._causes(waits)
             if causes or self.threads.exist:
@@ -56,17 +57,21 @@ class Outside:
                 waits.poll()
             if waits.ready:
                 self._silent_seconds.clear()
-                if deadline_nanos is not None or self._time.imitates_real_time:
-                    self._time.jump_to(self._time.monotonic_nanos + waited_nanos)
-                return None
-            if not causes or is_ending():
-                return None
+            if waits.ready or not causes or is_ending():
+                break
             if not self._listen(causes, pause):
-                return self._give_up(causes, deadline_nanos)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            waited_nanos = int((real.time.monotonic() - start) * NANOS_PER_SECOND)
-            if deadline_nanos and self._time.monotonic_nanos + waited_nanos >= deadline_nanos:
-                return None
+                forbidding = self._give_up(causes, deadline_nanos)
+                break
+            seconds = real.time.monotonic() - start
+            # To look less often in a long wait leaves the CPU to whatever is awaited.
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS * min(1 + 10 * seconds, 10))
+            now_nanos = start_nanos + int(seconds * NANOS_PER_SECOND)
+            if deadline_nanos and now_nanos >= deadline_nanos:
+                now_nanos = deadline_nanos
+                break
+        if now_nanos != start_nanos:
+            self._time.jump_to(now_nanos, keeps_pace=True)
+        return forbidding
 
     def slows_a_tick(self, waits: Waits, nanos: int) -> int:
         """Return how much of a tick may pass for threads that poll, having spent it for real."""

@@ -12,6 +12,7 @@ import multiprocessing.connection
 import multiprocessing.process
 import os
 import pkgutil
+import posix
 import queue
 import select as select_module
 import selectors
@@ -22,7 +23,7 @@ import subprocess
 import sys
 import threading
 import time as time_module
-from types import BuiltinFunctionType, SimpleNamespace
+from types import BuiltinFunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 
@@ -40,7 +41,7 @@ def _snapshot(kind: type) -> Any:
     return SimpleNamespace(cls=kind, **attributes)
 
 
-def _built_in(kind: type) -> type:
+def _own_class(kind: type) -> type:
     # freezegun may have put a subclass in the place of the class.
     return next(base for base in kind.__mro__ if base.__module__ == "datetime")
 
@@ -66,35 +67,49 @@ Popen = _snapshot(subprocess.Popen)
 Process = _snapshot(multiprocessing.process.BaseProcess)
 Connection = _snapshot(multiprocessing.connection.Connection)
 SemLock = _snapshot(_multiprocessing.SemLock)
+Status = _snapshot(os.stat_result)
 Poll = _snapshot(type(select_module.poll()))
 POLLERS = [Poll]
 POLLERS += [_snapshot(select_module.epoll)] if hasattr(select_module, "epoll") else []
 ImportLock = _snapshot(find("importlib._bootstrap", "_ModuleLockManager") or object)
-date = _snapshot(_built_in(datetime_module.date))
-datetime = _snapshot(_built_in(datetime_module.datetime))
+date = _snapshot(_own_class(datetime_module.date))
+datetime = _snapshot(_own_class(datetime_module.datetime))
 
 
-class Hidden(functools.partial[Any]):
-    """Holds a built-in where the search for aliases does not look."""
+def hidden(function: Any) -> Any:
+    """Return what calls a built-in itself, even while that is redirected to its stand-in."""
+    if isinstance(function, BuiltinFunctionType):
+        return functools.partial(BuiltinFunctionType.__call__, function)
+    return function
 
 
-select = Hidden(select_module.select)
-socketpair = Hidden(vars(_socket)["socketpair"])
-pipe, fork, waitpid = Hidden(os.pipe), Hidden(os.fork), Hidden(os.waitpid)
-waitid, system = Hidden(os.waitid), Hidden(os.system)
-alarm = Hidden(signal.alarm)
-getitimer, setitimer = Hidden(signal.getitimer), Hidden(signal.setitimer)
-set_asyncgen_hooks = Hidden(sys.set_asyncgen_hooks)
-start_new_thread = Hidden(_thread.start_new_thread)
-_LOOKUPS = "getaddrinfo gethostbyaddr gethostbyname gethostbyname_ex gethostname getnameinfo"
-RESOLVER = {name: Hidden(vars(_socket)[name]) for name in _LOOKUPS.split()}
-
+io = sys.modules["_io"]
 # A built-in function refers to its module, so it is found even while a mock has its name.
-time: Any = SimpleNamespace(**vars(time_module))
-vars(time).update(
-    (each.__name__, each)
-    for each in gc.get_referrers(time_module)
+_BUILT_INS = {
+    (each.__self__, each.__name__): each
+    for each in gc.get_referrers(io, posix, time_module)
     if type(each) is BuiltinFunctionType
+}
+
+
+def built_in(module: ModuleType, name: str) -> Any:
+    return _BUILT_INS[module, name]
+
+
+open_file, open_descriptor = hidden(built_in(io, "open")), hidden(built_in(posix, "open"))
+close, fstat, utime = (hidden(built_in(posix, name)) for name in ("close", "fstat", "utime"))
+select = hidden(select_module.select)
+socketpair = hidden(vars(_socket)["socketpair"])
+pipe, fork, waitpid = hidden(os.pipe), hidden(os.fork), hidden(os.waitpid)
+waitid, system = hidden(os.waitid), hidden(os.system)
+alarm = hidden(signal.alarm)
+getitimer, setitimer = hidden(signal.getitimer), hidden(signal.setitimer)
+set_asyncgen_hooks = hidden(sys.set_asyncgen_hooks)
+start_new_thread = hidden(_thread.start_new_thread)
+_LOOKUPS = "getaddrinfo gethostbyaddr gethostbyname gethostbyname_ex gethostname getnameinfo"
+RESOLVER = {name: hidden(vars(_socket)[name]) for name in _LOOKUPS.split()}
+time: Any = SimpleNamespace(
+    **{name: hidden(each) for (module, name), each in _BUILT_INS.items() if module is time_module}
 )
 
 
@@ -103,8 +118,8 @@ def read_from_proc(path: str) -> bytes:
     loop = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     try:
-        with open(f"/proc/self/{path}", "rb", buffering=0) as file:
-            return file.read()
+        with open_file(f"/proc/self/{path}", "rb", buffering=0) as file:
+            return bytes(file.read())
     finally:
         asyncio._set_running_loop(loop)
 

@@ -11,15 +11,16 @@ time stands still, nobody is preempted, and waits raise `Unwind` until only the 
 from __future__ import annotations
 
 import gc
-import signal
+import math
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from tfenv.clock import Clock
 from tfenv.testing._sim.core import ending, jitter, real
+from tfenv.testing._sim.core.alarm import Alarm
 from tfenv.testing._sim.core.hosting import Hosts, Traffic
 from tfenv.testing._sim.core.network import Network
 from tfenv.testing._sim.core.outside import Outside
@@ -57,12 +58,6 @@ class Messages(Protocol):
     def abandoned(self, task: Task) -> str: ...
 
 
-class Alarm(NamedTuple):
-    deadline_nanos: int
-    interval_seconds: float
-    cancel: Callable[[], None]
-
-
 class Scheduler:
     """One run of one schedule. The thread that makes it is the root.
 
@@ -92,8 +87,7 @@ class Scheduler:
         self.network = Network()
         self.outside = Outside(settings, time, self.network, self.tasks.values())
         self.polling = Polling(time, self.outside, settings)
-        self.alarm: Alarm | None = None
-        self._alarm_is_ringing = False
+        self.alarm = Alarm(self.root)
         self.spare_lines = settings.spare_lines
         self.logged_errors: list[BaseException] = []
         self.clock: Clock | None = None
@@ -110,7 +104,7 @@ class Scheduler:
     # The stand-ins call these methods, on the running thread.
 
     def may_block(self) -> bool:
-        """Tell whether a real wait would hold up no other thread, and need not move the clock."""
+        """Tell whether a real wait would hold up no other thread, and may be made in one call."""
         return len(self.tasks) == 1 and not self.time.imitates_real_time
 
     def switch(self, action: Action, target: object = None, writes: bool = READS) -> None:
@@ -122,15 +116,15 @@ class Scheduler:
                 self.take_time()
             if self.ending and ending.has_run_too_long(task, action):
                 self._unwind(task)
-            if self._alarm_is_ringing and action in (Action.CALL, _YIELD):
-                self._hear_alarm(task)
+            if self.alarm.is_ringing and action in (Action.CALL, _YIELD):
+                self.alarm.is_heard_by(task)
         if self.observer:
             self.observer.touch(target, writes)
 
     def wait(self, wait: Wait) -> bool:
         """Block, and return False at the deadline. After True, check again what was awaited."""
         task = self.running
-        if self._alarm_is_ringing and self._hear_alarm(task):
+        if self.alarm.is_ringing and self.alarm.is_heard_by(task):
             return self._go_on_after_alarm(wait)
         if wait.deadline_nanos is not None and wait.deadline_nanos <= self.time.monotonic_nanos:
             self.poll(wait.action)
@@ -146,25 +140,16 @@ class Scheduler:
             self.ending and not task.unwinds and wait.action is not Action.LOCK
         ):
             self._unwind(task)
-        if self._alarm_is_ringing and self._hear_alarm(task):
+        if self.alarm.is_ringing and self.alarm.is_heard_by(task):
             return self._go_on_after_alarm(wait)
         return not wait.timed_out
 
-    def ring_alarm(self) -> None:
-        """Have the main thread handle SIGALRM, at once if it waits."""
-        if self.root.thread is not threading.main_thread():
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
-            return
-        self._alarm_is_ringing = True
-        if self.root.wait is not None:
-            self._waits.end(self.root)
+    def seconds_to_a_deadline(self) -> float:
+        nanos = self._waits.earliest_nanos()
+        return math.inf if nanos is None else max(nanos - self.time.monotonic_nanos, 0) / 1e9
 
-    def _hear_alarm(self, task: Task) -> bool:
-        if task is not self.root:
-            return False
-        self._alarm_is_ringing = False
-        signal.raise_signal(signal.SIGALRM)
-        return True
+    def ring_alarm(self) -> None:
+        self.alarm.ring(self._waits)
 
     def _go_on_after_alarm(self, wait: Wait) -> bool:
         # Those who wait in other ways check for themselves what they awaited.
@@ -179,6 +164,7 @@ class Scheduler:
 
     def on_reading(self) -> None:
         """The running thread is about to read the clock."""
+        self.time.note_reading()
         if self.jitter_nanos:
             self.take_time()
         elif nanos := self.polling.nanos_of_a_reading(self.steps):

@@ -4,8 +4,11 @@ import math
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._fake_clock import MONOTONIC_ORIGIN_NANOS
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.file_times import FileTimes
 
 _MOST_EXTRA_SECONDS = 1e-6
+_NANOS_PER_READING = 1000  # This is the least that a `datetime` shows.
 
 
 class VirtualTime:
@@ -16,8 +19,9 @@ class VirtualTime:
         self.wall_offset_nanos = now_nanos - origin_nanos
         self._extra_seconds = self._extra_wall_seconds = self._absorbed_seconds = 0.0
         # A test that was written for real time expects `end - start >= 0.1` after a wait of 0.1,
-        # and a clock that keeps up with a process even when nobody has a deadline.
+        # and a clock that never reads the same twice.
         self.imitates_real_time = False
+        self.files = FileTimes(now_nanos)
 
     def wall_nanos(self) -> int:
         return self.monotonic_nanos + self.wall_offset_nanos
@@ -31,11 +35,28 @@ class VirtualTime:
     def elapsed_seconds(self) -> float:
         return (self.monotonic_nanos - self._origin_nanos) / NANOS_PER_SECOND
 
-    def jump_to(self, monotonic_nanos: int) -> None:
-        monotonic_nanos = max(monotonic_nanos, self.monotonic_nanos)
-        seconds = (monotonic_nanos - self.monotonic_nanos) / NANOS_PER_SECOND
+    def start_at_the_real_time(self) -> None:
+        """Call this once the block is set up, which can take long enough to matter."""
+        now_nanos = real.time.time_ns() // _NANOS_PER_READING * _NANOS_PER_READING
+        self.wall_offset_nanos = now_nanos - self.monotonic_nanos
+        self.files = FileTimes(now_nanos)
+
+    def note_reading(self) -> None:
+        if self.imitates_real_time:
+            self.monotonic_nanos += _NANOS_PER_READING
+
+    def step_wall(self, nanos: int) -> None:
+        self.wall_offset_nanos += nanos
+        self.files.end_span(self.wall_nanos())
+
+    def jump_to(self, monotonic_nanos: int, *, keeps_pace: bool = False) -> None:
+        """With `keeps_pace`, as much real time has just been spent on waiting for the outside."""
+        nanos = max(monotonic_nanos - self.monotonic_nanos, 0)
+        seconds = nanos / NANOS_PER_SECOND
         start, wall_start = self.monotonic_seconds(), self.wall_seconds()
-        self.monotonic_nanos = monotonic_nanos
+        self.monotonic_nanos += nanos
+        if nanos:
+            self.files.end_span(self.wall_nanos(), nanos if keeps_pace else 0)
         self._absorbed_seconds = min(self._extra_seconds, seconds)
         self._extra_seconds -= self._absorbed_seconds
         if self.imitates_real_time:

@@ -24,6 +24,7 @@ _GRACE_SECONDS = 0.5
 _LAST_GRACE_SECONDS = 0.1
 # SIGURG is chosen because it is ignored by default, and hardly anything else uses it.
 _SIGNAL = signal.SIGURG
+_CPU_SECONDS_BETWEEN_SIGNALS = 0.005
 
 
 class Watchdog:
@@ -43,6 +44,7 @@ class Watchdog:
         self._signal = _SIGNAL if threading.current_thread() is threading.main_thread() else None
         self._signalled = False
         self._previous_handler: Any = None
+        self._shares_the_gil = False
 
     def __enter__(self) -> Self:
         if self._signal is not None:
@@ -61,8 +63,23 @@ class Watchdog:
         if os.getpid() == self._pid:
             real.Lock.acquire(self._stopped)
 
+    def share_the_gil(self) -> None:
+        """Keep watch even while C code holds the GIL, as `re` does, so that an alarm can end that.
+
+        Such code runs the handlers of signals, and any handler in Python lets other threads run.
+        """
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._signal and is_main and signal.getsignal(signal.SIGVTALRM) is signal.SIG_DFL:
+            self._shares_the_gil = True
+            signal.signal(signal.SIGVTALRM, _do_nothing)
+            real.setitimer(signal.ITIMER_VIRTUAL, *[_CPU_SECONDS_BETWEEN_SIGNALS] * 2)
+
     def _stop_watching(self) -> None:
         real.Lock.release(self._stop)
+        if self._shares_the_gil and signal.getsignal(signal.SIGVTALRM) is _do_nothing:
+            real.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # This drops one that is on its way.
+            signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
         if self._signal is not None:
             signal.signal(self._signal, self._previous_handler or signal.SIG_DFL)
 
@@ -78,7 +95,8 @@ class Watchdog:
                     last_seen, still_seconds, told_to_unwind = seen, 0.0, False
                     continue
                 still_seconds += self._tick_seconds
-                _ring_an_overdue_alarm(scheduler, still_seconds)
+                still_nanos = still_seconds * NANOS_PER_SECOND
+                scheduler.alarm.ring_if_due(scheduler.time.monotonic_nanos + still_nanos)
                 grace = _LAST_GRACE_SECONDS if scheduler.abandoned else _GRACE_SECONDS
                 if still_seconds >= (grace if scheduler.failure else self._limit_seconds):
                     self._intervene(scheduler, told_to_unwind)
@@ -113,14 +131,8 @@ class Watchdog:
             self._previous_handler(number, frame)
 
 
-def _ring_an_overdue_alarm(scheduler: Scheduler, still_seconds: float) -> None:
-    """An alarm is often meant to end a computation or a system call, which take no virtual time."""
-    if (alarm := scheduler.alarm) is not None:
-        nanos_left = alarm.deadline_nanos - scheduler.time.monotonic_nanos
-        if still_seconds * NANOS_PER_SECOND >= nanos_left:
-            if not alarm.interval_seconds:
-                scheduler.alarm = None
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+def _do_nothing(number: int, frame: object) -> None:
+    pass
 
 
 def _is_being_debugged(task: Task) -> bool:

@@ -13,6 +13,7 @@ import os
 import socket
 import ssl
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -46,6 +47,7 @@ class Calls:
         self._links, self._names, self._stores = links, names, stores
         self._scheduler = links.scheduler
         self._ends: dict[int | None, End] = {}  # The key is the outer socket's inode.
+        self._killed: weakref.WeakKeyDictionary[object, Machine] = weakref.WeakKeyDictionary()
 
     def table(self) -> dict[object, dict[str, object]]:
         methods: dict[str, _Below] = {
@@ -69,6 +71,8 @@ class Calls:
         def stand_in(sock: Any, *args: Any, **kwargs: Any) -> Any:
             is_ours = active.scheduler is self._scheduler and sock.fileno() >= 0
             if not (is_ours and _family_of(sock) in _INTERNET):
+                if self._killed and method != self._shutdown:
+                    self.check_socket(sock)
                 return below(sock, *args, **kwargs)
             end = self._ends.get(inode_of(sock.fileno()))
             if end and end.descriptor != sock.fileno():
@@ -76,6 +80,19 @@ class Calls:
             return method(below, sock, end, *args, **kwargs)
 
         return stand_in
+
+    def note_kill(self, machine: Machine, owned: list[Any]) -> None:
+        sockets = [each for each in owned if isinstance(each, real.Socket.cls)]
+        self._killed.update({sock: machine for sock in sockets if sock.fileno() >= 0})
+
+    def check_socket(self, sock: object) -> None:
+        """No new process would have it, and a client's own error would not tell why it is bad."""
+        if isinstance(sock, real.Socket.cls) and sock in self._killed and self._host():
+            self._refuse(
+                f"a socket that {self._killed[sock].name!r} had open when it was killed, and that"
+                " is used again, as by a client in a module's globals; make the client on the"
+                " host's thread"
+            )
 
     # Addresses
 

@@ -72,8 +72,9 @@ class Cluster:
         self.network = Network(self.links, self.names, self.change)
         self._envs: dict[object, HostEnv] = {}  # The key is the machine.
         self._history: list[str] = []
-        self._stand_ins = Rebinding(self._table(), ignored=None)
-        self._stand_ins.apply(to_aliases=False)
+        self.calls = Calls(self.links, self.names, self.stores)
+        self._stand_ins = Rebinding(self._table())
+        self._stand_ins.apply()
         env._for_this_thread = lambda: self._envs.get(self._here(), env)
 
     def add_host(self, name: str) -> HostEnv:
@@ -106,6 +107,9 @@ class Cluster:
 
     def look_up(self, function: str, original: Callable[..., Any], *args: Any, **more: Any) -> Any:
         return getattr(self.names, function)(original, *args, **more)
+
+    def check_socket(self, sock: object) -> None:
+        self.calls.check_socket(sock)
 
     def explain(self, error: BaseException) -> None:
         if self._history and not self.scheduler.settings.is_exploration:
@@ -144,7 +148,7 @@ class Cluster:
 
             table.setdefault(kind, {})[name] = stand_in
 
-        table = Calls(self.links, self.names, self.stores).table()
+        table = self.calls.table()
         table |= process.table(self._here) | executors.table(self.scheduler, self._here)
         for kind in (real.Socket.cls, real.BaseLoop.cls, real.ThreadPoolExecutor.cls, WritableFile):
             after(kind, "__init__", Machine.own)
@@ -196,9 +200,26 @@ class _HostLauncher:
 class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
     """One machine of a simulation, as `add_host` returns it.
 
-    Its threads, pools and timers belong to it, and so does every thread that they start. On those
-    it is `Env.default()`, and `time.time()` is its wall clock. Its disk and `memory://` are its
-    own, and buckets are shared. `record`, `crash` and `each_fault` are `UnimplementedError`.
+    Its threads, pools and timers belong to it, and so does every thread that they start. On those:
+
+    - It is `Env.default()`. Its disk, `memory://` and `faults` are its own, and buckets and
+      `sftp://` are shared. Under `sim_env`, a fault that never fires gives a warning.
+    - `time.time()` is its wall clock. Monotonic time, `os.getpid` and real files are shared.
+    - `socket.gethostname`, `os.uname` and `platform.node` give its name. Only the hosts' names and
+      `localhost` resolve, and Python's sockets never ask the real resolver.
+    - A bind to `""` or `0.0.0.0` means its own addresses. `localhost` also has the servers that
+      the test started in the block, and the fake's S3 endpoint.
+    - A `ThreadPoolExecutor` that it did not make, such as a module's, sends jobs to the host's own
+      copy, which a kill empties. The test's `shutdown` reaches every copy.
+
+    IPv6, multicast and outside addresses raise `OSError`, as on a machine with no such network.
+    Starting a process, `record`, `crash` and `each_fault` raise `UnimplementedError`. So do these,
+    which also fail the block: a server that the test bound and a host runs; a socket of another
+    host's, or one that a kill has closed; a call to a host from a thread older than the block; a
+    port shared by `SO_REUSEPORT`; `MSG_OOB`; and trio's UDP.
+
+    A repeated name is an `AlreadyExistsError`, and a call from outside the simulation a
+    `FailedPreconditionError`.
     """
 
     __module__ = "tfenv.testing"
@@ -247,8 +268,13 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
     def kill(self) -> None:
         """End the host's threads, timers and pools where they are, as SIGKILL would.
 
-        No `finally` runs. Its sockets and file locks are released, and its disk stays as it is.
-        New threads may then be started on it. A thread that kills its own host never returns.
+        No `finally` runs. Its sockets, files and locks are released, though a shared semaphore
+        keeps its count. Its disk stays as it is. A peer gets a reset if bytes were unread, or else
+        the end of the stream and a reset at its next write.
+
+        New threads may then be started on it, and must register its filesystems again. A thread
+        that kills its own host never returns. An object that the test still holds, or that is in a
+        cycle, is finalized later, and cannot change the host's files then.
         """
         self._stop(f"{self.name} is killed", cuts_power=False)
 
@@ -265,6 +291,7 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
 
         def stop() -> str:
             owned = machine.take_owned()
+            self._hosts.calls.note_kill(machine, owned)
             loop_errors.note_failed_tasks(scheduler, owned)
             tasks = scheduler.unsimulated(killing.stop_threads, scheduler, machine, owned)
             for end in list(machine.ends) if cuts_power else ():

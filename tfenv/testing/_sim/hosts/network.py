@@ -26,6 +26,10 @@ class Network:
 
     A host is given by its name or its Env. An unknown one is an `InvalidArgumentError`, and any
     call from outside the simulation a `FailedPreconditionError`.
+
+    A silent connection lasts until the program's own timeout, `SO_KEEPALIVE` or `TCP_USER_TIMEOUT`
+    ends it. A writer blocks before 1 MiB is unread. There is no limit on bandwidth or on a backlog,
+    and no `TIME_WAIT`.
     """
 
     __module__ = "tfenv.testing"
@@ -36,8 +40,14 @@ class Network:
     def partition(self, these: Side, those: Side, *, one_way: bool = False) -> None:
         """Cut the links between two groups of hosts, or with `one_way` those from first to second.
 
-        TCP bytes are held until `heal`, a connect gets no answer, and datagrams are lost. "s3",
-        "gs" and "az" name the stores. Links that were cut before stay cut.
+        TCP bytes are held until `heal`, a connect fails after at most 127 seconds, and datagrams
+        are lost. Links that were cut before stay cut.
+
+        "s3", "gs" and "az" name the stores. A request through the Env waits for the healing, and
+        raises `DeadlineExceededError` after 60 seconds. If only the way back is cut, it takes
+        effect and its reply is lost. boto3 meets its own timeout, and has no latency. On a host
+        that is cut off from "s3", s3fs and any client that is asynchronous or in C fail the block
+        with `UnimplementedError`.
         """
         first, second = self._machines(these), self._machines(those)
         if both := [machine.name for machine in first if machine in second]:
@@ -71,6 +81,7 @@ class Network:
         """Delay all that is sent from now on by `low` seconds, or by a seeded time up to `high`.
 
         That is for each direction, between any two machines. Only datagrams overtake each other.
+        A negative time is an `InvalidArgumentError`.
         """
         nanos = to_nanos(low, "latency"), to_nanos(low if high is None else high, "latency")
         if nanos[1] < nanos[0]:

@@ -24,7 +24,6 @@ from tfenv.testing._disk.faults import Fault, Faults
 from tfenv.testing._disk.faulty import FaultyFileSystem
 from tfenv.testing._disk.posix import PosixFileSystem
 from tfenv.testing._disk.store import FakeStore, Request
-from tfenv.testing._s3.serving import main_endpoint
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES
@@ -45,7 +44,6 @@ class Stores:
     def __init__(self, links: Links, names: Names, backends: FakeBackends) -> None:
         self._links, self._names, self.backends = links, names, backends
         self._scheduler, self._clock = links.scheduler, backends._clock
-        self._port = int(main_endpoint().host.rpartition(":")[2])
         for scheme in STORES:
             backends.store(scheme).route = functools.partial(self.route, None, scheme)
 
@@ -90,7 +88,7 @@ class Stores:
     # These methods are for other clients, which reach the fake's S3 endpoint by a real socket.
 
     def is_endpoint(self, address: Any) -> bool:
-        return tuple(address) == ("127.0.0.1", self._port)
+        return tuple(address) in _endpoint_threads.addresses
 
     def await_endpoint(self, host: Machine | None, sock: Any, address: Any = None) -> None:
         """Hold up a socket that leads to the endpoint, while its host is cut off from S3."""

@@ -7,7 +7,9 @@ from typing import Any
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._sim.core import real
-from tfenv.testing._sim.core.scheduler import Alarm, Scheduler
+from tfenv.testing._sim.core.active import active
+from tfenv.testing._sim.core.alarm import Setting
+from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.stand_ins.callers import scheduler_for_time
 from tfenv.testing._sim.stand_ins.locks import deadline_of
 
@@ -24,7 +26,7 @@ def getitimer(which: int, /) -> Any:
     scheduler = scheduler_for_time()
     if scheduler is None or which != signal.ITIMER_REAL:
         return real.getitimer(which)
-    if (pending := scheduler.alarm) is None:
+    if (pending := scheduler.alarm.setting) is None:
         return 0.0, 0.0
     nanos_left = pending.deadline_nanos - scheduler.time.monotonic_nanos
     return nanos_left / NANOS_PER_SECOND, pending.interval_seconds
@@ -41,19 +43,20 @@ def setitimer(which: int, seconds: float, interval: float = 0.0, /) -> Any:
 
 def _set(scheduler: Scheduler, seconds: float, interval: float) -> None:
     def ring() -> None:
-        if scheduler.alarm is pending:
+        if scheduler.alarm.setting is pending:
             _set(scheduler, interval, interval)
             scheduler.ring_alarm()
 
-    previous, scheduler.alarm = scheduler.alarm, None
+    previous, scheduler.alarm.setting = scheduler.alarm.setting, None
     if previous:
         previous.cancel()
     if seconds and not scheduler.ending:
         assert scheduler.clock is not None
+        active.run.watchdog.share_the_gil()
         deadline_nanos = deadline_of(scheduler, seconds)
         scheduler.running.no_preempt_depth += 1
         try:
-            pending = Alarm(deadline_nanos, interval, scheduler.clock.call_at(deadline_nanos, ring))
-            scheduler.alarm = pending
+            cancel = scheduler.clock.call_at(deadline_nanos, ring)
+            scheduler.alarm.setting = pending = Setting(deadline_nanos, interval, cancel)
         finally:
             scheduler.running.no_preempt_depth -= 1

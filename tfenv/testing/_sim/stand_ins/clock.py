@@ -91,7 +91,7 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
     def _step_wall_nanos(self, nanos: int) -> None:
         if scheduler := current_scheduler():
             scheduler.touch(UNKNOWN, WRITES)  # Any thread may read the time.
-        self._time.wall_offset_nanos += nanos
+        self._time.step_wall(nanos)
 
     def _wait_for_sleepers(self, count: int) -> None:
         self.wait_idle()
@@ -107,8 +107,10 @@ class SimulatedClock(FakeClock):  # type: ignore[misc]  # FakeClock is final onl
         self._scheduler.touch(UNKNOWN, WRITES)
 
     def _take_time(self) -> None:
-        if self._scheduler.jitter_nanos and current_scheduler() is self._scheduler:
-            self._scheduler.take_time()
+        if current_scheduler() is self._scheduler:
+            self._time.note_reading()
+            if self._scheduler.jitter_nanos:
+                self._scheduler.take_time()
 
     def _scheduler_to(self, purpose: str) -> Scheduler:
         if current_scheduler() is not self._scheduler:

@@ -13,9 +13,9 @@ from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.outside import is_running
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.failures import Released
-from tfenv.testing._sim.stand_ins import real_waits
+from tfenv.testing._sim.stand_ins import files, real_waits
 from tfenv.testing._sim.stand_ins.callers import hold_off_preemption
-from tfenv.testing._sim.stand_ins.real_waits import READABLE, WRITABLE
+from tfenv.testing._sim.stand_ins.real_waits import READABLE, WRITABLE, timed
 
 __tracebackhide__ = True
 
@@ -25,7 +25,7 @@ def noticed(start: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(start)
     def stand_in(process: Any, /, *args: Any, **kwargs: Any) -> None:
-        _refuse_on_a_host()
+        _before_a_start()
         start(process, *args, **kwargs)
         _notice(getattr(process, "pid", None))
 
@@ -33,43 +33,35 @@ def noticed(start: Callable[..., None]) -> Callable[..., None]:
 
 
 def fork() -> int:
-    _refuse_on_a_host()
+    _before_a_start()
     pid: int = real.fork()
     _notice(pid)
     return pid
 
 
 def system(command: Any) -> Any:
-    _refuse_on_a_host()
-    return _timed(real.system, command)
+    _before_a_start()
+    return timed(real.system, command)
 
 
 @functools.wraps(real.Popen.communicate)
 def communicate(process: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _timed(real.Popen.communicate, process, *args, **kwargs)
-
-
-def _timed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Move a clock that imitates real time by the length of a call, which may block in C."""
-    if not ((scheduler := current_scheduler()) and scheduler.time.imitates_real_time):
-        return function(*args, **kwargs)
-    offset_nanos = scheduler.time.monotonic_nanos - real.time.monotonic_ns()
-    result = function(*args, **kwargs)
-    scheduler.time.jump_to(real.time.monotonic_ns() + offset_nanos)
-    return result
+    return timed(real.Popen.communicate, process, *args, **kwargs)
 
 
 def waitpid(pid: int, options: int, /) -> Any:
     if (scheduler := _scheduler_to_wait_in()) and options == 0 and pid > 0:
         real_waits.wait(scheduler, lambda: not is_running(pid))
-    return real.waitpid(pid, options)
+    return real.waitpid(pid, options) if options & os.WNOHANG else timed(real.waitpid, pid, options)
 
 
 def waitid(kind: int, pid: int, options: int, /) -> Any:
+    if options & os.WNOHANG:
+        return real.waitid(kind, pid, options)
     is_for_the_end = kind == os.P_PID and options & ~os.WNOWAIT == os.WEXITED
     if (scheduler := _scheduler_to_wait_in()) and is_for_the_end:
         real_waits.wait(scheduler, lambda: not is_running(pid))
-    return real.waitid(kind, pid, options)
+    return timed(real.waitid, kind, pid, options)
 
 
 def for_connections() -> dict[str, object]:
@@ -99,8 +91,10 @@ def for_connections() -> dict[str, object]:
 
 def acquire_semaphore(lock: Any, block: bool = True, timeout: float | None = None) -> Any:
     """Stand in for the lock of `multiprocessing`, which a parked thread or a process may hold."""
-    if (scheduler := _scheduler_to_wait_in()) is None or not block:
-        return real.SemLock.acquire(lock, block, timeout)
+    if (is_taken := real.SemLock.acquire(lock, False)) or not block:
+        return is_taken
+    if (scheduler := _scheduler_to_wait_in()) is None:
+        return timed(real.SemLock.acquire, lock, block, timeout)
     end = None if timeout is None else real.time.monotonic() + timeout
     while not real.SemLock.acquire(lock, False):
         seconds = None if end is None else end - real.time.monotonic()
@@ -110,8 +104,8 @@ def acquire_semaphore(lock: Any, block: bool = True, timeout: float | None = Non
 
 
 def _read(descriptor: int, size: int) -> bytes:
-    _await(descriptor, READABLE)
-    return os.read(descriptor, size)
+    is_ready = _await(descriptor, READABLE) or real_waits.is_ready(descriptor, READABLE)
+    return os.read(descriptor, size) if is_ready else bytes(timed(os.read, descriptor, size))
 
 
 def _write(descriptor: int, data: Any) -> int:
@@ -132,13 +126,14 @@ def _scheduler_to_wait_in() -> Scheduler | None:
     return scheduler if scheduler and not scheduler.may_block() else None
 
 
-def _refuse_on_a_host() -> None:
-    """An import is let through, since libraries run programs then to learn about the machine."""
+def _before_a_start() -> None:
+    """Refuse on a host, but not in an import: libraries run programs then, to look around."""
     scheduler = current_scheduler()
     if scheduler and (host := scheduler.running.host) and not scheduler.running.no_preempt_depth:
         raise UnimplementedError(
             f"Hosts cannot simulate a process, which the host {host.name!r} has tried to start"
         )
+    files.note_change()
 
 
 def _notice(pid: object) -> None:

@@ -2,8 +2,10 @@
 
 import select
 from collections.abc import Callable, Collection
+from typing import Any
 
 from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
 
@@ -33,6 +35,19 @@ def wait(
         scheduler.wait(Wait(action, None, None, is_over, lambda: descriptors, is_outside))
         scheduler.touch(UNKNOWN, WRITES)
     return bool(scheduler.unsimulated(has_happened))
+
+
+def timed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call that may block for the outside, and have the clock keep pace with it."""
+    # Whether an import runs a program must not decide what the clock reads.
+    if (scheduler := current_scheduler()) is None or scheduler.running.no_preempt_depth:
+        return function(*args, **kwargs)
+    offset_nanos = scheduler.time.monotonic_nanos - real.time.monotonic_ns()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if current_scheduler() is scheduler and not scheduler.ending:
+            scheduler.time.jump_to(real.time.monotonic_ns() + offset_nanos, keeps_pace=True)
 
 
 def is_ready(descriptor: int, events: int, seconds: float | None = 0) -> bool:

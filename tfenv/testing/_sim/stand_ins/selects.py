@@ -21,6 +21,7 @@ def select(readers: Any, writers: Any, others: Any, timeout: Any = None, /) -> A
     if scheduler is None or (timeout is not None and timeout < 0):
         return real.select(readers, writers, others, timeout)
     groups = [*readers], [*writers], [*others]
+    _check_sockets(*groups[0], *groups[1])
     real.select(*groups, 0)  # This refuses what is not a descriptor.
     descriptors = [_descriptor(each) for group in groups for each in group]
 
@@ -37,6 +38,7 @@ def for_poller(kind: Any) -> dict[str, object]:
     units_per_second = 1 if is_epoll else 1000
 
     def register(poller: object, fd: Any, *args: Any, **kwargs: Any) -> None:
+        _check_sockets(fd)
         kind.register(poller, fd, *args, **kwargs)
         _watched_by(poller).add(_descriptor(fd))
 
@@ -56,6 +58,12 @@ def for_poller(kind: Any) -> dict[str, object]:
         return _wait(scheduler, _watched_by(poller), seconds, ask) or []
 
     return {"register": register, "unregister": unregister, "poll": poll}
+
+
+def _check_sockets(*files: object) -> None:
+    if (scheduler := current_scheduler()) and scheduler.hosts:
+        for file in files:
+            scheduler.hosts.check_socket(file)
 
 
 def _descriptor(file: Any) -> int:
@@ -106,7 +114,7 @@ def _wait(
             scheduler.switch(Action.YIELD)
             real_waits.wait(scheduler, has_answer, seconds, descriptors)
         else:
-            return ask(seconds)
+            return ask(0) or (seconds != 0 and real_waits.timed(ask, seconds))
     except Released:
         return answer[0] if answer else ask(seconds)
     except Unwind:

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from tfenv.testing import _endpoint_threads
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.steps import UNKNOWN, WRITES, Action, Wait
@@ -19,8 +20,8 @@ from tfenv.testing._sim.stand_ins.real_waits import READABLE, WRITABLE
 
 __tracebackhide__ = True
 
-# The other threads stand still for so long after a request that leaves the block. They would
-# otherwise run or not by how quick the answer is, and a schedule would not repeat.
+# The other threads stand still for so long after a request to the fake, or any in an exploration.
+# They would otherwise run or not by how quick the answer is, and a schedule would not repeat.
 _SECONDS_FOR_AN_ANSWER = 0.5
 _WANTED: dict[type, int] = {ssl.SSLWantReadError: READABLE, ssl.SSLWantWriteError: WRITABLE}
 _TIMEVAL = struct.Struct("ll")
@@ -98,13 +99,18 @@ class _CallOutside:
 
     def wait(self, is_ready: Callable[..., bool]) -> bool:
         scheduler, descriptor = self._scheduler, self._sock.fileno()
+        # The fake's own endpoint takes only the time that the test gives it.
+        is_fake = _is_connected_to_the_fake(self._sock)
+        block = is_ready if is_fake else functools.partial(real_waits.timed, is_ready)
         if scheduler.may_block():
-            return is_ready(self._seconds_left())
+            return bool(block(self._seconds_left()))
         is_owed = descriptor in scheduler.network.unanswered
-        if (is_owed and not scheduler.time.imitates_real_time) or scheduler.settings.is_exploration:
+        if (is_owed and is_fake) or scheduler.settings.is_exploration:
             seconds = min(_SECONDS_FOR_AN_ANSWER, scheduler.settings.stuck_after_seconds / 2)
+            if not is_fake:
+                seconds = min(seconds, scheduler.seconds_to_a_deadline())
             left = self._seconds_left()
-            if is_ready(seconds if left is None else min(seconds, left)):
+            if block(seconds if left is None else min(seconds, left)):
                 return True
         return real_waits.wait(scheduler, is_ready, self._seconds_left(), [descriptor])
 
@@ -112,6 +118,15 @@ class _CallOutside:
         if self._seconds is None:
             return None
         return max(self._seconds - float(real.time.monotonic() - self._start), 0)
+
+
+def _is_connected_to_the_fake(sock: Any) -> bool:
+    try:
+        return real.Socket.getpeername(sock) in _endpoint_threads.addresses
+    except OSError as error:
+        if error.errno is None:  # A signal handler's TimeoutError must get out.
+            raise
+        return False
 
 
 def _kernels_timeout(sock: Any, events: int) -> float | None:

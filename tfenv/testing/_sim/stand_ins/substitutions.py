@@ -23,11 +23,13 @@ from tfenv.testing._sim.stand_ins import (
     clock,
     databases,
     event_loop,
+    files,
     interrupts,
     locks,
     loop_clock,
     loop_errors,
     processes,
+    redirection,
     repeatable,
     resolver,
     selects,
@@ -118,6 +120,7 @@ def table() -> dict[object, dict[str, object]]:
             waitid=processes.waitid,
             waitpid=processes.waitpid,
         ),
+        real.Status.cls: files.for_statuses(),
         real.Socket.cls: sockets.for_sockets(),
         real.TlsSocket.cls: sockets.for_tls_sockets(),
         select: built_ins.for_module(select, select=selects.select),
@@ -154,10 +157,14 @@ class _Installation:
     def install(self) -> None:
         internals.check()
         with contextlib.ExitStack() as undo:
-            self.rebinding = rebinding = Rebinding(table(), ignored=vars(real.time))
+            self.rebinding = rebinding = Rebinding(table())
             undo.callback(built_ins.restore_in_new_modules, set(sys.modules))
             undo.callback(rebinding.undo)
+            undo.callback(redirection.undo)
             rebinding.apply()
+            rebinding.apply_to_aliases()
+            for original, stand_in in files.for_changes().items():
+                redirection.redirect(original, stand_in)
 
             gc.callbacks.append(callers.on_collection)
             undo.callback(gc.callbacks.remove, callers.on_collection)

@@ -89,6 +89,9 @@ def join(thread: threading.Thread, timeout: float | None = None) -> None:
         if thread not in scheduler.started and not scheduler.may_block():
             real_waits.wait(scheduler, lambda: not is_running(), timeout)
             timeout = 0
+        elif thread not in scheduler.started and is_running():
+            real_waits.timed(scheduler.unsimulated, real.Thread.join, thread, timeout)
+            timeout = 0
         scheduler.unsimulated(real.Thread.join, thread, timeout)
     while id(thread) in scheduler.tasks:
         if not scheduler.wait(Wait(Action.JOIN, thread, deadline_nanos)):

@@ -3,12 +3,14 @@
 import contextlib
 import datetime
 import functools
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfenv.clock import NANOS_PER_SECOND
+from tfenv.errors import UnimplementedError
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
 from tfenv.testing._sim.core.scheduler import Scheduler
@@ -57,7 +59,7 @@ def sleep(seconds: float, /) -> None:
     elif (scheduler := current_scheduler()) and _is_awaiting_a_process(scheduler):
         real_waits.wait(scheduler, bool, seconds)
     else:
-        real.time.sleep(seconds)
+        real_waits.timed(real.time.sleep, seconds)
 
 
 def _is_awaiting_a_process(scheduler: Scheduler) -> bool:
@@ -109,6 +111,12 @@ def date_today(cls: Any) -> Any:
 
 def _time(scheduler: Scheduler) -> VirtualTime:
     """Return the time as the running thread's host has it, to be read at once."""
+    hatch = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
+    if hatch and hatch.is_travelling():  # It changes the real clock, which is not read here.
+        raise UnimplementedError(
+            "The simulator's clock cannot travel with time-machine; pass now= to simulate or to"
+            " @pytest.mark.tfenv, or exempt the test with @pytest.mark.tfenv(simulate=False)"
+        )
     if (host := scheduler.running.host) is None:
         return scheduler.time
     local = object.__new__(VirtualTime)

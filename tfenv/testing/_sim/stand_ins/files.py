@@ -1,0 +1,132 @@
+"""Stand-ins that put the times of real files on the block's clock. The files stay as they are."""
+
+import functools
+import os
+import posix
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from tfenv.clock import NANOS_PER_SECOND
+from tfenv.errors import UnimplementedError
+from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core.active import current_scheduler
+from tfenv.testing._sim.core.scheduler import Scheduler
+from tfenv.testing._sim.stand_ins.callers import find_caller, is_on_real_time
+
+__tracebackhide__ = True
+
+_TIMES = {stat.ST_ATIME: "st_atime", stat.ST_MTIME: "st_mtime", stat.ST_CTIME: "st_ctime"}
+_CHANGES = "chmod ftruncate link mkdir remove rename replace rmdir symlink truncate unlink"
+# This code compares stamps with stamps, or copies them, and what it keeps outlasts the block.
+_WANT_STAMPS = frozenset(
+    {
+        *("_frozen_importlib_external", "importlib._bootstrap_external", "zipimport"),
+        *("_pytest.assertion.rewrite", "filecmp", "linecache", "shutil"),
+        ("tfenv.fs._local.versions", "settled_status"),
+        ("tfenv.fs._local.versions", "_version_of"),
+        ("tfenv.fs._local.versions", "_written_as"),
+    }
+)
+
+
+def for_statuses() -> dict[str, object]:
+    """Return the stand-ins for the members of `os.stat_result`, whichever call has made it."""
+    stand_ins: dict[str, object] = {"__getitem__": _item, "__iter__": _items}
+    for name in _TIMES.values():
+        stand_ins[name] = property(functools.partial(_seconds, name))
+        stand_ins[f"{name}_ns"] = property(functools.partial(_nanos, name))
+    return stand_ins
+
+
+def for_changes() -> dict[object, Callable[..., Any]]:
+    """Return the stand-ins by their originals, which keep their names: `os` has sets of them."""
+    originals = [real.built_in(posix, name) for name in _CHANGES.split()]
+    stand_ins: dict[object, Callable[..., Any]] = {
+        each: functools.partial(_change, real.hidden(each)) for each in originals
+    }
+    return stand_ins | {
+        real.built_in(real.io, "open"): _open_file,
+        real.built_in(posix, "open"): _open_descriptor,
+        real.built_in(posix, "utime"): _utime,
+    }
+
+
+def note_change() -> None:
+    # The files that an import writes are of no interest, and must not make jumps slower.
+    if (scheduler := current_scheduler()) and not scheduler.running.no_preempt_depth:
+        scheduler.time.note_reading()
+        scheduler.time.files.note_change(scheduler.time.wall_nanos())
+
+
+def _change(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    note_change()
+    return original(*args, **kwargs)
+
+
+def _open_file(*args: Any, **kwargs: Any) -> Any:
+    mode = args[1] if args[1:] else kwargs.get("mode")
+    if isinstance(mode, str) and mode.strip("rbt"):
+        note_change()
+    return real.open_file(*args, **kwargs)
+
+
+def _open_descriptor(*args: Any, **kwargs: Any) -> Any:
+    flags = args[1] if args[1:] else kwargs.get("flags")
+    if isinstance(flags, int) and flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        note_change()
+    return real.open_descriptor(*args, **kwargs)
+
+
+def _utime(path: Any, times: Any = None, **options: Any) -> None:
+    note_change()
+    real.utime(path, times, **options)
+    if (options.pop("ns", None) or times) and (scheduler := _scheduler_of_caller()):
+        status = os.stat(path, **options)  # The disk may have rounded the times.
+        for name in ("st_atime", "st_mtime"):
+            scheduler.time.files.keep(_stamp(name, status))
+
+
+def _scheduler_of_caller() -> Scheduler | None:
+    if (scheduler := current_scheduler()) is None or is_on_real_time(caller := find_caller()):
+        return None
+    module = caller.f_globals.get("__name__")
+    return scheduler if _WANT_STAMPS.isdisjoint([module, (module, caller.f_code.co_name)]) else None
+
+
+def _stamp(name: str, status: os.stat_result) -> Any:
+    """Return None for a status that a program has made up from whole seconds."""
+    return getattr(real.Status, f"{name}_ns").__get__(status)
+
+
+def _nanos(name: str, status: os.stat_result) -> Any:
+    stamp = _stamp(name, status)
+    if stamp is None or (scheduler := _scheduler_of_caller()) is None:
+        return stamp
+    if (nanos := scheduler.unsimulated(scheduler.time.files.wall_nanos_of, stamp)) is None:
+        refusal = UnimplementedError(
+            "The simulator cannot tell whether this real file changed before a jump of the clock or"
+            " after it. Keep the file on the Env's disk, or open it inside the simulation and read"
+            " its time once before the clock jumps"
+        )
+        scheduler.fail(refusal)  # The program may take any OSError for a missing file.
+        raise refusal
+    return nanos
+
+
+def _seconds(name: str, status: os.stat_result) -> Any:
+    if (nanos := _nanos(name, status)) == _stamp(name, status):
+        return getattr(real.Status, name).__get__(status)
+    return nanos / NANOS_PER_SECOND
+
+
+def _item(status: os.stat_result, index: Any) -> Any:
+    value, places = real.Status.__getitem__(status, index), range(len(status))[index]
+    if isinstance(places, range):
+        return tuple(_item(status, each) for each in places)
+    nanos = _nanos(_TIMES[places], status) if places in _TIMES else None
+    return value if nanos is None else nanos // NANOS_PER_SECOND
+
+
+def _items(status: os.stat_result) -> Any:
+    return iter(_item(status, slice(None)))
