@@ -10,11 +10,11 @@ from pysyncobj import SyncObj
 from benchmarks.bench_simulator import pinned
 from benchmarks.harness import Row, median_ratio, seconds, show_seconds
 from tfenv.testing import simulate
+from tfenv.testing._sim.core import real
 
 PORT = 7000
 MESSAGES = 2000
 ROUNDS = 5
-real_seconds = (time.perf_counter,)  # The simulator leaves a function in a tuple real.
 
 
 def raft_minute():
@@ -55,9 +55,9 @@ def seconds_of_a_message(count):
             env.add_host(f"host-{number}").start_thread(relay, number)
         env.network.set_latency(0.001, 0.005)
         time.sleep(2)
-        start = real_seconds[0]()
+        start = real.time.perf_counter()
         done.wait()
-        return (real_seconds[0]() - start) / MESSAGES
+        return (real.time.perf_counter() - start) / MESSAGES
 
 
 def rows():
