@@ -35,7 +35,8 @@ def test_every_way_to_ask_gives_the_virtual_time(tmp_path, any_kernel, sim_env):
     for each in statuses:
         times = each.st_mtime, each.st_ctime_ns / 1e9, each[stat.ST_MTIME], [*each][-1]
         assert set(times) == {written}
-    assert Env().stat(str(path)).mtime_nsec == written * 10**9
+    for found in (Env().stat(str(path)), Env().file_info(str(path))):
+        assert found.mtime_nsec == written * 10**9
     assert age_of(shutil.copy2(path, tmp_path / "copy")) == 7200
     os.utime(path)
     assert age_of(path) == 0

@@ -62,7 +62,7 @@ def explore(
 
     `body` must make its own state, since it is called many times, and more to shrink a failure.
     `stuck_after`, `max_steps`, `jitter`, `now` and `real_cloud` are `simulate`'s. A fault that
-    never fires gives no warning, since that may depend on the schedule.
+    never fires is no failure here, since that may depend on the schedule.
 
     **Switch points.** With `preempt="sync"` threads switch at locks, waits, sleeps, sockets and
     file calls. "lines" adds every line of the user's code, and "opcodes" each use of shared data

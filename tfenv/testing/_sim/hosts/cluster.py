@@ -203,7 +203,7 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
     Its threads, pools and timers belong to it, and so does every thread that they start. On those:
 
     - It is `Env.default()`. Its disk, `memory://` and `faults` are its own, and buckets and
-      `sftp://` are shared. Under `sim_env`, a fault that never fires gives a warning.
+      `sftp://` are shared. Under `sim_env`, a fault that never fires fails the test.
     - `time.time()` is its wall clock. Monotonic time, `os.getpid` and real files are shared.
     - `socket.gethostname`, `os.uname` and `platform.node` give its name. Only the hosts' names and
       `localhost` resolve, and Python's sockets never ask the real resolver.

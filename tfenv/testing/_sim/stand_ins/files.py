@@ -23,11 +23,10 @@ _WANT_STAMPS = frozenset(
     {
         *("_frozen_importlib_external", "importlib._bootstrap_external", "zipimport"),
         *("_pytest.assertion.rewrite", "filecmp", "linecache", "shutil"),
-        ("tfenv.fs._local.versions", "settled_status"),
-        ("tfenv.fs._local.versions", "_version_of"),
-        ("tfenv.fs._local.versions", "_written_as"),
+        *("tfenv.fs._local.copying", "tfenv.fs._local.versions", "tfenv.fs._transfer.disks"),
     }
 )
+_REPORTS_A_TIME = "local_file_info"  # This one function of those modules hands the time on.
 
 
 def for_statuses() -> dict[str, object]:
@@ -90,8 +89,8 @@ def _utime(path: Any, times: Any = None, **options: Any) -> None:
 def _scheduler_of_caller() -> Scheduler | None:
     if (scheduler := current_scheduler()) is None or is_on_real_time(caller := find_caller()):
         return None
-    module = caller.f_globals.get("__name__")
-    return scheduler if _WANT_STAMPS.isdisjoint([module, (module, caller.f_code.co_name)]) else None
+    wants_stamps = caller.f_globals.get("__name__") in _WANT_STAMPS
+    return None if wants_stamps and caller.f_code.co_name != _REPORTS_A_TIME else scheduler
 
 
 def _stamp(name: str, status: os.stat_result) -> Any:
