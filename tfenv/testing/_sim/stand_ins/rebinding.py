@@ -54,8 +54,9 @@ class Rebinding:
     def has_lost_a_stand_in(self) -> bool:
         """Tell whether a mock from before `apply` has since put a built-in back."""
         return any(
-            read() is original or isinstance(read(), BuiltinFunctionType | MethodDescriptorType)
-            for read, _, original, _ in self._in_the_table
+            found is original or isinstance(found, BuiltinFunctionType | MethodDescriptorType)
+            for read, _, original, stand_in in self._in_the_table
+            if (found := read()) is not stand_in
         )
 
     def undo(self) -> None:
