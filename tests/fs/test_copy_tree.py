@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import stat
 import subprocess
@@ -303,34 +304,41 @@ def small_files(folder, count):
     folder.mkdir()
     for number in range(count):
         (folder / str(number)).write_text(f"file {number}")
-    return folder
+    return str(folder)
 
 
-def test_small_uploads_need_a_thread_only_to_be_repeated(moto_endpoint, tmp_path):
-    src, top, threads = small_files(tmp_path / "src", 12), f"s3://bucket/{unique_name()}", set()
-    reports = []
+@pytest.mark.parametrize("method", ["PUT", "GET"])
+def test_small_files_need_a_thread_only_to_be_repeated(moto_endpoint, tmp_path, method):
+    src, dst = small_files(tmp_path / "src", 12), f"s3://bucket/{unique_name()}"
+    reports, threads = [], set()
 
     def progress(done, total):
         reports.append((done, total))
         threads.update(each for each in threading.enumerate() if "tfenv-io" in each.name)
 
     with Proxy(moto_endpoint) as proxy:
-        env = Env(storage_options={"s3": s3_options(proxy.endpoint)})
-        proxy.on("PUT .*/3$", 503)
-        proxy.on("PUT .*/7$", 403)
+        env = Env(storage_options={"s3": s3_options(proxy.endpoint, deadline=3000)})
+        expected = {name: data for name, data in tree(env, src).items() if name != "7"}
+        if method == "GET":
+            env.copy_tree(src, dst)
+            src, dst = dst, str(tmp_path / "dst")
+        proxy.on(f"{method} .*/3$", 503)
+        proxy.on(f"{method} .*/7$", 403)
         with pytest.raises(errors.PermissionDeniedError, match="/7"):
-            env.copy_tree(src, top, progress=progress)
-        assert sum(each.request.startswith("PUT") for each in proxy.received) == 13
-        assert tree(env, top) == {k: v for k, v in tree(env, str(src)).items() if k != "7"}
-    assert 1 <= len(threads) < 12
+            env.copy_tree(src, dst, progress=progress)
+        assert sum(bool(re.fullmatch(rf"{method} [^?]*/\d+", r)) for r in proxy.requests) == 13
+        assert tree(env, dst) == expected
+    assert 1 <= len(threads) <= 2
     assert reports[-1] == (68, 74)
 
 
 @pytest.mark.slow
-def test_a_small_upload_to_a_silent_server_is_repeated(moto_endpoint, tmp_path):
+def test_a_small_file_that_meets_a_silent_server_is_repeated(moto_endpoint, tmp_path):
     src, top = small_files(tmp_path / "src", 3), f"s3://bucket/{unique_name()}"
     with Proxy(moto_endpoint) as proxy:
-        env = Env(storage_options={"s3": s3_options(proxy.endpoint, deadline=4)})
+        env = Env(storage_options={"s3": s3_options(proxy.endpoint, deadline=6)})
         proxy.on("PUT .*/1$", "stay silent")
+        proxy.on("GET .*/2$", "stay silent")
         env.copy_tree(src, top)
-        assert tree(env, top) == tree(env, str(src))
+        env.copy_tree(top, tmp_path / "back")
+        assert tree(env, f"{tmp_path}/back") == tree(env, src) and proxy.fired == 2

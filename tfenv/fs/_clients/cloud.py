@@ -135,15 +135,18 @@ class CloudStore(Store):
 
         return Later(finish, request.cancel)
 
+    def begin_whole(self, name: str) -> Request[tuple[Object, bytes]]:
+        return self.requests.start(self.whole_request(name, splits=True))
+
     def read_all(self, name: str) -> bytes:
-        return self.finish_read(name, self.requests.start(self.whole_request(name, splits=True)))
+        return self.finish_read(name, self.begin_whole(name))
 
     @property
     def is_ready(self) -> bool:
         return self.requests.client.is_built
 
     def begin_read(self, name: str) -> BegunRead:
-        request = self.requests.start(self.whole_request(name, splits=True))
+        request = self.begin_whole(name)
         finish = functools.partial(self.finish_read, name, request)
         return BegunRead(request.first_attempt, request.patience, finish)
 

@@ -32,7 +32,7 @@ class Accounts(Store):
         self._stores = stores
         self._usual = usual = stores[""]
         self.key_rules, self.own_retrier = usual.key_rules, usual.own_retrier
-        self.begins_commits = usual.begins_commits
+        self.sends_ahead = usual.sends_ahead
 
     def store_of(self, about: str | Object) -> Store:
         return self._stores[

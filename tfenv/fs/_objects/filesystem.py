@@ -39,6 +39,7 @@ from tfenv.fs._storage_options import StorageOptions, key_among
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
+    from tfenv.fs._ops.batches import UnderWay
     from tfenv.fs._types import FsInfo
     from tfenv.fs._write_options import WriteOptions
 
@@ -76,6 +77,21 @@ class ObjectFileSystem(BuiltIn):
             # This raises the error that fits, unless the object has appeared meanwhile.
             found = names.find_file(opening, name, as_directory=as_directory)
         return ObjectReader(store, found, path, b"")
+
+    def begin_open(self, path: str) -> tuple[UnderWay, Callable[[], ObjectReader]]:
+        """Ask a store that `sends_ahead` for a small object. The function ends the `open_read`."""
+        with naming(path):
+            name = names.name_of(self.store, path)
+            request = self.store.store_of(name).begin_whole(name)  # type: ignore[attr-defined]
+
+        def finish() -> ObjectReader:
+            with naming(path), contextlib.suppress(NotFoundError):
+                found, content = request.result()
+                if content:
+                    return ObjectReader(self.store, found, path, content)
+            return self.open_read(path)
+
+        return request, finish
 
     def open_write(
         self,

@@ -175,8 +175,8 @@ class Store(ABC):
     # This says that requests take time, and that those which were started run side by side.
     is_remote = False
     keeps_times = True
-    # Such a store's uploads have `begin_commit`, which returns what `commit` will wait for.
-    begins_commits = False
+    # Such a store has `begin_whole`, whose answer has attributes, and its uploads `begin_commit`.
+    sends_ahead = False
     # A store that has a policy repeats its own failed requests.
     own_retrier: Retrier | None = None
 

@@ -65,7 +65,7 @@ class ObjectWriter:
         self._publish("sync")
 
     def begin_close(self) -> UnderWay:
-        """Send what `close` would, on a store that `begins_commits`, and leave it the wait."""
+        """Send what `close` would, on a store that `sends_ahead`, and leave it the wait."""
         with naming(self._path):
             return self._begun_upload().begin_commit()  # type: ignore[attr-defined, no-any-return]
 

@@ -70,7 +70,7 @@ class Batch:
         """Do as `start` does, for a job that only waits for a request that had room.
 
         The job runs on this thread once the request has succeeded, and on a worker if it fails or
-        is slow. A thread for each small request would cost a quarter as much again.
+        is slow.
         """
         self._share_of[own := Cancellation()] = share
         self._waiting[own] = request, job, then

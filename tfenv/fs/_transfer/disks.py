@@ -14,6 +14,7 @@ from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import FileSystem, Progress
 from tfenv.fs._local import LocalFileSystem, versions
 from tfenv.fs._local.copying import copy_over, sibling_of
+from tfenv.fs._ops import trees
 from tfenv.fs._ops.copies import SMALL_BYTES
 
 
@@ -114,3 +115,13 @@ class Mover:
                     return
             copy_over(src, dst, progress, lambda copy, found: keep_all(src, copy, found))
             self._copies[key] = dst
+
+
+def is_a_disk(fs: FileSystem, path: str) -> bool:
+    """Say whether `path` is, or would be, on one of this machine's own disks, with no wrapper."""
+    if type(fs) is not LocalFileSystem:
+        return False
+    try:
+        return not trees.ask_nearest(fs, path, fs.describe, missing_ok=True).is_network
+    except OpError:
+        return False

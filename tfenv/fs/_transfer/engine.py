@@ -13,14 +13,11 @@ from typing import NamedTuple
 from tfenv import _cancellation
 from tfenv.errors import FailedPreconditionError, OpError, from_errno
 from tfenv.fs import _paths
-from tfenv.fs._interface import FileSystem, Progress
-from tfenv.fs._local import LocalFileSystem
+from tfenv.fs._interface import Progress
 from tfenv.fs._local.copying import copy_over
-from tfenv.fs._objects import ObjectFileSystem
-from tfenv.fs._ops import trees
 from tfenv.fs._ops.batches import Batch, NewBatch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
-from tfenv.fs._transfer import disks, files, plans
+from tfenv.fs._transfer import disks, files, plans, threadless
 from tfenv.fs._transfer.failures import Failures, error_of
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.sources import Entry, Excludes, Source, entry_at, into_itself
@@ -77,7 +74,7 @@ class Copy:
         self._checked_how = self._how if options else how._replace(options=_UNCHECKED)
         self._done = self._total = 0
         self._is_on_disks = False
-        self._plain_uploads: set[Pair] = set()
+        self._threadless_ways: dict[Pair, threadless.Begin | None] = {}
         self._sources: dict[Pair, Source] = {}
         self._failed_paths: set[str] = set()
         self.failed_pairs: set[Pair] = set()
@@ -94,7 +91,7 @@ class Copy:
         self._is_on_disks = all(map(_is_between_disks, [*pairs[:1], *wholes]))
         # A subclass has more to do for each file, and any other write asks the store first.
         if type(self) is Copy and self._how.overwrite and self._checked_how.options is _UNCHECKED:
-            self._plain_uploads = set(filter(_is_an_upload, wholes))
+            self._threadless_ways = {pair: threadless.way_for(pair) for pair in wholes}
         try:
             # One tree is carried as it is listed, unless it could overwrite a part of itself.
             if len(pairs) == 1 and not (wholes and _is_inside_destination(pairs[0])):
@@ -223,32 +220,25 @@ class Copy:
 
         share = 0 if self._is_on_disks else min(item.entry.length / _BYTES_AT_ONCE, 1)
         is_small = item.entry.kind == "file" and 0 < item.entry.length <= SMALL_BYTES
-        if is_small and is_checked and item.pair in self._plain_uploads:
-            self._start_upload(item, batch, finish, share)
-        else:
-            batch.start(functools.partial(self._attempt, item, is_checked, advance), finish, share)
+        if is_small and (begin := self._threadless_ways.get(item.pair)):
+            batch.wait_for_room(share)
+            try:
+                begun = begin(item, is_checked, self._checked_how)
+            except OpError as error:
+                finish(error)
+                return
+            if begun:
+                then = functools.partial(self._count, item, finish)
+                batch.start_after(begun.request, lambda: error_of(begun.finish), then, share)
+                return
+        batch.start(functools.partial(self._attempt, item, is_checked, advance), finish, share)
 
-    def _start_upload(
-        self, item: Item, batch: Batch, finish: Callable[[OpError | None], None], share: float
+    def _count(
+        self, item: Item, finish: Callable[[OpError | None], None], error: OpError | None
     ) -> None:
-        """Read a small file and send it from this thread."""
-
-        def then(error: OpError | None) -> None:
-            if not error:
-                self._advance(item.entry.length)
-            finish(error)
-
-        batch.wait_for_room(share)
-        src, dst = (item.pair.src_fs, item.entry.path), (item.pair.dst_fs, item.destination)
-        try:
-            begun = files.begin_upload(*src, *dst, self._checked_how)
-        except OpError as error:
-            finish(error)
-            return
-        if begun:
-            batch.start_after(begun[0], functools.partial(error_of, begun[1]), then, share)
-        else:
-            then(None)
+        if not error:
+            self._advance(item.entry.length)
+        finish(error)
 
     def _finish(self, item: Item, number: int, error: OpError | None) -> None:
         if error:
@@ -321,23 +311,8 @@ class Copy:
         disks.copy_link(item.entry.path, item.destination, keeps_all=keeps_all)
 
 
-def _is_a_disk(fs: FileSystem, path: str) -> bool:
-    if type(fs) is not LocalFileSystem:
-        return False
-    try:
-        return not trees.ask_nearest(fs, path, fs.describe, missing_ok=True).is_network
-    except OpError:
-        return False
-
-
 def _is_between_disks(pair: Pair) -> bool:
-    return _is_a_disk(pair.src_fs, pair.src) and _is_a_disk(pair.dst_fs, pair.dst)
-
-
-def _is_an_upload(pair: Pair) -> bool:
-    fs = pair.dst_fs
-    begins_commits = type(fs) is ObjectFileSystem and fs.store.begins_commits
-    return begins_commits and _is_a_disk(pair.src_fs, pair.src)
+    return disks.is_a_disk(pair.src_fs, pair.src) and disks.is_a_disk(pair.dst_fs, pair.dst)
 
 
 def _is_inside_destination(pair: Pair) -> bool:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import mimetypes
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfenv._fork import held_off
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
@@ -15,10 +15,9 @@ from tfenv.fs import _paths
 from tfenv.fs._built_in import BuiltIn
 from tfenv.fs._file_info import FileInfo
 from tfenv.fs._forwarding import backend_of
-from tfenv.fs._interface import ABSENT, FileSystem, Progress, Writer, passing
+from tfenv.fs._interface import ABSENT, FileSystem, Progress, Reader, Writer, passing
 from tfenv.fs._ops import copies, times, trees
 from tfenv.fs._ops.atomic import open_atomic
-from tfenv.fs._ops.batches import UnderWay
 from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._schemes import family_of
@@ -70,35 +69,29 @@ def carry(
         more = passing(how.options, src_fs.try_copy, dst) and {"options": options}
         if src_fs.try_copy(src, dst, overwrite=how.overwrite, progress=progress, **more):
             return
-    writer, left_out = _filled(src_fs, src, dst_fs, dst, how, progress)
+    writer, left_out = filled(src_fs, src, dst_fs, dst, how, progress)
     with copies.completing(writer):
         pass
     if left_out:  # The store beneath the wrapper adds them, by copying the object onto itself.
         backend_of(dst_fs).try_copy(dst, dst, overwrite=True, progress=None, options=left_out)
 
 
-def begin_upload(
-    src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, how: How
-) -> tuple[UnderWay, Callable[[], None]] | None:
-    """Do what `carry` does, for a store that `begins_commits`, but return the wait for its answer.
-
-    A file that is no longer small is finished here, since its parts must not be left unwatched.
-    """
-    writer: Any = _filled(src_fs, src, dst_fs, dst, how, None)[0]
-    if writer.tell() <= SMALL_BYTES:
-        return writer.begin_close(), writer.close
-    with copies.completing(writer):
-        return None
-
-
-def _filled(
-    src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, how: How, progress: Progress | None
+def filled(
+    src_fs: FileSystem,
+    src: str,
+    dst_fs: FileSystem,
+    dst: str,
+    how: How,
+    progress: Progress | None = None,
+    reader: Reader | None = None,
 ) -> tuple[Writer, WriteOptions | None]:
-    """Do what `_open_copy` does, and give the writer one whole version of the source."""
+    """Do what `_open_copy` does, and give the writer one whole version of the source.
+
+    `reader` is the source, if that is open already.
+    """
     with contextlib.ExitStack() as cleanup:
-        reader = None
         if src_fs.capabilities.stages_writes:
-            cleanup.callback((reader := src_fs.open_read(src)).close)
+            cleanup.callback((reader := reader or src_fs.open_read(src)).close)
         is_pinned = getattr(reader, "pinned_version", None) is not None
         info: FileInfo = getattr(reader, "pinned_info", None) or src_fs.file_info(src)
         is_watched, bits = not is_pinned, None

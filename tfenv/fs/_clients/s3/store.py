@@ -53,7 +53,7 @@ _LARGEST_COPY_ON_AWS = 5 << 30
 
 class S3Store(CloudStore):
     key_rules = SCHEMES["s3"].key_rules
-    begins_commits = True
+    sends_ahead = True
 
     def __init__(self, options: Mapping[str, Any], scheme: str, retrier: Retrier) -> None:
         client = PerProcess(functools.partial(connect, options))
