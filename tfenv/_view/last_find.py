@@ -51,7 +51,7 @@ def open_reader(fs: FileSystem, path: str, name: str, found: LastFind | None) ->
         return fs.open_read(path)
     if info.length <= _LARGEST_FILE_READ_WHOLE:
         return _SmallFile(fs, path, info.length)
-    return fs._try_open_listed(info) or fs.open_read(path)
+    return fs.try_open_listed(info) or fs.open_read(path)
 
 
 class _SmallFile:

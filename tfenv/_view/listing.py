@@ -110,7 +110,7 @@ class Listing(ViewBase):
             return _directory(name)
         fs, url = self._resolve(name)
         # Libraries begin with their top directory, and a name with no suffix is most likely that.
-        info = None if "." in _paths.split(url)[1] else fs._try_info_of_directory(url)
+        info = None if "." in _paths.split(url)[1] else fs.try_info_of_directory(url)
         return _as_dict(name, info or quick_info(fs, url))
 
     def exists(self, path: Any, **options: Any) -> bool:

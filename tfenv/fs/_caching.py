@@ -150,13 +150,13 @@ class CachingFileSystem(Interceptor):
         self._forget_other_versions(info)
         return info
 
-    def _try_info_of_directory(self, path: str) -> FileInfo | None:
-        if info := self._inner._try_info_of_directory(path):
+    def try_info_of_directory(self, path: str) -> FileInfo | None:
+        if info := self._inner.try_info_of_directory(path):
             self._forget_other_versions(info)
         return info
 
-    def _try_open_listed(self, info: FileInfo) -> Reader | None:
-        return None if self._block_size else self._inner._try_open_listed(info)
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
+        return None if self._block_size else self._inner.try_open_listed(info)
 
     def try_list_page(self, top: str, after: object) -> tuple[list[FileInfo], object] | None:
         page = self._inner.try_list_page(top, after)

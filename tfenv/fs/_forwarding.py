@@ -260,25 +260,25 @@ class ForwardingFileSystem(FileSystem):
             return None
         return self._forward("try_list_page", lambda: self._inner.try_list_page(top, after), top)
 
-    def _try_list_details(self, path: str) -> Details | None:
+    def try_list_details(self, path: str) -> Details | None:
         if overrides(self, "stat", "file_info"):
             return None
         details = self._forward(
-            "_try_list_details", lambda: self._inner._try_list_details(path), path
+            "try_list_details", lambda: self._inner.try_list_details(path), path
         )
         if details is None or not overrides(self, "list_dir"):
             return details
         # A second listing costs less than a request for each entry.
         return {entry: details.get(entry) for entry in self.list_dir(path)}
 
-    def _try_open_listed(self, info: FileInfo) -> Reader | None:
-        return None if overrides(self, "open_read") else self._inner._try_open_listed(info)
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
+        return None if overrides(self, "open_read") else self._inner.try_open_listed(info)
 
-    def _try_info_of_directory(self, path: str) -> FileInfo | None:
+    def try_info_of_directory(self, path: str) -> FileInfo | None:
         if overrides(self, "stat", "file_info"):
             return None
-        call = functools.partial(self._inner._try_info_of_directory, path)
-        return self._forward("_try_info_of_directory", call, path)
+        call = functools.partial(self._inner.try_info_of_directory, path)
+        return self._forward("try_info_of_directory", call, path)
 
     def try_lister(self) -> Callable[[str], list[DirEntry]] | None:
         if overrides(self, "list_dir") or (lister := self._inner.try_lister()) is None:
@@ -344,8 +344,8 @@ class Interceptor(ForwardingFileSystem):
         writer = super().try_open_update(path, mode)
         return None if writer is None else self._intercepted(writer, path)
 
-    def _try_open_listed(self, info: FileInfo) -> Reader | None:
-        reader = super()._try_open_listed(info)
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
+        reader = super().try_open_listed(info)
         return None if reader is None else InterceptedReader(reader, self, info.path)
 
     def _intercepted(self, writer: Writer, path: str) -> Writer:

@@ -420,15 +420,15 @@ class FileSystem(ABC):
         """
         return None
 
-    def _try_list_details(self, path: str) -> Details | None:
+    def try_list_details(self, path: str) -> Details | None:
         """Do as `list_dir` does, and map each entry to what the listing says of it, or None."""
         return None
 
-    def _try_open_listed(self, info: FileInfo) -> Reader | None:
+    def try_open_listed(self, info: FileInfo) -> Reader | None:
         """Open the very version that a listing has described, with no request."""
         return None
 
-    def _try_info_of_directory(self, path: str) -> FileInfo | None:
+    def try_info_of_directory(self, path: str) -> FileInfo | None:
         """Do as `file_info` does, but sooner if `path` is a directory, as the caller expects."""
         return None
 

@@ -274,11 +274,11 @@ class ObjectFileSystem(BuiltIn):
         with naming(top):
             return listings.tree_page(self.store, top, after)
 
-    def _try_list_details(self, path: str) -> Details:
+    def try_list_details(self, path: str) -> Details:
         with naming(path):
             return listings.details(self.store, path, *self._children(path))
 
-    def _try_open_listed(self, info: FileInfo) -> ObjectReader | None:
+    def try_open_listed(self, info: FileInfo) -> ObjectReader | None:
         with naming(info.path):
             name = names.name_of(self.store, info.path)
             store = self.store.store_of(name)
@@ -287,7 +287,7 @@ class ObjectFileSystem(BuiltIn):
             found = Object(name, info.length, 0, version)
         return ObjectReader(self.store, found, info.path, b"")
 
-    def _try_info_of_directory(self, path: str) -> FileInfo | None:
+    def try_info_of_directory(self, path: str) -> FileInfo | None:
         if not self.store.is_remote or path.endswith("/"):
             return None
         with naming(path):

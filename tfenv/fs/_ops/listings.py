@@ -68,7 +68,7 @@ def list_files(fs: FileSystem, top: str, shown_top: str) -> Iterator[FileInfo]:
 
 
 def details_of(fs: FileSystem, path: str) -> Details:
-    details = fs._try_list_details(path)
+    details = fs.try_list_details(path)
     return dict.fromkeys(fs.list_dir(path)) if details is None else details
 
 

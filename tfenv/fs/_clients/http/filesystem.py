@@ -69,9 +69,9 @@ class HttpFileSystem(BuiltIn):
         )
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return list(self._try_list_details(path, is_brief=True))
+        return list(self.try_list_details(path, is_brief=True))
 
-    def _try_list_details(self, path: str, *, is_brief: bool = False) -> Details:
+    def try_list_details(self, path: str, *, is_brief: bool = False) -> Details:
         """Read an index. Only a request shows whether a link with no slash leads to a directory."""
         details: Details = {}
         doubts = _DOUBTS_IN_A_ROW

@@ -132,9 +132,9 @@ class SftpFileSystem(FileSystem):
         return FileStatistics(found.size or 0, (found.mtime or 0) * NANOS_PER_SECOND, is_directory)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return list(self._try_list_details(path))
+        return list(self.try_list_details(path))
 
-    def _try_list_details(self, path: str) -> Details:
+    def try_list_details(self, path: str) -> Details:
         with self._explaining(path, if_file=errno.ENOTDIR):
             listing = self._run(path, Remote.entries)
         details: Details = {}
