@@ -40,6 +40,7 @@ def fill(
             progress(done := target.tell(), max(done, before.st_size))
         if not chunk:
             break
+    _cancellation.check()
     if stat.S_ISREG(before.st_mode) and not _is_whole(before, src, source, target.fd, done):
         raise source_changed(src)
 
