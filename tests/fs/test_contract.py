@@ -38,6 +38,7 @@ class TestFake(FileSystemContract):
         return new_directory(FakeEnv(), request.param)
 
 
+@pytest.mark.slow
 class TestS3(FileSystemContract):
     @pytest.fixture(scope="class", params=["moto", "seaweed"])
     @staticmethod
