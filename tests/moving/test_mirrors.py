@@ -388,3 +388,30 @@ def test_sync_ends_with_the_same_files_as_rclone_on_minio(minio_endpoint, tmp_pa
                 env.stat(tmp_path / top / name).mtime_nsec for top in ("src", "ours", "theirs")
             }
             assert len(times) == 1
+
+
+@both_sizes
+@pytest.mark.parametrize("is_edited", [False, True])
+@pytest.mark.parametrize("bits", [0o600, 0o755])
+def test_a_local_mirror_follows_a_chmod(tmp_path, size, is_edited, bits):
+    env, src, dst = Env(), tmp_path / "src", tmp_path / "dst"
+    (src / "d").mkdir(parents=True)
+    (src / "d/f").write_bytes(b"1" * size)
+    for name, mode in {"": 0o755, "d": 0o755, "d/f": 0o644}.items():
+        (src / name).chmod(mode)
+    env.mirror_tree(src, dst)
+
+    def modes():
+        return [(dst / name).stat().st_mode & 0o777 for name in ("", "d", "d/f")]
+
+    before = modes()
+    for name, mode in {"": 0o700, "d": 0o700, "d/f": bits}.items():
+        (src / name).chmod(mode)
+    if is_edited:
+        (src / "d/f").write_bytes(b"2" * size)
+    env.mirror_tree(src, dst, dry_run=True)
+    assert modes() == before
+    assert env.mirror_tree(src, dst).copied == ["d/f"] * is_edited
+    assert modes() == [before[0], 0o700, bits]
+    assert (dst / "d/f").read_bytes() == (src / "d/f").read_bytes()
+    assert env.mirror_tree(src, dst).copied == []

@@ -75,8 +75,13 @@ def set_times(path: str, found: os.stat_result) -> None:
         os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns), follow_symlinks=False)
 
 
+def set_bits(path: str, bits: int) -> None:
+    with contextlib.suppress(OSError):  # FAT and SMB have no bits.
+        os.chmod(path, bits)
+
+
 def guard_directory(src: str, dst: str) -> None:
-    """Let nobody into a new directory whom its source keeps out. Its owner has to fill it."""
+    """Let nobody into a directory whom its source keeps out. Its owner has to fill it."""
     with contextlib.suppress(OSError):  # FAT and SMB have no bits.
         refused = ~os.stat(src).st_mode & 0o077
         if (mode := os.stat(dst).st_mode) & refused:

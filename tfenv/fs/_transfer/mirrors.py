@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import os
@@ -18,7 +19,8 @@ from tfenv.errors import (
 )
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import backend_of
-from tfenv.fs._interface import Progress
+from tfenv.fs._interface import ABSENT, Progress
+from tfenv.fs._local.copying import copy_over
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.atomic import keep_time
@@ -128,11 +130,14 @@ class Mirror(Update):
         self.result = MirrorResult([], [])
         self._files: set[str] = set()
         self._directories: set[str] = set()
+        self._guarded: set[str] = set()
+        self._keeps_bits = False
         # These have something of another kind in their way, which only the deletions can remove.
         self._blocked: list[Item] | None = [] if delete else None
 
     def mirror(self, pair: Pair) -> MirrorResult:
         self._refuse_unsafe(pair)
+        self._keeps_bits = self.creates and all(map(disks.is_real, (pair.src_fs, pair.dst_fs)))
         self.run([pair])
         if self._deletes:
             self._delete_extras(pair)
@@ -159,8 +164,31 @@ class Mirror(Update):
             self._directories.update(ancestors(item.name))
         super()._start(item, batch)
 
+    def _differs(self, item: Item) -> bool:
+        if self._keeps_bits:
+            for name in set(ancestors(item.name)) - self._guarded:
+                disks.guard_directory(_paths.join(item.pair.src, name), item.target.path_of(name))
+                self._guarded.add(name)
+        differs = super()._differs(item)
+        if not differs and (bits := self._changed_bits(item)) is not None:
+            disks.set_bits(item.destination, bits)
+        return differs
+
+    def _changed_bits(self, item: Item) -> int | None:
+        """Return the source's permission bits, if there is a copy that has others."""
+        if self._keeps_bits and item.entry.kind == "file":
+            with contextlib.suppress(*ABSENT):
+                copys = item.target.fs.permissions(item.destination) or 0
+                sources = item.pair.src_fs.permissions(item.entry.path) or 0
+                if (copys ^ sources) & 0o777:
+                    return sources & 0o777
+        return None
+
     def _replace(self, item: Item, is_checked: bool, progress: Progress) -> None:
-        if self.creates:
+        if not is_checked and self._changed_bits(item) is not None:
+            # The usual write keeps the old file's access, and so could show what is now private.
+            copy_over(item.entry.path, item.destination, progress, disks.set_times)
+        elif self.creates:
             super()._replace(item, is_checked, progress)
         self.result.copied.append(item.name)
 
