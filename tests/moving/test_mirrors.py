@@ -415,3 +415,14 @@ def test_a_local_mirror_follows_a_chmod(tmp_path, size, is_edited, bits):
     assert modes() == [before[0], 0o700, bits]
     assert (dst / "d/f").read_bytes() == (src / "d/f").read_bytes()
     assert env.mirror_tree(src, dst).copied == []
+
+
+def test_new_content_goes_to_a_server_with_its_new_bits(sftp_server, tmp_path):
+    options, served = sftp_server
+    env, name = Env(storage_options={"sftp": options}), unique_name()
+    for bits, text in (0o644, "open"), (0o600, "a secret"):
+        (tmp_path / "f").write_text(text)
+        (tmp_path / "f").chmod(bits)
+        assert env.mirror_tree(tmp_path, f"sftp:///{name}").copied == ["f"]
+        [copy] = (served / name).iterdir()
+        assert (copy.read_text(), copy.stat().st_mode & 0o777) == (text, bits)

@@ -14,13 +14,14 @@ from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     OpError,
+    about,
     from_errno,
     redact,
 )
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT, Progress
-from tfenv.fs._local.copying import copy_over
+from tfenv.fs._local.copying import sibling_of
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.atomic import keep_time
@@ -131,13 +132,15 @@ class Mirror(Update):
         self._files: set[str] = set()
         self._directories: set[str] = set()
         self._guarded: set[str] = set()
-        self._keeps_bits = False
+        self._keeps_bits = self._sets_bits = False
         # These have something of another kind in their way, which only the deletions can remove.
         self._blocked: list[Item] | None = [] if delete else None
 
     def mirror(self, pair: Pair) -> MirrorResult:
         self._refuse_unsafe(pair)
-        self._keeps_bits = self.creates and all(map(disks.is_real, (pair.src_fs, pair.dst_fs)))
+        ends = pair.src_fs, pair.dst_fs
+        self._keeps_bits = self.creates and not any(fs.capabilities.is_store for fs in ends)
+        self._sets_bits = self.creates and all(map(disks.is_real, ends))
         self.run([pair])
         if self._deletes:
             self._delete_extras(pair)
@@ -165,12 +168,12 @@ class Mirror(Update):
         super()._start(item, batch)
 
     def _differs(self, item: Item) -> bool:
-        if self._keeps_bits:
+        if self._sets_bits:
             for name in set(ancestors(item.name)) - self._guarded:
                 disks.guard_directory(_paths.join(item.pair.src, name), item.target.path_of(name))
                 self._guarded.add(name)
         differs = super()._differs(item)
-        if not differs and (bits := self._changed_bits(item)) is not None:
+        if self._sets_bits and not differs and (bits := self._changed_bits(item)) is not None:
             disks.set_bits(item.destination, bits)
         return differs
 
@@ -178,16 +181,25 @@ class Mirror(Update):
         """Return the source's permission bits, if there is a copy that has others."""
         if self._keeps_bits and item.entry.kind == "file":
             with contextlib.suppress(*ABSENT):
-                copys = item.target.fs.permissions(item.destination) or 0
-                sources = item.pair.src_fs.permissions(item.entry.path) or 0
-                if (copys ^ sources) & 0o777:
+                copys = item.target.fs.permissions(item.destination)
+                sources = item.pair.src_fs.permissions(item.entry.path)
+                if copys is not None and sources is not None and (copys ^ sources) & 0o777:
                     return sources & 0o777
         return None
 
     def _replace(self, item: Item, is_checked: bool, progress: Progress) -> None:
         if not is_checked and self._changed_bits(item) is not None:
             # The usual write keeps the old file's access, and so could show what is now private.
-            copy_over(item.entry.path, item.destination, progress, disks.set_times)
+            fs, sibling = item.target.fs, sibling_of(item.destination)
+            try:
+                files.carry(item.pair.src_fs, item.entry.path, fs, sibling, self._how, progress)
+                fs.rename_file(sibling, item.destination, overwrite=True)
+            except BaseException as error:
+                with contextlib.suppress(OpError):
+                    fs.delete_file(sibling)
+                if isinstance(error, OpError) and error.filename == redact(sibling):
+                    about(error, item.destination)
+                raise
         elif self.creates:
             super()._replace(item, is_checked, progress)
         self.result.copied.append(item.name)
