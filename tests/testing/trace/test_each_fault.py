@@ -1,6 +1,7 @@
 """`each_fault` passes safe work in every trial, and catches the rest with the call and the line."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -392,3 +393,22 @@ def test_nothing_is_left_after_ctrl_c(folder, tmp_path):
     assert all(ends_soon(int(pid)) for pid in [*pids, *others])
     assert not os.path.exists(copies) and not os.listdir(tmp_path / "tmp")
     assert tree(folder) == {"f": b"old"}
+
+
+@pytest.mark.slow
+def test_work_can_use_openmp_after_the_test_has(folder):
+    try:
+        parallel = ctypes.CDLL("libgomp.so.1").GOMP_parallel
+    except OSError:
+        pytest.skip("GNU OpenMP is not installed")
+
+    def compute():
+        parallel(ctypes.CDLL(None).getpid, None, 2, 0)
+
+    def work(path):
+        compute()
+        (path / "new").mkdir()
+
+    compute()
+    assert [trial.error.errno for trial in each_fault(folder, work, timeout=10)] == [errno.ENOSPC]
+    compute()

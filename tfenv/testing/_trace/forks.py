@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import pickle
+import re
 import select
 import signal
 import socket
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Self
 
 _PR_SET_PDEATHSIG = 1
+_OMP_PAUSE_SOFT = 1
 _LENGTH_BYTES = 8
 _SECONDS_PER_POLL = 0.05
 
@@ -39,6 +41,7 @@ class Fork:
         self._received = b""
         self._is_closed = False
         _flush()
+        _end_openmp_threads()
         with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             if not (pid := os.fork()):
                 self.channel.close()
@@ -116,6 +119,18 @@ def _pickled(error: BaseException) -> bytes:
             pickle.loads(message := pickle.dumps((None, plain)))
             return message
     return pickle.dumps((None, RuntimeError(note)))
+
+
+def _end_openmp_threads() -> None:
+    """GNU OpenMP, as in torch, would wait in the child for threads that only the parent has.
+
+    It starts new ones when it next needs them. Each wheel may have a copy of the library.
+    """
+    with open("/proc/self/maps", "rb") as maps:
+        paths = set(re.findall(rb"(?m) (/.*/libgomp[^/\n]*)$", maps.read()))
+    for path in paths:
+        with contextlib.suppress(OSError, AttributeError):  # It is deleted, or from before GCC 9.
+            ctypes.CDLL(os.fsdecode(path)).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _flush() -> None:
