@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class Findings(NamedTuple, Generic[T]):
     states: int
     causes: list[Cause[T]]
     at_start: T | None = None
+    has_stopped_early: bool = False
 
     @property
     def failed(self) -> int:
@@ -65,23 +67,28 @@ class Findings(NamedTuple, Generic[T]):
 
     def summary(self) -> str:
         verdict = f"failed in {self.failed:,} of" if self.failed else "passed in"
-        return f"The check {verdict} {_states(self.states)}."
+        rest = " The rest were not tried." * self.has_stopped_early
+        return f"The check {verdict} {_states(self.states)}.{rest}"
 
 
 def check_each(
     sampler: StateSampler,
     check: Callable[[State], T | None],
     check_all: Callable[[Iterable[State]], Iterator[tuple[State, T | None]]] | None = None,
+    *,
+    most_failures: float = math.inf,
 ) -> Findings[T]:
     """`check` returns its verdict if that is a failure. `check_all` may run several at once."""
     if (verdict := check(whole_state(sampler.journal, 0))) is not None:
         return Findings(0, [], verdict)
-    causes, count = _Causes(sampler, check), 1
+    causes, count, failed = _Causes(sampler, check), 1, 0
     states = (state for state in sampler.states() if state.report.cut)
     for state, verdict in check_all(states) if check_all else ((s, check(s)) for s in states):
         count += 1
         if verdict is not None:
             causes.add(state.report, verdict)
+            if (failed := failed + 1) >= most_failures and next(states, None):
+                return Findings(count, causes.found(), has_stopped_early=True)
     return Findings(count, causes.found())
 
 

@@ -21,6 +21,8 @@ from tfenv.testing._crash.sampling import Model, StateSampler
 from tfenv.testing._source import Site, is_users
 
 DEFAULT_LIMIT = 10_000
+# A missing sync multiplies the states, so the worst bugs would take the longest to be reported.
+_MOST_FAILURES = 200
 _MOST_ERROR_LINES, _LONGEST_ERROR_LINE = 8, 300
 
 
@@ -109,9 +111,9 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     ) -> None:
         """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
-        A check fails by raising or by returning False. The error lists the causes, each reduced to
-        the losses that matter, for which the check is called on further states. If the check fails
-        on the untouched start, this stops at once.
+        A check fails by raising, or by returning any false value but None. The error lists the
+        causes, each reduced to the losses that matter, for which the check is called on further
+        states. This stops once 200 states have failed, or at once if the untouched start does.
         """
         __tracebackhide__ = True
         self._check(check, self._sample(limit, model))
@@ -156,7 +158,7 @@ class BaseRecording(abc.ABC, Generic[StateT]):
             return failure_of(check, next(presented))
 
         with contextlib.closing(cast(Generator[StateT, None, None], presented)):
-            findings = check_each(sampler, try_out)
+            findings = check_each(sampler, try_out, most_failures=_MOST_FAILURES)
             next(presented, None)  # A producer may have more to say once a check has ended.
         if findings.at_start:
             said = "\n".join(_said(findings.at_start))
@@ -190,9 +192,14 @@ def failure_of(check: Callable[[StateT], object], state: StateT) -> Exception | 
     if inspect.iscoroutine(result) or inspect.isgenerator(result):
         result.close()
         raise InvalidArgumentError("A check must be a plain function, or it would never run")
-    # numpy has a False of its own.
-    is_false = type(result).__name__ in ("bool", "bool_") and not result
-    return AssertionError("The check returned False") if is_false else None
+    try:
+        passes = result is None or bool(result)
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"The check returned a {type(result).__name__} that is neither true nor false."
+            " Reduce it, as with all(), or return nothing"
+        ) from error
+    return None if passes else AssertionError(f"The check returned {result!r}")
 
 
 def _in_words(findings: Findings[Exception]) -> str:
