@@ -102,7 +102,8 @@ def test_the_reference_has_exactly_the_public_names():
     shown = {name for page in pages for name in re.findall(r"(?m)^::: (.*)", page.read_text())}
     elsewhere = {"tfenv.Env.aio": "tfenv._aio.AsyncEnv"}
     elsewhere["tfenv.ThreadOptions"] = "tfenv.threads.ThreadOptions"
-    assert shown == {elsewhere.get(name, name) for name, _ in exported()}
+    streams = {"tfenv.fs._files.annotations.Stream", "tfenv._aio.files.AsyncFile"}
+    assert shown == {elsewhere.get(name, name) for name, _ in exported()} | streams
 
 
 def test_classes_are_final():

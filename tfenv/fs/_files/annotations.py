@@ -24,9 +24,13 @@ class OpenOptions(TypedDict, total=False):
 
 
 class Stream(IO[AnyStr]):
-    """An open file. Only a writer has `sync` and `abort`."""
+    """What `Env.open` returns: a standard `io` object. Only a writer has `sync` and `abort`."""
 
-    def sync(self) -> None: ...
-    def abort(self) -> None: ...
+    def sync(self) -> None:
+        """Flush, and make what was written durable, as `WritableFile.sync` does."""
+
+    def abort(self) -> None:
+        """Release the file and publish nothing more, as `WritableFile.abort` does."""
+
     def __enter__(self) -> Self:
         return self
