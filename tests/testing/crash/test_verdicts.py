@@ -34,3 +34,11 @@ def test_an_array_is_no_verdict():
 def test_a_check_stops_once_many_states_have_failed():
     with pytest.raises(AssertionError, match=r"failed in 200 of \d+ states. The rest were not"):
         recorded("abc").check(lambda state: not state.env.get_children("/tmp"))
+
+
+def test_a_report_on_a_bucket_names_no_filesystem():
+    env = FakeEnv()
+    with env.record() as run:
+        env.write_file("s3://b/f", b"data")
+    assert {"ext4" in str(state) for state in run.crash_states()} == {False}
+    assert {"ext4" in str(state) for state in recorded().crash_states()} == {True}

@@ -61,7 +61,9 @@ class Report(NamedTuple):
             lines.append("All that was done on disk until then survived.")
         for place in self._mounts_in_memory():
             lines.append(f"What {place!r} held is gone: it is only memory.")
-        lines.append(_WHO_CAN_LEAVE_IT[self.filesystems])
+        # Work on buckets alone risks nothing that a disk's filesystem decides.
+        if any(isinstance(each.effect, AtRisk) for each in self.operations):
+            lines.append(_WHO_CAN_LEAVE_IT[self.filesystems])
         return "\n".join(map(shown, lines))
 
     def in_brief(self) -> str:
