@@ -461,8 +461,8 @@ class FakeEnv(Env):
         server's error unseen.
 
         On the main thread, work that outlasts `timeout` real seconds raises `AssertionError`. It
-        raises `FailedPreconditionError` if the work fails untouched, makes no call, or never
-        repeats some call.
+        raises `FailedPreconditionError` if the work fails untouched, makes no call, changes this
+        Env, or never repeats some call; and if the loop looks at this Env and at no copy.
         """
         check_arguments(work, limit, timeout)
         import_whole("tfenv.testing._fake_trials")

@@ -13,6 +13,7 @@ from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.recording import BaseRecording, BaseState
 from tfenv.testing._crash.report import Report
+from tfenv.testing._fake_originals import Looks
 from tfenv.testing._source import Site, frame_of, site_of
 
 if TYPE_CHECKING:
@@ -26,16 +27,18 @@ class CrashState(BaseState):
     `str` gives the cut, the lines whose work was lost, and what was not synced.
     """
 
-    def __init__(self, env: FakeEnv, report: Report) -> None:
+    def __init__(self, env: FakeEnv, report: Report, looks: Looks) -> None:
         super().__init__(report)
-        self._env = env
+        self._env, self._looks = env, looks
 
     @property
     def env(self) -> FakeEnv:
         """The machine as it restarts, at the time of the cut. It is this state's alone.
 
         If the recorded Env is the default, this one takes its place until the next state is drawn.
+        A loop or a check that uses only the recorded Env raises `FailedPreconditionError`.
         """
+        self._looks.has_seen_a_copy = True
         return self._env
 
 
@@ -73,7 +76,9 @@ class Recording(BaseRecording[CrashState]):
         return None if self._disk.model.journal is self._journal else self._journal
 
     def _states(self, states: Iterator[State]) -> Iterator[CrashState]:
+        looks = Looks(self._env.faults)
         for state in states:
             env = self._env._reboot(state.snapshot, self._mounts, state.time)
-            with self._env._making_way_for(env):
-                yield CrashState(env, state.report)
+            with self._env._making_way_for(env), looks.during_a_turn(env.faults):
+                yield CrashState(env, state.report, looks)
+        looks.check("state")

@@ -26,6 +26,7 @@ from tfenv.testing._crash.trials import (
 )
 from tfenv.testing._disk.faults import Fault
 from tfenv.testing._fake_env import FakeEnv
+from tfenv.testing._fake_originals import Looks, calls_on
 from tfenv.testing._fake_recording import CrashState, Recording
 from tfenv.testing._source import Origin, Program, frame_of, runs_users_code, site_of, stack
 
@@ -41,13 +42,14 @@ class Trial(BaseTrial[CrashState]):
     `str` names the call and your line.
     """
 
-    def __init__(self, failure: Failure, run: _Run) -> None:
+    def __init__(self, failure: Failure, run: _Run, looks: Looks) -> None:
         super().__init__(failure, run.error, run.recording)
-        self._env = run.env
+        self._env, self._looks = run.env, looks
 
     @property
     def env(self) -> FakeEnv:
         """The copy as the work left it. It is the default Env until the next trial."""
+        self._looks.has_seen_a_copy = True
         return self._env
 
 
@@ -150,14 +152,25 @@ def trials(
 
     def attempt(failure: Failure, counter: Counter) -> Trial | None:
         result, fault = run(failure, counter)
-        return Trial(fault.failed, result) if fault.failed and fault.hits else None
+        return Trial(fault.failed, result, looks) if fault.failed and fault.hits else None
 
     def each() -> Iterator[Trial]:
         with current:
-            untouched, fault = run(None, Counter())
+            with calls_on(fake.faults) as astray:
+                untouched, fault = run(None, Counter())
             check_untouched_run(untouched.error, len(fault.made), _REMEDY)
-            yield from Plan([*_possible_failures(fault.made)], limit).trials(attempt)
+            if changed := [astray[op] for op in ("write", *_CHANGE_A_STORE) if op in astray]:
+                raise FailedPreconditionError(
+                    f"The work changed the original FakeEnv, where no call is failed. {_REMEDY}",
+                    filename=changed[0],
+                )
+            for trial in Plan([*_possible_failures(fault.made)], limit).trials(attempt):
+                with looks.during_a_turn(trial._env.faults):
+                    yield trial
+                looks.has_seen_a_copy |= bool(trial._recording._sampler)  # It gave crash states.
+            looks.check("trial")
 
+    looks = Looks(fake.faults)
     current = contextlib.ExitStack()
     return each()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tfenv import errors
+from tfenv import Env, errors
 from tfenv.testing import FakeEnv
 
 
@@ -42,3 +42,40 @@ def test_a_report_on_a_bucket_names_no_filesystem():
         env.write_file("s3://b/f", b"data")
     assert {"ext4" in str(state) for state in run.crash_states()} == {False}
     assert {"ext4" in str(state) for state in recorded().crash_states()} == {True}
+
+
+def rewrite(env):
+    env.delete_file("s3://b/f")
+    env.write_file("s3://b/f", b"new")
+
+
+def test_a_check_of_the_original_alone_is_refused(fake_env):
+    fake_env.write_file("s3://b/f", b"old")
+    with fake_env.record() as run:
+        rewrite(fake_env)
+    with pytest.raises(errors.FailedPreconditionError, match=r"`state\.env`.*s3://b/f"):
+        run.check(lambda state: fake_env.file_exists("s3://b/f"))
+    with pytest.raises(errors.FailedPreconditionError, match=r"`trial\.env`"):
+        [fake_env.read_file("s3://b/f") for _ in fake_env.each_fault(rewrite)]
+
+
+def test_a_copy_may_be_compared_with_the_original(fake_env):
+    def is_alike(env):
+        return env.file_exists("s3://b/f") == fake_env.file_exists("s3://b/f")
+
+    fake_env.write_file("s3://b/f", b"old")
+    with fake_env.record() as run:
+        rewrite(fake_env)
+    assert {is_alike(Env.default()) for _ in run.crash_states()} == {True, False}
+    assert {is_alike(trial.env) for trial in fake_env.each_fault(rewrite)} == {True, False}
+    states = (state for trial in fake_env.each_fault(rewrite) for state in trial.crash_states())
+    assert {is_alike(state.env) for state in states} == {True, False}
+
+
+def test_work_that_changes_the_original_is_refused(fake_env):
+    def work(env):
+        env.file_exists("s3://b/f")
+        fake_env.write_file("s3://b/f", b"new")
+
+    with pytest.raises(errors.FailedPreconditionError, match="changed the original"):
+        next(fake_env.each_fault(work))
