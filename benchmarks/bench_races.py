@@ -3,12 +3,14 @@
 pip installs each release, and frontrun, into a temporary folder.
 """
 
+import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import Row
@@ -48,18 +50,23 @@ def words(result):
     return f"{verdict} {result['runs']:g} in {result['seconds']:.2g} s"
 
 
+def row(parent, frontrun, name):
+    old, new, report = RELEASES[name]
+    racy, mended = (install(parent, f"{name}=={version}") for version in (old, new))
+    results = [search("tfenv", name, [racy], seed) for seed in SEEDS]
+    runs, seconds = (statistics.median(r[k] for r in results) for k in ("runs", "seconds"))
+    details = [
+        f"{report}: {sum(r['found'] for r in results)} of {len(SEEDS)} seeds find it",
+        f"{seconds:.2g} s with shrinking",
+        f"{new} {words(search('tfenv', name, [mended]))}",
+        f"frontrun: {old} {words(search('frontrun', name, [racy, frontrun]))}",
+        f"{new} {words(search('frontrun', name, [mended, frontrun]))}",
+    ]
+    return Row(f"races: {name} {old}", runs, "runs to find", "; ".join(details))
+
+
 def rows():
-    with tempfile.TemporaryDirectory() as parent:
+    # A search runs one thread at a time, so each core takes a package.
+    with tempfile.TemporaryDirectory() as parent, ThreadPoolExecutor(os.cpu_count()) as pool:
         frontrun = install(parent, "frontrun==0.7.0")
-        for name, (old, new, report) in RELEASES.items():
-            racy, mended = (install(parent, f"{name}=={version}") for version in (old, new))
-            results = [search("tfenv", name, [racy], seed) for seed in SEEDS]
-            runs, seconds = (statistics.median(r[k] for r in results) for k in ("runs", "seconds"))
-            details = [
-                f"{report}: {sum(r['found'] for r in results)} of {len(SEEDS)} seeds find it",
-                f"{seconds:.2g} s with shrinking",
-                f"{new} {words(search('tfenv', name, [mended]))}",
-                f"frontrun: {old} {words(search('frontrun', name, [racy, frontrun]))}",
-                f"{new} {words(search('frontrun', name, [mended, frontrun]))}",
-            ]
-            yield Row(f"races: {name} {old}", runs, "runs to find", "; ".join(details))
+        yield from pool.map(functools.partial(row, parent, frontrun), RELEASES)

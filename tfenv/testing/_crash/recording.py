@@ -111,9 +111,10 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     ) -> None:
         """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
-        A check fails by raising, or by returning any false value but None. The error lists the
-        causes, each reduced to the losses that matter, for which the check is called on further
-        states. This stops once 200 states have failed, or at once if the untouched start does.
+        A check fails by raising, or by returning a process that failed or any false value but None.
+        The error lists the causes, each reduced to the losses that matter, for which the check is
+        called on further states. This stops once 200 states have failed, or at once if the
+        untouched start does.
         """
         __tracebackhide__ = True
         self._check(check, self._sample(limit, model))
@@ -193,7 +194,8 @@ def failure_of(check: Callable[[StateT], object], state: StateT) -> Exception | 
         result.close()
         raise InvalidArgumentError("A check must be a plain function, or it would never run")
     try:
-        passes = result is None or bool(result)
+        # A finished process is true whatever its status.
+        passes = (result is None or bool(result)) and not getattr(result, "returncode", 0)
     except Exception as error:
         raise InvalidArgumentError(
             f"The check returned a {type(result).__name__} that is neither true nor false."

@@ -193,9 +193,10 @@ class FolderRecording(BaseRecording[FolderState]):
     ) -> None:
         """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
-        A check fails by raising, or by returning any false value but None. The error lists the
-        causes, each reduced to the losses that matter, for which the check is called on further
-        states. This stops once 200 states have failed, or at once if the untouched start does.
+        A check fails by raising, or by returning a process that failed or any false value but None.
+        The error lists the causes, each reduced to the losses that matter, for which the check is
+        called on further states. This stops once 200 states have failed, or at once if the
+        untouched start does.
 
         `at_real_path` is for a program that stores absolute paths. Each check then runs in a forked
         child, in which the state is mounted over the folder. That needs root or user namespaces.
