@@ -1,5 +1,7 @@
 """What `run.check` makes of a check's result, and when it has seen enough."""
 
+import subprocess
+
 import pytest
 
 from tfenv import Env, errors
@@ -14,7 +16,7 @@ def recorded(names="f"):
     return run
 
 
-@pytest.mark.parametrize("result", [False, [], b"", 0])
+@pytest.mark.parametrize("result", [False, [], b"", 0, subprocess.CompletedProcess([], 1)])
 def test_any_false_result_fails(result):
     with pytest.raises(AssertionError, match=r"(?s)Cause 1.*The check returned"):
         recorded().check(lambda state: not state.env.get_children("/tmp") or result)
