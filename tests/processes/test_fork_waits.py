@@ -209,7 +209,7 @@ def imports_in_functions(path):
 def test_import_whole_comes_before_every_import_in_a_function():
     package = Path(tfenv.__file__).parent
     # The first two run before a program has threads, and the others implement the rule.
-    exempt = ("cli/", "testing/_plugin.py", "_fork.py", "_interrupts.py")
+    exempt = ("cli/", "testing/_plugin", "_fork.py", "_interrupts.py")
     unguarded = []
     for path in package.rglob("*.py"):
         if not (name := str(path.relative_to(package))).startswith(exempt):

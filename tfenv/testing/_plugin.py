@@ -8,12 +8,19 @@ import inspect
 import sys
 import time
 import unittest
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
 from tfenv.errors import InvalidArgumentError
+from tfenv.testing._plugin_sealing import (
+    EARLY_FAKE,
+    ahead_of_the_fake,
+    fenced_fixture,
+    may_reach_the_cloud,
+)
+from tfenv.testing._plugin_state import RUN, is_exempt, marked, refuse
 from tfenv.testing._sim.failures import Unwind
 from tfenv.testing._sim.pytest_link import RunningTest, earlier_tests
 
@@ -25,15 +32,12 @@ __tracebackhide__ = True
 
 pytest.register_assert_rewrite("tfenv.testing._contract")
 
-# These two keys are the config's, since a fixture of a wider scope is not told of its test.
-_RUN: pytest.StashKey[Run] = pytest.StashKey()
+# This key is the config's, since a fixture of a wider scope is not told of its test.
 _STAND_INS = pytest.StashKey[contextlib.ExitStack]()
 # This key is set until a test that is simulated without `sim_env` has begun its simulation.
 _TO_BEGIN = pytest.StashKey[bool]()
 # This key is set if fixtures are part of the simulation, which must then outlast their teardown.
 _ENDS_AT_TEARDOWN = pytest.StashKey[bool]()
-# This key is set once a test is sealed ahead of its fake's fixture. `fake_env` takes up the value.
-_EARLY_FAKE: pytest.StashKey[FakeEnv | None] = pytest.StashKey()
 # A test that has failed or was skipped is not blamed for its unfired faults too.
 _HAS_PASSED = pytest.StashKey[bool]()
 # This is the function as it was written, before a plugin for `async def` tests has wrapped it.
@@ -90,7 +94,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
 def pytest_lift_the_seal(item: pytest.Item) -> Generator[None, object, object]:
     try:
-        if not _may_reach_the_cloud(item):
+        if not may_reach_the_cloud(item):
             return (yield)
         from tfenv.testing._seal import sealed
 
@@ -131,7 +135,7 @@ def fake_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv]:
     from tfenv import use_env
     from tfenv.testing import FakeEnv
 
-    env = request.node.stash.get(_EARLY_FAKE, None) or FakeEnv()
+    env = request.node.stash.get(EARLY_FAKE, None) or FakeEnv()
     with use_env(env, fsspec=request.config.getini("tfenv_fsspec")):
         yield env
     if request.node.stash.get(_HAS_PASSED, False):
@@ -143,9 +147,9 @@ def sim_env(request: pytest.FixtureRequest) -> Iterator[FakeEnv | _NoEnv]:
     """The Env of a `simulate` block that holds the test, and the fixtures that take this one."""
     if request.node.get_closest_marker("explore"):
         yield _NoEnv(_RUNS_MANY_TIMES)  # Each schedule passes the test an Env of its own.
-    elif _is_exempt(request.node):
+    elif is_exempt(request.node):
         yield _NoEnv("the test is marked with simulate=False")
-    elif run := request.config.stash.get(_RUN, None):
+    elif run := request.config.stash.get(RUN, None):
         yield run.env
     else:
         with _simulation(request.node) as run:
@@ -169,102 +173,28 @@ def pytest_fixture_setup(
     item, name = request.node, fixturedef.argname
     if fixturedef.scope != "function":
         # It outlasts the test's simulation, so its threads must be real ones.
-        run = request.config.stash.get(_RUN, None)
-        with run.paused() if run else contextlib.nullcontext(), _fenced(fixturedef, request):
+        run = request.config.stash.get(RUN, None)
+        with run.paused() if run else contextlib.nullcontext(), fenced_fixture(fixturedef, request):
             return (yield)
     _begin_if_due(item)
     if "sim_env" in fixturedef.argnames:
         is_autouse = name in request._fixturemanager._getautousenames(item)
         if item.get_closest_marker("explore") and not is_autouse:
-            _refuse(f"fixture {name!r} takes sim_env, but {_RUNS_MANY_TIMES}")
+            refuse(f"fixture {name!r} takes sim_env, but {_RUNS_MANY_TIMES}")
         item.stash[_ENDS_AT_TEARDOWN] = True
     elif ("fake_env" in fixturedef.argnames and _has_one_simulation(request)) or (
-        (run := request.config.stash.get(_RUN, None)) and run.gives_way
+        (run := request.config.stash.get(RUN, None)) and run.gives_way
     ):
         item.stash[_ENDS_AT_TEARDOWN] = True
     try:
-        with _ahead_of_the_fake(item, fixturedef, request):
+        with ahead_of_the_fake(item, fixturedef, request):
             return (yield)
     except BaseException as error:
         # pytest tears down a fixture that failed only if it raised an ordinary exception.
-        if fixturedef.cached_result is None and _RUN in request.config.stash:
+        if fixturedef.cached_result is None and RUN in request.config.stash:
             outcome = error, error.__traceback__
             fixturedef.cached_result = None, fixturedef.cache_key(request), outcome  # type: ignore[arg-type]
         raise
-
-
-@contextlib.contextmanager
-def _fenced(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> Iterator[None]:
-    """Keep a fixture of a wider scope from real stores, if only sealed tests use it."""
-    users = (i for i in request.session.items if fixturedef in _fixtures(i, fixturedef.argname))
-    if not (_is_sealed(request._pyfuncitem) and all(map(_is_sealed, users))):
-        yield
-        return
-    from tfenv.testing._seal import fenced
-
-    # Finalizers run in reverse, so these two enclose the fixture's own.
-    teardown = contextlib.ExitStack()
-    fixturedef.addfinalizer(teardown.close)
-    try:
-        with fenced():
-            yield
-    finally:
-        fixturedef.addfinalizer(lambda: teardown.enter_context(fenced()))
-
-
-@contextlib.contextmanager
-def _ahead_of_the_fake(
-    item: Any, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
-) -> Iterator[None]:
-    """Seal a fixture that pytest runs before the fake's, since it may fill or empty a bucket."""
-    if fixturedef.func.__module__ == __name__ or not _has_a_fake_to_come(item):
-        yield
-        return
-    from tfenv.testing import FakeEnv, _seal
-
-    if _EARLY_FAKE not in item.stash:
-        stack = contextlib.ExitStack()
-        item.addfinalizer(stack.close)
-        # A simulation's fake does not exist yet, so until then each request is refused.
-        env = item.stash[_EARLY_FAKE] = None if "sim_env" in request.fixturenames else FakeEnv()
-        stack.callback(item.stash.__delitem__, _EARLY_FAKE)
-        stack.enter_context(_seal.serving(env, env._served()) if env else _seal.sealed())
-    try:
-        yield
-    finally:
-        _seal.steer_again()
-
-
-def _fixtures(item: Any, name: str) -> Sequence[pytest.FixtureDef[Any]]:
-    """Return a test's fixtures of this name, each before those that override it."""
-    known = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    return known.get(name) or ()
-
-
-def _fakes(item: Any) -> Iterator[pytest.FixtureDef[Any]]:
-    """A suite's own fixture may have the name of one of ours, and then need not be a fake."""
-    for name in "fake_env", "sim_env":
-        if found := _fixtures(item, name):
-            first, *overrides = found
-            is_ours = first.func.__module__ == __name__
-            is_passed_on = all(name in each.argnames for each in overrides)
-            if is_ours and is_passed_on and (name == "fake_env" or not _is_exempt(item)):
-                yield first
-
-
-def _has_a_fake_to_come(item: Any) -> bool:
-    return _RUN not in item.config.stash and any(f.cached_result is None for f in _fakes(item))
-
-
-def _is_sealed(item: pytest.Item) -> bool:
-    return any(_fakes(item)) and not _may_reach_the_cloud(item)
-
-
-def _may_reach_the_cloud(item: pytest.Item) -> bool:
-    marked = (
-        m.kwargs["real_cloud"] for m in item.iter_markers("tfenv") if "real_cloud" in m.kwargs
-    )
-    return next(marked, item.config.getini("tfenv_real_cloud")) is True
 
 
 # The simulation is paused between a test's three phases, so that pytest's own work is real.
@@ -276,18 +206,18 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     has_fixture = "sim_env" in getattr(item, "fixturenames", ())
     if is_explored := bool(item.get_closest_marker("explore")):
         if not isinstance(item, pytest.Function) or isinstance(item.instance, unittest.TestCase):
-            _refuse("the explore marker needs a plain test function")
+            refuse("the explore marker needs a plain test function")
         item.stash[_TEST_FUNCTION] = item.obj
     item.stash[_TO_BEGIN] = _is_asked_to_simulate(item) and not (has_fixture or is_explored)
     # Putting the stand-ins in place scans the heap, so they stay from one such test to the next.
-    if item.stash[_TO_BEGIN] or is_explored or (has_fixture and not _is_exempt(item)):
+    if item.stash[_TO_BEGIN] or is_explored or (has_fixture and not is_exempt(item)):
         _keep_stand_ins(item.config)
     elif not _simulates_all(item.config):
         item.config.stash[_STAND_INS].close()
     with _simulating(item):
         yield
         _begin_if_due(item)
-    if (run := item.config.stash.get(_RUN, None)) and len(run.scheduler.tasks) > 1:
+    if (run := item.config.stash.get(RUN, None)) and len(run.scheduler.tasks) > 1:
         item.stash[_ENDS_AT_TEARDOWN] = True
 
 
@@ -305,7 +235,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    if _RUN in item.config.stash and item in item.session._setupstate.stack:
+    if RUN in item.config.stash and item in item.session._setupstate.stack:
         finalizers = item.session._setupstate.stack[item][0]
         finalizers[:] = [functools.partial(_finalize, each) for each in finalizers]
     with _simulating(item):
@@ -353,28 +283,13 @@ def _explore(item: pytest.Function, marker: pytest.Mark, /, **arguments: object)
         item.warn(pytest.PytestWarning(message))
 
 
-def _marked(item: pytest.Item) -> dict[str, Any]:
-    """Return the arguments of the `tfenv` markers. A test's own go over its class's or module's."""
-    arguments: dict[str, Any] = {}
-    for marker in reversed(list(item.iter_markers("tfenv"))):
-        if len(marker.args) > 1:
-            _refuse("the tfenv marker takes only the seed by position")
-        arguments |= dict(zip(["seed"], marker.args, strict=False)) | dict(marker.kwargs)
-        # That argument alone is about the fake, which a test may have without the simulator.
-        if marker.args or marker.kwargs.keys() != {"real_cloud"}:
-            arguments["simulate"] = marker.kwargs.get("simulate", True)
-    if not isinstance(arguments.get("simulate", True), bool):
-        _refuse(f"the tfenv marker's simulate must be True or False, not {arguments['simulate']!r}")
-    return arguments
-
-
 def _arguments_of_simulate(item: pytest.Item) -> dict[str, Any]:
     from tfenv.testing._sim.simulation import simulate
 
-    arguments = {name: value for name, value in _marked(item).items() if name != "simulate"}
+    arguments = {name: value for name, value in marked(item).items() if name != "simulate"}
     if arguments and (unknown := arguments.keys() - inspect.signature(simulate).parameters.keys()):
         known = ", ".join(inspect.signature(simulate).parameters)
-        _refuse(f"the tfenv marker has no argument {min(unknown)!r}; it takes {known} and simulate")
+        refuse(f"the tfenv marker has no argument {min(unknown)!r}; it takes {known} and simulate")
     return arguments
 
 
@@ -383,12 +298,7 @@ def _simulates_all(config: pytest.Config) -> bool:
 
 
 def _is_asked_to_simulate(item: pytest.Item) -> bool:
-    return bool(_marked(item).get("simulate", _simulates_all(item.config)))
-
-
-def _is_exempt(item: Any) -> bool:
-    """A test that takes `sim_env` itself is simulated, whatever its module says."""
-    return not _marked(item).get("simulate", True) and "sim_env" not in item._fixtureinfo.argnames
+    return bool(marked(item).get("simulate", _simulates_all(item.config)))
 
 
 def _keep_stand_ins(config: pytest.Config) -> None:
@@ -405,11 +315,11 @@ def _simulation(item: pytest.Item, **defaults: Any) -> Iterator[Run]:
 
     reaching, stash = _reaching_through_fsspec(item.config), item.config.stash
     with simulate(**defaults | _arguments_of_simulate(item)) as env, reaching(env):
-        run = stash[_RUN] = active.run
+        run = stash[RUN] = active.run
         try:
             yield run
         finally:
-            del stash[_RUN]
+            del stash[RUN]
     if item.stash.get(_HAS_PASSED, False):
         run.check_faults_fired()
 
@@ -421,7 +331,7 @@ def _begin_if_due(item: Any) -> None:
         stack = contextlib.ExitStack()
         item.addfinalizer(stack.close)
         # A suite that knows nothing of the simulator shares its dates with processes and files.
-        is_real = _simulates_all(item.config) and "now" not in _marked(item)
+        is_real = _simulates_all(item.config) and "now" not in marked(item)
         run = stack.enter_context(_simulation(item, **{"now": time.time()} if is_real else {}))
         run.gives_way = run.scheduler.time.imitates_real_time = True
         if is_real:
@@ -431,7 +341,7 @@ def _begin_if_due(item: Any) -> None:
 @contextlib.contextmanager
 def _simulating(item: pytest.Item, *, finish: bool = False) -> Iterator[None]:
     """Run one phase of a test inside its simulation, if it has one."""
-    if run := item.config.stash.get(_RUN, None):
+    if run := item.config.stash.get(RUN, None):
         run.resume()
     error = None
     try:
@@ -440,7 +350,7 @@ def _simulating(item: pytest.Item, *, finish: bool = False) -> Iterator[None]:
         error = raised
         raise
     finally:
-        if run := item.config.stash.get(_RUN, None):
+        if run := item.config.stash.get(RUN, None):
             # A failed run is finished now, so that pytest blames the phase in which it failed.
             if finish or run.scheduler.ending:
                 _finish(item, run, error)
@@ -480,9 +390,5 @@ def _address(item: pytest.Item) -> str:
 
 
 def _has_one_simulation(request: pytest.FixtureRequest) -> bool:
-    is_special = request.node.get_closest_marker("explore") or _is_exempt(request.node)
+    is_special = request.node.get_closest_marker("explore") or is_exempt(request.node)
     return "sim_env" in request.fixturenames and not is_special
-
-
-def _refuse(reason: str) -> NoReturn:
-    pytest.fail(reason, pytrace=False)
