@@ -300,3 +300,43 @@ def test_unittest_and_trio_are_told_the_cause(run):
     causes |= {"anyio?asyncio?": "DeadlockError", "anyio?trio?": "DeadlockError"}
     for name, cause in causes.items():
         result.stdout.fnmatch_lines([f"FAILED *test_{name} - *{cause}*"])
+
+
+def test_a_row_of_tests_shares_one_watchdog_thread(run):
+    result = run(
+        """
+        import os
+        from tfenv.testing import simulate
+        from tfenv.testing._sim.core import ticker
+        seen = []
+
+        def spin():
+            while True:
+                pass
+
+        def test_first():
+            seen.extend(ticker.running)
+
+        @pytest.mark.tfenv(stuck_after=0.1)
+        def test_stuck():
+            spin()
+
+        def test_a_forked_child_has_none():
+            assert ticker.running == seen != []
+            if not (pid := os.fork()):
+                os._exit(len(ticker.running))
+            assert os.waitpid(pid, 0)[1] == 0
+
+        def test_an_inner_block_is_watched():
+            with pytest.raises(Exception, match="is stuck"), simulate(stuck_after=0.1):
+                spin()
+            assert ticker.running == seen
+
+        @pytest.mark.tfenv(simulate=False)
+        def test_exempt():
+            assert not ticker.running
+        """,
+        "--tfenv-simulate",
+    )
+    result.assert_outcomes(passed=4, failed=1)
+    result.stdout.fnmatch_lines(["*is stuck*", "FAILED*test_stuck*"])

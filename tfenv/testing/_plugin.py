@@ -32,7 +32,8 @@ __tracebackhide__ = True
 
 pytest.register_assert_rewrite("tfenv.testing._contract")
 
-# This key is the config's, since a fixture of a wider scope is not told of its test.
+# These two keys are the config's, since what they hold lasts for a row of simulated tests.
+_TICKER = pytest.StashKey[contextlib.ExitStack]()
 _STAND_INS = pytest.StashKey[contextlib.ExitStack]()
 # This key is set until a test that is simulated without `sim_env` has begun its simulation.
 _TO_BEGIN = pytest.StashKey[bool]()
@@ -78,8 +79,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "tfenv(seed=0, ..., simulate=True): run a test in the simulator, or exempt it; the other"
         " arguments, such as real_cloud, are those of tfenv.testing.simulate",
     )
-    config.stash[_STAND_INS] = contextlib.ExitStack()
-    config.add_cleanup(lambda: config.stash[_STAND_INS].close())
+    for key in _STAND_INS, _TICKER:
+        config.stash[key] = contextlib.ExitStack()
+        config.add_cleanup(config.stash[key].close)
     if _simulates_all(config):
         _keep_stand_ins(config)  # Test modules then import stand-ins, wherever they keep them.
     if (token := config.getoption("tfenv_replay")) is not None:
@@ -212,8 +214,11 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     # Putting the stand-ins in place scans the heap, so they stay from one such test to the next.
     if item.stash[_TO_BEGIN] or is_explored or (has_fixture and not is_exempt(item)):
         _keep_stand_ins(item.config)
-    elif not _simulates_all(item.config):
-        item.config.stash[_STAND_INS].close()
+        _keep_the_ticker(item.config)
+    else:
+        item.config.stash[_TICKER].close()
+        if not _simulates_all(item.config):
+            item.config.stash[_STAND_INS].close()
     with _simulating(item):
         yield
         _begin_if_due(item)
@@ -306,6 +311,13 @@ def _keep_stand_ins(config: pytest.Config) -> None:
 
     with config.stash[_STAND_INS].pop_all():
         config.stash[_STAND_INS].enter_context(installed())
+
+
+def _keep_the_ticker(config: pytest.Config) -> None:
+    from tfenv.testing._sim.core import ticker
+
+    with config.stash[_TICKER].pop_all():
+        config.stash[_TICKER].enter_context(ticker.kept())
 
 
 @contextlib.contextmanager

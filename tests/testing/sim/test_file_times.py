@@ -1,11 +1,13 @@
 """The times of real files, as a block's threads read them."""
 
+import importlib.util
 import logging.handlers
 import os
 import random
 import shutil
 import stat
 import subprocess
+import sys
 import time
 
 import pytest
@@ -95,6 +97,16 @@ def test_the_clock_jumps_while_os_is_mocked(monkeypatch, sim_env):
         began = time.time()
         time.sleep(60)
     assert time.time() == began + 60
+
+
+def test_a_module_that_is_rewritten_later_is_compiled_again(tmp_path, monkeypatch, sim_env):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    for number in range(4):
+        (tmp_path / "settings.py").write_text(f"number = {number}")
+        spec = importlib.util.spec_from_file_location("settings", tmp_path / "settings.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        assert module.number == number
+        time.sleep(2)
 
 
 def test_a_log_rotates(tmp_path):

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import logging
 import multiprocessing
+import pickle
 import queue
 import sched
 import socket
@@ -344,3 +345,28 @@ def test_processes_keep_real_time():
 def test_misuse_raises_what_it_always_does(call, error):
     with pytest.raises(error):
         call()
+
+
+def test_a_clock_that_a_class_holds_is_the_function_itself(sim_env):
+    class Limiter:
+        clock = time.monotonic
+
+    assert pickle.loads(pickle.dumps(Limiter().clock)) is time.monotonic
+    assert (repr(time.sleep), time.sleep.__module__) == ("<built-in function sleep>", "time")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python warns since 3.12")
+def test_a_fork_is_warned_only_of_the_programs_own_threads(pytester):
+    script = """
+        import os, threading, time, warnings
+        from tfenv.testing import simulate
+
+        with simulate():
+            for _ in range(2):
+                with warnings.catch_warnings(record=True, action="always") as caught:
+                    os.waitpid(os.fork() or os._exit(0), 0)
+                print(len(caught))
+                threading.Thread(target=time.sleep, args=[1], daemon=True).start()
+    """
+    assert pytester.runpython(pytester.makepyfile(script)).outlines == ["0", "1"]

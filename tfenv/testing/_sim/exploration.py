@@ -35,6 +35,7 @@ _FIRST_RUN_BY_LINES = 20
 class Exploration:
     """What `explore` did, when no schedule failed.
 
+    `runs` is the number of schedules that it ran, which may be fewer than it was allowed.
     `exhaustive` is True only if `max_preemptions` was given, and no schedule within it is left.
     """
 

@@ -177,7 +177,7 @@ def _set_up(settings: Settings) -> Iterator[Watchdog]:
             threads.except_hook(),
             times.uuid_times_apart(),
             packages.following(paths),
-            Watchdog(settings.stuck_after_seconds) as watchdog,
+            Watchdog(settings.stuck_after_seconds).watching() as watchdog,
         ):
             yield watchdog
     finally:

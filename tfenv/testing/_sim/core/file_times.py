@@ -104,6 +104,10 @@ class FileTimes:
         self._known[stamp] = min([times[0], *(self._known[each] for each in newer)])
         return self._known[stamp]
 
+    def may_hide_a_jump(self, stamp_seconds: int) -> bool:
+        """Tell whether the clock may have moved during this real second."""
+        return bool(self._spans) and stamp_seconds >= self._start_stamp // NANOS_PER_SECOND
+
     def _may_look(self) -> bool:
         return self._reads_times or self._uses_files or self._looks < _SPARE_LOOKS
 

@@ -12,6 +12,7 @@ _NAMES = {
     "sys": ["_getframe", "_current_frames"],
     "ctypes": ["pythonapi.PyType_Modified", "pythonapi.PyThreadState_SetAsyncExc"],
     "importlib._bootstrap": ["_ModuleLockManager"],
+    "importlib._bootstrap_external": ["_validate_timestamp_pyc"],
     "_thread": ["_count", "RLock._is_owned", "RLock._release_save", "RLock._acquire_restore"],
     "threading": ["_counter", "_active_limbo_lock"],
     "concurrent.futures._base": ["_AcquireFutures"],

@@ -72,6 +72,8 @@ Poll = _snapshot(type(select_module.poll()))
 POLLERS = [Poll]
 POLLERS += [_snapshot(select_module.epoll)] if hasattr(select_module, "epoll") else []
 ImportLock = _snapshot(find("importlib._bootstrap", "_ModuleLockManager") or object)
+importing = sys.modules["_frozen_importlib_external"]
+check_bytecode = find(importing.__name__, "_validate_timestamp_pyc")
 date = _snapshot(_own_class(datetime_module.date))
 datetime = _snapshot(_own_class(datetime_module.datetime))
 

@@ -1,16 +1,18 @@
 """Notices, in real time, a thread that keeps the baton and never calls the scheduler."""
 
 import _thread
+import contextlib
 import ctypes
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any, Self
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing import _source
-from tfenv.testing._sim.core import real
+from tfenv.testing._sim.core import real, ticker
 from tfenv.testing._sim.core.scheduler import Scheduler
 from tfenv.testing._sim.core.task import Task
 from tfenv.testing._sim.failures import Unwind
@@ -28,7 +30,7 @@ _CPU_SECONDS_BETWEEN_SIGNALS = 0.005
 
 
 class Watchdog:
-    """Watches `scheduler`, whenever that is set, from a thread that `threading` does not list.
+    """Watches `scheduler`, whenever that is set, from the ticker's thread.
 
     It fails the run of a stuck thread and raises `Unwind` in it. If that has no effect, as in a
     system call, the thread is abandoned. The root cannot be, so a signal interrupts its call.
@@ -37,31 +39,30 @@ class Watchdog:
     def __init__(self, stuck_after_seconds: float) -> None:
         self.scheduler: Scheduler | None = None
         self._limit_seconds = stuck_after_seconds
-        self._tick_seconds = min(stuck_after_seconds / 4, 0.05)
-        self._stop = real.held_lock()
-        self._stopped = real.held_lock()
-        self._pid = os.getpid()
+        self._last_seen: object = None
+        self._still_seconds, self._told_to_unwind = 0.0, False
+        self._looking = _thread.allocate_lock()  # The end of the watch takes this for good.
         self._signal = _SIGNAL if threading.current_thread() is threading.main_thread() else None
         self._signalled = False
         self._previous_handler: Any = None
         self._shares_the_gil = False
 
-    def __enter__(self) -> Self:
-        if self._signal is not None:
-            self._previous_handler = signal.signal(self._signal, self._on_signal)
-        started = real.held_lock()
-        try:
-            real.start_new_thread(self._watch, (started,))
-            real.Lock.acquire(started)
-        except BaseException:
-            self._stop_watching()
-            raise
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stop_watching()
-        if os.getpid() == self._pid:
-            real.Lock.acquire(self._stopped)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Self]:
+        pid = os.getpid()
+        with ticker.kept() as ticks:
+            if self._signal is not None:
+                self._previous_handler = signal.signal(self._signal, self._on_signal)
+            try:
+                ticks.listeners[self._on_tick] = min(
+                    self._limit_seconds / 4, ticker.LONGEST_TICK_SECONDS
+                )
+                yield self
+            finally:
+                ticks.listeners.pop(self._on_tick, None)
+                self._restore_signals()
+                if os.getpid() == pid:
+                    real.Lock.acquire(self._looking)
 
     def share_the_gil(self) -> None:
         """Keep watch even while C code holds the GIL, as `re` does, so that an alarm can end that.
@@ -74,8 +75,7 @@ class Watchdog:
             signal.signal(signal.SIGVTALRM, _do_nothing)
             real.setitimer(signal.ITIMER_VIRTUAL, *[_CPU_SECONDS_BETWEEN_SIGNALS] * 2)
 
-    def _stop_watching(self) -> None:
-        real.Lock.release(self._stop)
+    def _restore_signals(self) -> None:
         if self._shares_the_gil and signal.getsignal(signal.SIGVTALRM) is _do_nothing:
             real.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # This drops one that is on its way.
@@ -83,26 +83,27 @@ class Watchdog:
         if self._signal is not None:
             signal.signal(self._signal, self._previous_handler or signal.SIG_DFL)
 
-    def _watch(self, started: _thread.LockType) -> None:
-        real.Lock.release(started)
-        last_seen, still_seconds, told_to_unwind = None, 0.0, False
-        try:
-            # Ticks are counted, not timed, so a process that was suspended does not seem stuck.
-            while not real.Lock.acquire(self._stop, True, self._tick_seconds):
-                scheduler = self.scheduler
-                seen = scheduler and (scheduler.running, scheduler.steps, scheduler.outside.pauses)
-                if scheduler is None or seen != last_seen or _is_being_debugged(scheduler.running):
-                    last_seen, still_seconds, told_to_unwind = seen, 0.0, False
-                    continue
-                still_seconds += self._tick_seconds
-                still_nanos = still_seconds * NANOS_PER_SECOND
-                scheduler.alarm.ring_if_due(scheduler.time.monotonic_nanos + still_nanos)
-                grace = _LAST_GRACE_SECONDS if scheduler.abandoned else _GRACE_SECONDS
-                if still_seconds >= (grace if scheduler.failure else self._limit_seconds):
-                    self._intervene(scheduler, told_to_unwind)
-                    still_seconds, told_to_unwind = 0.0, True
-        finally:
-            real.Lock.release(self._stopped)
+    def _on_tick(self, seconds: float) -> None:
+        if real.Lock.acquire(self._looking, False):
+            try:
+                self._look(seconds)
+            finally:
+                real.Lock.release(self._looking)
+
+    def _look(self, tick_seconds: float) -> None:
+        scheduler = self.scheduler
+        seen = scheduler and (scheduler.running, scheduler.steps, scheduler.outside.pauses)
+        if scheduler is None or seen != self._last_seen or _is_being_debugged(scheduler.running):
+            self._last_seen, self._still_seconds, self._told_to_unwind = seen, 0.0, False
+            return
+        # Ticks are counted, not timed, so a process that was suspended does not seem stuck.
+        self._still_seconds += tick_seconds
+        still_nanos = self._still_seconds * NANOS_PER_SECOND
+        scheduler.alarm.ring_if_due(scheduler.time.monotonic_nanos + still_nanos)
+        grace = _LAST_GRACE_SECONDS if scheduler.abandoned else _GRACE_SECONDS
+        if self._still_seconds >= (grace if scheduler.failure else self._limit_seconds):
+            self._intervene(scheduler, self._told_to_unwind)
+            self._still_seconds, self._told_to_unwind = 0.0, True
 
     def _intervene(self, scheduler: Scheduler, told_to_unwind: bool) -> None:
         task, steps = scheduler.running, scheduler.steps

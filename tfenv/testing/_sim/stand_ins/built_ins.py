@@ -12,6 +12,12 @@ class BuiltIn(staticmethod):  # type: ignore[type-arg]
 
     address: str
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<built-in function {self.__name__}>"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self.address,)
 
@@ -22,6 +28,7 @@ def for_module(module: ModuleType, **functions: Callable[..., Any]) -> dict[str,
     for name, function in functions.items():
         if hasattr(module, name):
             stand_ins[name] = stand_in = BuiltIn(function)
+            vars(stand_in).update(__module__=module.__name__)
             vars(stand_in).update(
                 address=f"{module.__name__}:{name}", __name__=name, __qualname__=name
             )

@@ -51,6 +51,13 @@ def for_changes() -> dict[object, Callable[..., Any]]:
     }
 
 
+def check_bytecode(data: bytes, source_seconds: int, *rest: Any) -> None:
+    """Bytecode knows its source by the size and the real second, and a block fits hours in one."""
+    if (scheduler := current_scheduler()) and scheduler.time.files.may_hide_a_jump(source_seconds):
+        raise ImportError("the source may have changed")  # The import then compiles it again.
+    real.check_bytecode(data, source_seconds, *rest)
+
+
 def note_change() -> None:
     # The files that an import writes are of no interest, and must not make jumps slower.
     if (scheduler := current_scheduler()) and not scheduler.running.no_preempt_depth:

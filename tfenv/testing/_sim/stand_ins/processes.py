@@ -1,14 +1,17 @@
 """Stand-ins for starting child processes, and for waiting on them and on what they share."""
 
+import _thread
 import contextlib
 import functools
 import os
 import select
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from tfenv.errors import UnimplementedError
-from tfenv.testing._sim.core import real
+from tfenv.testing import _endpoint_threads
+from tfenv.testing._sim.core import real, ticker
 from tfenv.testing._sim.core.active import active, current_scheduler
 from tfenv.testing._sim.core.outside import is_running
 from tfenv.testing._sim.core.scheduler import Scheduler
@@ -34,7 +37,13 @@ def noticed(start: Callable[..., None]) -> Callable[..., None]:
 
 def fork() -> int:
     _before_a_start()
-    pid: int = real.fork()
+    if _thread._count() > len(ticker.running) + len(_endpoint_threads.idents):
+        pid: int = real.fork()
+    else:
+        # Python would blame the program for tfenv's own threads, which a child does not need.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+            pid = real.fork()
     _notice(pid)
     return pid
 

@@ -121,6 +121,7 @@ def table() -> dict[object, dict[str, object]]:
             waitpid=processes.waitpid,
         ),
         real.Status.cls: files.for_statuses(),
+        real.importing: {"_validate_timestamp_pyc": files.check_bytecode},
         real.Socket.cls: sockets.for_sockets(),
         real.TlsSocket.cls: sockets.for_tls_sockets(),
         select: built_ins.for_module(select, select=selects.select),
