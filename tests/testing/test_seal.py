@@ -175,6 +175,21 @@ def test_a_fork_servers_workers_are_sealed_only_inside_a_block():
     assert workers_key() != "tfenv"
 
 
+@pytest.mark.slow
+def test_a_new_worker_is_sealed_without_importing_tfenv(fake_env):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(os.getenv, ["AWS_ACCESS_KEY_ID"]) == "tfenv"
+        assert "tfenv.testing._seal" not in pool.apply(eval, ["[*__import__('sys').modules]"])
+
+
+@pytest.mark.slow
+def test_an_older_worker_is_sealed_for_each_task():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with use_env(FakeEnv()):
+            assert pool.map(os.getenv, ["AWS_ACCESS_KEY_ID"]) == ["tfenv"]
+        assert pool.apply(os.getenv, ["AWS_ACCESS_KEY_ID"]) != "tfenv"
+
+
 def test_a_delay_and_a_retry_pass_inside_to_thread(fake_env):
     fake_env.clock.stall_timeout = 1
     retrying = RetryingFileSystem(fake_env.get_file_system("s3"), clock=fake_env.clock)

@@ -49,7 +49,7 @@ class _Seal:
                 guard = guards.Guard(endpoint, before)
                 undo.enter_context(registered(_views()))
                 undo.enter_context(caches.kept_apart(patches, url))
-                workers.install(patches, functools.partial(_run_sealed, os.getpid(), url))
+                workers.install(patches, functools.partial(_run_sealed, os.getpid(), url), url)
             guard.install(patches)
             native.install(patches, guard)
             undo.callback(setattr, endpoint, "served", None)

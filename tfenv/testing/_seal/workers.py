@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,29 @@ _EXECUTORS = (
 )
 
 
-def install(patches: Patches, run: Callable[..., Any]) -> None:
-    """Have each task go to its worker as `run(function, *arguments)`."""
+class _UnlessSealed:
+    """Unpickles as a plain call in a worker that has the seal's variables already.
+
+    Any function of tfenv's would make a new worker import tfenv, which can double its start-up.
+    """
+
+    def __init__(self, run: Callable[..., Any], url: str) -> None:
+        self._run, self._url = run, url
+
+    def __call__(self, /, *args: Any, **more: Any) -> Any:
+        return self._run(*args, **more)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        choice = (
+            "__import__('operator').call if __import__('os').getenv('AWS_ENDPOINT_URL') == url"
+            " else __import__('pickle').loads(run)"
+        )
+        return eval, (choice, {"url": self._url, "run": pickle.dumps(self._run)})
+
+
+def install(patches: Patches, run: Callable[..., Any], url: str) -> None:
+    """Have each task go as `run(function, *arguments)` to a worker that is not led to `url`."""
+    run = _UnlessSealed(run, url)
 
     def submit(original: Any, pool: Any, /, fn: Any, *args: Any, **more: Any) -> Any:
         return original(pool, functools.partial(run, fn), *args, **more)
