@@ -100,10 +100,11 @@ def test_versions_differ_on_a_disk_that_keeps_whole_seconds(tmp_path):
 
 def coarsen(monkeypatch, step, offset=0):
     """Show every file with one inode number, and with stamps that are rounded down to `step`."""
+    kernels_stamp = os.stat_result.st_ctime_ns  # The simulator puts the attribute on its clock.
 
     def stat(path):
         found = os.stat(path)
-        stamp = (found.st_ctime_ns - offset) // step * step + offset
+        stamp = (kernels_stamp.__get__(found) - offset) // step * step + offset
         fields = {"st_mode": found.st_mode, "st_size": found.st_size, "st_ino": 1}
         return SimpleNamespace(**fields, st_mtime_ns=stamp, st_ctime_ns=stamp)
 
