@@ -237,6 +237,8 @@ def test_with_coverage_xdist_and_timeout(run):
             for _ in range(24):
                 time.sleep(3600)
         sim_env.start_thread(beat).join()
+        import sys
+        assert type(getattr(sys.gettrace(), "unlock_data", len)) is type(len)
 
     @pytest.mark.parametrize("preempt", ["sync", "lines"])
     def test_race(preempt):

@@ -83,10 +83,11 @@ def poll_point(action: Action) -> None:
         scheduler.poll(action)
 
 
-def exempt_coverage_lock() -> None:
+def exempt_coverage_lock() -> object:
     """Keep the lock of coverage's C tracer real. No frame shows that the tracer is its caller."""
     take_lock = getattr(sys.gettrace(), "lock_data", None)
     active.tracer_lock = getattr(take_lock, "__self__", None)
+    return active.tracer_lock
 
 
 def hold_off_preemption(change: int) -> None:

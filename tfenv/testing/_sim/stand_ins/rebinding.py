@@ -33,12 +33,16 @@ class Rebinding:
                 self._set(read, partial(write_attribute, owner, name), stand_in)
         self._in_the_table = self._changes[:]
 
-    def apply_to_aliases(self) -> None:
-        """Redirect the originals, until `redirection.undo`."""
+    def apply_to_aliases(self, *, but_of: object) -> None:
+        """Redirect the originals, until `redirection.undo`, but for the methods of one lock.
+
+        That is a tracer's, which an interrupt inside a stand-in would leave taken.
+        """
         # The collector does not list what `gc.freeze` has frozen.
         objects = gc.get_objects() + [original for _, _, original, _ in self._in_the_table]
         found = [each for each in objects if type(each) is BuiltinFunctionType]
         originals = [each for each in found if self._is_substituted(each)]
+        originals = [each for each in originals if each.__self__ is not but_of]
         stand_ins = {id(each): getattr(each.__self__, each.__name__) for each in originals}
         for each in originals:
             redirection.redirect(each, stand_ins[id(each)])

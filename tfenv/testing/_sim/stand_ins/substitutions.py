@@ -163,7 +163,7 @@ class _Installation:
             undo.callback(rebinding.undo)
             undo.callback(redirection.undo)
             rebinding.apply()
-            rebinding.apply_to_aliases()
+            rebinding.apply_to_aliases(but_of=callers.exempt_coverage_lock())
             for original, stand_in in files.for_changes().items():
                 redirection.redirect(original, stand_in)
 
