@@ -62,6 +62,15 @@ def test_a_damaged_line_is_named_but_not_shown(rest):
     assert rest not in str(caught.value)
 
 
+def test_a_call_is_kept_though_its_process_is_killed_before_strace_sees_it_end():
+    [(rename, texts), _] = read(
+        (1, f'rename("{escaped(b"a")}", "{escaped(b"b")}" <unfinished ...>'),
+        (1, "+++ killed by SIGKILL +++"),
+        (2, "fsync(3) = 0"),
+    )
+    assert (rename.name, rename.result, texts) == ("rename", None, [b"a", b"b"])
+
+
 def rewrite_log(monkeypatch, change):
     def read_changed(file):
         file.seek(0)

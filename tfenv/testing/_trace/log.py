@@ -88,6 +88,8 @@ def read_calls(log: IO[bytes]) -> Iterator[Call]:
         call = running.pop(task, None)
         if call and not resumed:
             call.ended = number
+            if rest.startswith("killed by"):  # strace may not have seen the call end.
+                waiting.append(call)
         if name:
             call = Call(task, name, int(match[2] + match[3]) * 1000, number, "", [])
         elif not resumed:
