@@ -94,6 +94,9 @@ def state_of_the_process():
 class Watch:
     """A fixture would run inside the seal, so these hooks look before and after all of them."""
 
+    def __init__(self):
+        self.pytest_runtest_setup()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self):
         self.hits, self.before = REQUESTS.hits, state_of_the_process()
@@ -105,10 +108,12 @@ class Watch:
         assert state_of_the_process() == self.before
 
 
+WATCH = Watch()  # Its first look is taken here, since even a session's fixture may be fenced.
+
+
 @pytest.fixture(autouse=True, scope="session")
 def production_is_left_alone(pytestconfig):
-    pytestconfig.pluginmanager.register(watch := Watch())
-    watch.pytest_runtest_setup()
+    pytestconfig.pluginmanager.register(WATCH)
 
 
 def check(name, env):
