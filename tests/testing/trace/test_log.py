@@ -45,7 +45,8 @@ def test_a_call_that_never_returns_holds_up_no_other():
         (1, "+++ killed by SIGKILL +++"),
         (4, "read(0x3, 0x1, 0x1) = ? ERESTARTSYS (To be restarted if SA_RESTART is set)"),
     )
-    assert [(call.name, call.result) for call, _ in calls] == [("sync", 0), ("read", None)]
+    results = [(call.name, call.result) for call, _ in calls]
+    assert results == [("sync", 0), ("close", None), ("read", None)]
 
 
 @pytest.mark.slow
