@@ -150,12 +150,18 @@ class CloudStore(Store):
         finish = functools.partial(self.finish_read, name, request)
         return BegunRead(request.first_attempt, request.patience, finish)
 
-    def finish_read(self, name: str, request: Request[tuple[Object, bytes]]) -> bytes:
+    def finish_read(
+        self,
+        name: str,
+        request: Request[tuple[Object, bytes]],
+        in_parts: Callable[[], bytes] | None = None,
+    ) -> bytes:
+        """End a `whole_request`. `in_parts` ends the read of a large object, if it has begun."""
         found, first = request.result()
         if len(first) >= found.length:
             return first
         with contextlib.suppress(AbortedError):
-            return self.read_in_parts(found, 0, found.length)
+            return in_parts() if in_parts else self.read_in_parts(found, 0, found.length)
         # The object was replaced between two ranges, which cannot happen within one request.
         return self.requests.run(self.whole_request(name, splits=False))[1]
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -14,10 +13,11 @@ from botocore.exceptions import ClientError
 from tfenv.errors import AbortedError, OpError, PermissionDeniedError, UnimplementedError
 from tfenv.fs._clients.activity import Activity, receive
 from tfenv.fs._clients.client import PerProcess
-from tfenv.fs._clients.cloud import CloudStore, Part, bytes_to_take, expecting, wrong_length
+from tfenv.fs._clients.cloud import CloudStore, Part, bytes_to_take, expecting
 from tfenv.fs._clients.requests import Request, Requests, Send
 from tfenv.fs._clients.s3 import deletions, links
 from tfenv.fs._clients.s3.calls import address, call, connect, sender
+from tfenv.fs._clients.s3.download import Download, range_of
 from tfenv.fs._clients.s3.replies import (
     KEY_ARGUMENTS,
     classify,
@@ -39,13 +39,14 @@ from tfenv.fs._objects.store import (
     Page,
     conflict,
 )
-from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
+from tfenv.fs._ops.copies import ignore_progress
 from tfenv.fs._retrier import Retrier
 from tfenv.fs._schemes import SCHEMES
 
+_Begin = Callable[[Object, Any, Activity], Awaitable[None]]
+
 _FIRST_BYTES = 1 << 16
 _KEYS_PER_PAGE = 1000
-_PARTS_AT_ONCE = 16
 _COPIES_AT_ONCE = 32
 _LARGEST_SINGLE_COPY = 64 << 20
 _LARGEST_COPY_ON_AWS = 5 << 30
@@ -90,38 +91,44 @@ class S3Store(CloudStore):
 
     def range_request(self, found: Object, start: int, end: int) -> Send[bytes]:
         async def send(fs: Any, activity: Activity) -> bytes:
-            reply = await call(fs, activity, "get_object", **_range_of(found, start, end))
+            reply = await call(fs, activity, "get_object", **range_of(found, start, end))
             with contextlib.closing(reply["Body"]) as body:
                 return await receive(body.read, activity, length=end - start)
 
         return send
 
     def read_in_parts(self, found: Object, start: int, end: int) -> bytes:
-        # Each part goes straight to its place, so parts under way take no memory of their own.
-        whole = io.BytesIO(bytes(end - start))
+        return Download(self.requests, found, start, end).result()
 
-        async def send(first: int, fs: Any, activity: Activity) -> None:
-            at, last = first, min(first + CHUNK_BYTES, end)
-            reply = await call(fs, activity, "get_object", **_range_of(found, first, last))
-            with contextlib.closing(reply["Body"]) as body:
-                while (piece := await body.read(CHUNK_BYTES)) and at + len(piece) <= last:
-                    whole.seek(at - start)
-                    at += whole.write(piece)
-                    activity.note(len(piece))
-            if piece or at != last:
-                raise wrong_length(at + len(piece) - first, last - first)
+    def read_all(self, name: str) -> bytes:
+        downloads: list[Download] = []
 
-        parts = (functools.partial(send, first) for first in range(start, end, CHUNK_BYTES))
-        with expecting(found):
-            list(results(map(self.requests.start, parts), _PARTS_AT_ONCE))
-        return whole.getvalue()
+        async def begin(found: Object, body: Any, activity: Activity) -> None:
+            while downloads:  # An earlier attempt has failed.
+                downloads.pop().close()
+            downloads.append(download := Download(self.requests, found, 0, found.length))
+            try:
+                await download.begin_with(body, activity)
+            except BaseException:
+                download.close()
+                raise
 
-    def whole_request(self, name: str, *, splits: bool) -> Send[tuple[Object, bytes]]:
+        try:
+            request = self.requests.start(self.whole_request(name, splits=True, if_large=begin))
+            return self.finish_read(name, request, lambda: downloads[0].result())
+        finally:
+            while downloads:
+                downloads.pop().close()
+
+    def whole_request(
+        self, name: str, *, splits: bool, if_large: _Begin | None = None
+    ) -> Send[tuple[Object, bytes]]:
         async def send(fs: Any, activity: Activity) -> tuple[Object, bytes]:
             reply = await call(fs, activity, "get_object", **address(name))
             with contextlib.closing(reply["Body"]) as body:
                 found = describe(name, headers_of(reply))
-                wanted = bytes_to_take(found.length, splits=splits)
+                if not (wanted := bytes_to_take(found.length, splits=splits)) and if_large:
+                    await if_large(found, body, activity)
                 return found, await receive(body.read, activity, wanted)
 
         return send
@@ -150,8 +157,13 @@ class S3Store(CloudStore):
                 return found, first
         return super().open(name)
 
-    def finish_read(self, name: str, request: Request[tuple[Object, bytes]]) -> bytes:
-        data = super().finish_read(name, request)
+    def finish_read(
+        self,
+        name: str,
+        request: Request[tuple[Object, bytes]],
+        in_parts: Callable[[], bytes] | None = None,
+    ) -> bytes:
+        data = super().finish_read(name, request, in_parts)
         if not data:
             self.head(name)  # SeaweedFS serves a directory as an empty object, but not to HEAD.
         return data
@@ -250,10 +262,6 @@ class S3Store(CloudStore):
 
     def delete(self, names: list[str], versions: Mapping[str, Object]) -> dict[str, OpError]:
         return deletions.delete(self.requests, names, versions)
-
-
-def _range_of(found: Object, start: int, end: int) -> dict[str, Any]:
-    return {**address(found.name), "Range": f"bytes={start}-{end - 1}", "IfMatch": found.version}
 
 
 def _is_in_directory_bucket(name: str) -> bool:
