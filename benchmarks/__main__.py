@@ -1,19 +1,10 @@
 """Print every benchmark's row: `python -m benchmarks [AREA...]`."""
 
 import argparse
-import importlib
 import platform
+import subprocess
+import sys
 from pathlib import Path
-
-from benchmarks.harness import Row
-
-
-def verdict(row: Row) -> str:
-    if row.at_most is not None:
-        return f"<= {row.at_most:g}" + ("" if row.value <= row.at_most else " MISSED")
-    if row.at_least is not None:
-        return f">= {row.at_least:g}" + ("" if row.value >= row.at_least else " MISSED")
-    return ""
 
 
 def main() -> None:
@@ -24,13 +15,11 @@ def main() -> None:
     if unknown := set(areas) - set(known):
         parser.error(f"unknown area: {', '.join(sorted(unknown))}")
     print(f"Python {platform.python_version()}, {platform.system()} {platform.machine()}\n")
-    print("| Measure | Result | Target | Detail |\n|---|---|---|---|")
+    print("| Measure | Result | Target | Detail |\n|---|---|---|---|", flush=True)
     for area in areas:
-        for row in importlib.import_module(f"benchmarks.bench_{area}").rows():
-            value = f"{row.value:,.0f}" if row.value >= 100 else f"{row.value:.2f}"
-            print(
-                f"| {row.name} | {value} {row.unit} | {verdict(row)} | {row.detail} |", flush=True
-            )
+        # An area's leftover threads and objects would slow the next, so each has a new process.
+        code = f"from benchmarks.harness import print_rows; print_rows({area!r})"
+        subprocess.run([sys.executable, "-c", code], check=True)
 
 
 main()

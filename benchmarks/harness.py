@@ -1,6 +1,7 @@
 """Time pieces of work in interleaved rounds, so that all meet the same noise."""
 
 import gc
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -67,3 +68,17 @@ def ratio(
     taken = take_turns((ours, peer), rounds, before)
     each = [show_seconds(statistics.median(side) / items) for side in taken]
     return Row(name, median_ratio(*taken), f"x {peer_name}", " against ".join(each), at_most)
+
+
+def verdict(row: Row) -> str:
+    if row.at_most is not None:
+        return f"<= {row.at_most:g}" + ("" if row.value <= row.at_most else " MISSED")
+    if row.at_least is not None:
+        return f">= {row.at_least:g}" + ("" if row.value >= row.at_least else " MISSED")
+    return ""
+
+
+def print_rows(area: str) -> None:
+    for row in importlib.import_module(f"benchmarks.bench_{area}").rows():
+        value = f"{row.value:,.0f}" if row.value >= 100 else f"{row.value:.2f}"
+        print(f"| {row.name} | {value} {row.unit} | {verdict(row)} | {row.detail} |", flush=True)
