@@ -215,6 +215,15 @@ def test_a_bad_reply_for_one_range_of_a_large_object_spoils_no_other(proxy, env,
     assert env.read_file(top) == LARGE
 
 
+@pytest.mark.slow
+def test_a_large_read_starts_again_if_its_first_reply_breaks_off(proxy, env, top):
+    env.write_file(top, LARGE)
+    proxy.on("GET", "cut reply early")
+    assert env.read_file(top) == LARGE
+    gets = [each for each in proxy.received if re.fullmatch(r"GET [^?]*", each.request)]
+    assert sum("Range" not in each.headers for each in gets) == 2
+
+
 def test_each_request_is_logged_and_each_retry(proxy, env, top, caplog):
     env.write_file(f"{top}/warm", b"")
     proxy.requests.clear()

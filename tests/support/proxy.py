@@ -89,8 +89,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         for header in headers:
             self.send_header(*header)
         self.end_headers()
-        if action == "cut reply":
-            content, self.close_connection = content[: len(content) // 2], True
+        if share := {"cut reply": 2, "cut reply early": 20}.get(isinstance(action, str) and action):
+            content, self.close_connection = content[: len(content) // share], True
         self.server.bytes_served += len(content)
         rest = memoryview(content)
         for size in steps(len(content), action):
@@ -138,8 +138,8 @@ class Proxy(http.server.ThreadingHTTPServer):
         """Act on the next requests that match.
 
         The action is a status or a `Reply` to answer with, a `LoseReply`, or "stay silent",
-        "cut request", "lose reply", "cut reply", "change a byte" or "crawl". A function is called
-        before the request is passed on, and returns an action or None.
+        "cut request", "lose reply", "cut reply", "cut reply early", "change a byte" or "crawl".
+        A function is called before the request is passed on, and returns an action or None.
         """
         self.rules.append([re.compile(pattern), action, times])
 

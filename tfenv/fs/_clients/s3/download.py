@@ -45,8 +45,10 @@ class Download:
         return self._whole.getvalue()
 
     def close(self) -> None:
-        while self._begun:
-            self._begun.pop().cancel()
+        """Cancel the parts that `begin_with` has asked for. Any thread may call this."""
+        begun, self._begun = self._begun, []
+        for part in begun:
+            part.cancel()
 
     def _start_part(self, first: int) -> Request[None]:
         return self._requests.start(functools.partial(self._send, first))

@@ -104,9 +104,7 @@ class S3Store(CloudStore):
         downloads: list[Download] = []
 
         async def begin(found: Object, body: Any, activity: Activity) -> None:
-            while downloads:  # An earlier attempt has failed.
-                downloads.pop().close()
-            downloads.append(download := Download(self.requests, found, 0, found.length))
+            downloads[:] = [download := Download(self.requests, found, 0, found.length)]
             try:
                 await download.begin_with(body, activity)
             except BaseException:
@@ -117,8 +115,8 @@ class S3Store(CloudStore):
             request = self.requests.start(self.whole_request(name, splits=True, if_large=begin))
             return self.finish_read(name, request, lambda: downloads[0].result())
         finally:
-            while downloads:
-                downloads.pop().close()
+            for download in downloads:
+                download.close()
 
     def whole_request(
         self, name: str, *, splits: bool, if_large: _Begin | None = None
