@@ -156,7 +156,7 @@ def suite_rows():
             "a plain run",
             lambda: run_pytest(source),
             at_most=1.5,
-            rounds=3,
+            rounds=11,
         )
 
 
