@@ -72,7 +72,7 @@ class Requests(NamedTuple):
 
 
 class _Attempt(concurrent.futures.Future[T]):
-    """A task on another thread's loop, at half the cost of `asyncio.run_coroutine_threadsafe`."""
+    """A task on another thread's loop, in fewer steps than `asyncio.run_coroutine_threadsafe`."""
 
     _task: asyncio.Task[None] | None = None
 
