@@ -25,7 +25,6 @@ from tfenv.fs._objects.metadata import metadata_as_headers as metadata_as_header
 from tfenv.fs._objects.metadata import metadata_from_headers as metadata_from_headers
 from tfenv.fs._objects.pending import Later, Pending, overlap
 from tfenv.fs._objects.store import (
-    BegunRead,
     Condition,
     Expect,
     Object,
@@ -34,6 +33,7 @@ from tfenv.fs._objects.store import (
     conflict,
     failures_of,
 )
+from tfenv.fs._ops.batches import Begun
 from tfenv.fs._ops.copies import CHUNK_BYTES
 from tfenv.fs._retrier import TRANSIENT
 from tfenv.fs._types import FsInfo
@@ -135,20 +135,16 @@ class CloudStore(Store):
 
         return Later(finish, request.cancel)
 
-    def begin_whole(self, name: str) -> Request[tuple[Object, bytes]]:
-        return self.requests.start(self.whole_request(name, splits=True))
-
     def read_all(self, name: str) -> bytes:
-        return self.finish_read(name, self.begin_whole(name))
+        return self.begin_read(name).finish()
 
     @property
     def is_ready(self) -> bool:
         return self.requests.client.is_built
 
-    def begin_read(self, name: str) -> BegunRead:
-        request = self.begin_whole(name)
-        finish = functools.partial(self.finish_read, name, request)
-        return BegunRead(request.first_attempt, request.patience, finish)
+    def begin_read(self, name: str) -> Begun[bytes]:
+        request = self.requests.start(self.whole_request(name, splits=True))
+        return Begun(request, functools.partial(self.finish_read, name, request))
 
     def finish_read(
         self,

@@ -26,7 +26,6 @@ from tfenv.fs._objects.reader import ObjectReader
 from tfenv.fs._objects.store import (
     NO_ATTRIBUTES,
     Attributes,
-    BegunRead,
     Expect,
     Link,
     Object,
@@ -39,7 +38,7 @@ from tfenv.fs._storage_options import StorageOptions, key_among
 
 if TYPE_CHECKING:
     from tfenv.fs._file_info import FileInfo
-    from tfenv.fs._ops.batches import UnderWay
+    from tfenv.fs._ops.batches import Begun, UnderWay
     from tfenv.fs._types import FsInfo
     from tfenv.fs._write_options import WriteOptions
 
@@ -82,7 +81,7 @@ class ObjectFileSystem(BuiltIn):
         """Ask a store that `sends_ahead` for a small object. The function ends the `open_read`."""
         with naming(path):
             name = names.name_of(self.store, path)
-            request = self.store.store_of(name).begin_whole(name)  # type: ignore[attr-defined]
+            request = self.store.store_of(name).begin_read(name).request
 
         def finish() -> ObjectReader:
             with naming(path), contextlib.suppress(NotFoundError):
@@ -198,7 +197,7 @@ class ObjectFileSystem(BuiltIn):
     def try_read(self, path: str) -> bytes:
         return self._read(path, lambda store, name: store.read_all(name))
 
-    def begin_read(self, path: str) -> BegunRead | None:
+    def begin_read(self, path: str) -> Begun[bytes] | None:
         """Begin what `try_read` does, for an event loop, if that needs no wait."""
         name = _paths.split_scheme(path)[1]
         bucket, _, key = name.partition("/")

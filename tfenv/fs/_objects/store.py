@@ -15,9 +15,8 @@ from tfenv.fs._ops.copies import CHUNK_BYTES, ignore_progress
 from tfenv.fs._retrier import TRANSIENT
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
     from tfenv.fs._interface import Progress
+    from tfenv.fs._ops.batches import Begun
     from tfenv.fs._retrier import Retrier
     from tfenv.fs._schemes import KeyRules
     from tfenv.fs._types import FsInfo
@@ -81,24 +80,6 @@ class Link(NamedTuple):
     method: str
     expires: int
     content_type: str | None
-
-
-class BegunRead(NamedTuple):
-    """A read of a whole object, whose first `answer` is on its way. `finish` may block.
-
-    Only that watches for a silent server, so it must be called once `patience` gives no seconds.
-    """
-
-    answer: Future[tuple[Object, bytes]]
-    patience: Callable[[], float]
-    finish: Callable[[], bytes]
-
-    def content(self) -> bytes | None:
-        """Return the object if it has all come, and otherwise None, for `finish` to see to."""
-        if not self.answer.done() or self.answer.cancelled() or self.answer.exception():
-            return None
-        found, first = self.answer.result()
-        return first if 0 < found.length <= len(first) else None
 
 
 class Expect(enum.Enum):
@@ -175,7 +156,7 @@ class Store(ABC):
     # This says that requests take time, and that those which were started run side by side.
     is_remote = False
     keeps_times = True
-    # Such a store has `begin_whole`, whose answer has attributes, and its uploads `begin_commit`.
+    # Such a store's `begin_read` learns the attributes too, and its uploads have `begin_commit`.
     sends_ahead = False
     # A store that has a policy repeats its own failed requests.
     own_retrier: Retrier | None = None
@@ -311,8 +292,8 @@ class Store(ABC):
         """Whether `begin_read` may be called, which then waits for nothing."""
         return False
 
-    def begin_read(self, name: str) -> BegunRead:
-        """Begin what `read_all` does."""
+    def begin_read(self, name: str) -> Begun[bytes]:
+        """Begin what `read_all` does. The request's answer is the object and its first bytes."""
         raise NotImplementedError
 
     def read_range(self, name: str, start: int, end: int | None) -> bytes:

@@ -7,7 +7,7 @@ import functools
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from tfenv import _cancellation
 from tfenv._cancellation import Cancellation, Cancelled
@@ -23,8 +23,25 @@ class UnderWay(Protocol):
     @property
     def first_attempt(self) -> Future[Any]: ...
 
+    def result(self) -> Any:
+        """Wait for the answer, with any retries."""
+
     def patience(self) -> float:
         """Say for how many more seconds it may be left unwatched."""
+
+
+class Begun(NamedTuple, Generic[T]):
+    """Work whose first request is on its way. `finish` waits for that, and does the rest.
+
+    Only `finish` watches for a silent server, so call it once the request's patience is over.
+    """
+
+    request: UnderWay
+    finish: Callable[[], T]
+
+    def has_succeeded(self) -> bool:
+        attempt = self.request.first_attempt
+        return attempt.done() and not attempt.cancelled() and not attempt.exception()
 
 
 class Batch:
@@ -39,7 +56,7 @@ class Batch:
         self._options = options
         self._pool: ThreadPool | None = None
         self._share_of: dict[Cancellation, float] = {}
-        self._waiting: dict[Cancellation, tuple[UnderWay, Callable[[], Any], Any]] = {}
+        self._waiting: dict[Cancellation, tuple[Begun[Any], Callable[[Any], object]]] = {}
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def start(self, job: Callable[[], T], then: Callable[[T], object], share: float = 0) -> None:
@@ -64,28 +81,25 @@ class Batch:
             self._take_call()
         _cancellation.check()
 
-    def start_after(
-        self, request: UnderWay, job: Callable[[], T], then: Callable[[T], object], share: float
-    ) -> None:
-        """Do as `start` does, for a job that only waits for a request that had room.
+    def take_over(self, begun: Begun[T], then: Callable[[T], object], share: float) -> None:
+        """Do as `start` does, for work that was begun when there was room.
 
-        The job runs on this thread once the request has succeeded, and on a worker if it fails or
-        is slow.
+        It is finished on this thread once its request has succeeded, and on a worker if that fails
+        or is slow.
         """
         self._share_of[own := Cancellation()] = share
-        self._waiting[own] = request, job, then
+        self._waiting[own] = begun, then
         end_wait = functools.partial(self._end_wait, own)
-        request.first_attempt.add_done_callback(lambda _: self._calls.put(end_wait))
+        begun.request.first_attempt.add_done_callback(lambda _: self._calls.put(end_wait))
 
     def _end_wait(self, own: Cancellation | None) -> None:
         if own and own in self._waiting:
-            request, job, then = self._waiting.pop(own)
-            attempt = request.first_attempt
-            if attempt.done() and not attempt.cancelled() and not attempt.exception():
+            begun, then = self._waiting.pop(own)
+            if begun.has_succeeded():
                 del self._share_of[own]
-                then(job())
+                then(begun.finish())
             else:
-                self._submit(own, job, then)
+                self._submit(own, begun.finish, then)
 
     def _submit(self, own: Cancellation, job: Callable[[], T], then: Callable[[T], object]) -> None:
         self._pool = self._pool or ThreadPool(self._threads, name="tfenv-io", options=self._options)
@@ -114,7 +128,7 @@ class Batch:
 
     def _take_call(self) -> None:
         oldest = next(iter(self._waiting), None)
-        seconds = oldest and self._waiting[oldest][0].patience()
+        seconds = oldest and self._waiting[oldest][0].request.patience()
         call: Callable[[], object] = functools.partial(self._end_wait, oldest)
         if seconds is None or seconds > 0:
             with (
@@ -135,7 +149,7 @@ class Batch:
             for cancellation in self._share_of:
                 cancellation.cancel()
             while self._waiting:
-                self._waiting.popitem()[1][0].first_attempt.cancel()
+                self._waiting.popitem()[1][0].request.first_attempt.cancel()
             if self._pool:
                 self._pool.shutdown()
             with contextlib.suppress(queue.Empty):  # The calls that are left refer to this batch.

@@ -15,7 +15,7 @@ from tfenv.errors import FailedPreconditionError, OpError, from_errno
 from tfenv.fs import _paths
 from tfenv.fs._interface import Progress
 from tfenv.fs._local.copying import copy_over
-from tfenv.fs._ops.batches import Batch, NewBatch, map_side_by_side
+from tfenv.fs._ops.batches import Batch, Begun, NewBatch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._transfer import disks, files, plans, threadless
 from tfenv.fs._transfer.failures import Failures, error_of
@@ -54,6 +54,8 @@ class Copy:
 
     keeps_time = False
     creates = True
+    # Only a file that needs nothing but copying can do without a thread.
+    only_copies = True
     excludes: Excludes | None = None
 
     def __init__(
@@ -89,8 +91,8 @@ class Copy:
         self._total += sum(item.entry.length for item in singles)
         items = itertools.chain(singles, *map(self._tree_items, wholes))
         self._is_on_disks = all(map(_is_between_disks, [*pairs[:1], *wholes]))
-        # A subclass has more to do for each file, and any other write asks the store first.
-        if type(self) is Copy and self._how.overwrite and self._checked_how.options is _UNCHECKED:
+        writes_without_asking = self._how.overwrite and self._checked_how.options is _UNCHECKED
+        if self.only_copies and writes_without_asking:
             self._threadless_ways = {pair: threadless.way_for(pair) for pair in wholes}
         try:
             # One tree is carried as it is listed, unless it could overwrite a part of itself.
@@ -229,7 +231,7 @@ class Copy:
                 return
             if begun:
                 then = functools.partial(self._count, item, finish)
-                batch.start_after(begun.request, lambda: error_of(begun.finish), then, share)
+                batch.take_over(Begun(begun.request, lambda: error_of(begun.finish)), then, share)
                 return
         batch.start(functools.partial(self._attempt, item, is_checked, advance), finish, share)
 

@@ -59,6 +59,7 @@ class Update(Copy):
     """Skips what is the same, and keeps a destination that was changed later than its source."""
 
     keeps_time = True
+    only_copies = False
     _spares_later = True
 
     def _copy(self, item: Item, is_checked: bool, progress: Progress) -> None:

@@ -34,6 +34,8 @@ class Move(Copy):
     whose copy has begun, and of which nothing has been deleted.
     """
 
+    only_copies = False
+
     def __init__(self, tools: Tools, *, merges: bool = False, **details: Any) -> None:
         super().__init__(tools, **details)
         self._merges = merges

@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from tfenv.fs._interface import FileSystem
 from tfenv.fs._objects import ObjectFileSystem
 from tfenv.fs._ops import copies
-from tfenv.fs._ops.batches import UnderWay
+from tfenv.fs._ops.batches import Begun
 from tfenv.fs._transfer import disks, files
 from tfenv.fs._transfer.plans import Item, Pair
 
-
-class Begun(NamedTuple):
-    """A copy whose one request is on its way. `finish` waits for that, and does the rest."""
-
-    request: UnderWay
-    finish: Callable[[], None]
-
-
 # This takes whether the item's name has been checked, and may decline with None.
-Begin = Callable[[Item, bool, files.How], Begun | None]
+Begin = Callable[[Item, bool, files.How], Begun[None] | None]
 
 
 def way_for(pair: Pair) -> Begin | None:
@@ -36,7 +28,7 @@ def _sends_ahead(fs: FileSystem) -> bool:
     return type(fs) is ObjectFileSystem and fs.store.sends_ahead
 
 
-def _begin_upload(item: Item, is_checked: bool, how: files.How) -> Begun | None:
+def _begin_upload(item: Item, is_checked: bool, how: files.How) -> Begun[None] | None:
     if not is_checked:  # The write would first wait for the store's checks.
         return None
     pair = item.pair
@@ -47,7 +39,7 @@ def _begin_upload(item: Item, is_checked: bool, how: files.How) -> Begun | None:
     return Begun(writer.begin_close(), writer.close)
 
 
-def _begin_download(item: Item, is_checked: bool, how: files.How) -> Begun | None:
+def _begin_download(item: Item, is_checked: bool, how: files.How) -> Begun[None] | None:
     src_fs, src = cast(ObjectFileSystem, item.pair.src_fs), item.entry.path
     if src.endswith("/"):
         return None
