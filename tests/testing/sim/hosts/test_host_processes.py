@@ -1,7 +1,11 @@
 """A host acts as a process of its own, though all hosts share one interpreter."""
 
+import contextlib
+import logging
 import os
 import platform
+import sqlite3
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +84,88 @@ def test_a_real_file_that_outlasts_a_kill_stays_usable(sim_env, tmp_path):
         db.kill()
         on(db, file.write, "kept")
     assert path.read_text() == "kept"
+
+
+def save_by_renaming(path):
+    descriptor, name = tempfile.mkstemp(dir=path.parent)
+    os.write(descriptor, b"data")
+    os.close(descriptor)
+    os.replace(name, path)
+
+
+def save_in_sqlite(path):
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        connection.row_factory, connection.text_factory = sqlite3.Row, bytes
+        connection.executescript("create table t (n); insert into t values (1)")
+
+
+def save_among_many_locks(path):
+    for number in range(100):
+        path.with_name(f"lock-{number}").touch()
+        if number == 50:
+            path.write_text("data")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: path.write_text("data"),
+        lambda path: Env().write_file(path, b"data"),
+        save_by_renaming,
+        save_in_sqlite,
+        save_among_many_locks,
+    ],
+)
+def test_a_power_cut_that_cannot_reach_the_hosts_data_is_refused(tmp_path, save):
+    with (
+        pytest.raises(errors.UnimplementedError, match="cut of 'db'") as refusal,
+        simulate() as env,
+    ):
+        db, web = env.add_host("db"), env.add_host("web")
+        on(db, save, tmp_path / "saved")
+        web.power_cut()
+        db.kill()
+        with contextlib.suppress(errors.UnimplementedError):
+            db.power_cut()
+    assert refusal.value.filename == str(tmp_path / "saved")
+    assert "test_host_processes.py:" in refusal.value.message
+
+
+def test_logs_locks_and_scratch_files_do_not_stand_in_the_way_of_a_power_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    save_in_sqlite(tmp_path / "constants")
+
+    def work():
+        with (
+            contextlib.closing(logging.FileHandler(tmp_path / "log")) as handler,
+            contextlib.closing(sqlite3.connect(tmp_path / "constants")) as constants,
+            contextlib.closing(sqlite3.connect(":memory:")) as memory,
+        ):
+            handler.emit(logging.makeLogRecord({"msg": "started"}))
+            constants.execute("select * from t")
+            memory.executescript("create table t (n); insert into t values (1)")
+        (tmp_path / "lock").touch()
+        (tmp_path / "gone").write_text("data")
+        (tmp_path / "gone").unlink()
+        with (
+            tempfile.NamedTemporaryFile(buffering=0) as scratch,
+            Env.default().local_path("s3://b/f", "w") as name,
+            open(name, "wb", buffering=0) as staged,
+        ):
+            scratch.write(b"data")
+            staged.write(b"data")
+            opened.append(name)
+            forever()
+
+    opened = []
+    with simulate() as env:
+        thread = start(db := env.add_host("db"), work)
+        db.power_cut()
+        with pytest.raises(errors.AbortedError):
+            thread.join()
+    assert os.path.getsize(*opened) == 4
+    links = [os.path.realpath(each.path) for each in os.scandir("/proc/self/fd")]
+    assert not [each for each in links if each.startswith(str(tmp_path))]
 
 
 def test_uname_gives_the_hosts_name(sim_env):

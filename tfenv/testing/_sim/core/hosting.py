@@ -20,6 +20,9 @@ class Place(Protocol):
 
     def own_pipe(self, descriptor: int) -> None: ...
 
+    def note_real_file(self, path: str) -> None:
+        """Note a file on the real disk that the running thread writes."""
+
 
 class Death(Protocol):
     """How a killed thread leaves. It calls these itself."""

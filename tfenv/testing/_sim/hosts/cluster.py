@@ -129,6 +129,7 @@ class Cluster:
                 end.vanish()
             killing.release(machine.take_owned())
             killing.close_pipes(machine)
+            machine.real_files.close()
         self.links.close()
 
     def _here(self) -> Machine | None:
@@ -283,6 +284,10 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
 
         The seed chooses the state. The host is silent until a thread or a timer is started on it.
         It then resets any old connection on which something arrives.
+
+        A cut cannot reach the real disk. So it raises `UnimplementedError`, and fails the block, if
+        the host has put data there with the built-in `open`, `os.open` or `sqlite3`. The files of
+        `logging` and `local_path` do not count, nor does a plain `NamedTemporaryFile()`.
         """
         self._stop(f"{self.name} loses power", cuts_power=True)
 
@@ -290,6 +295,10 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
         scheduler, machine = self._hosts.scheduler, self._machine
 
         def stop() -> str:
+            check = machine.real_files.refusal_of_a_cut
+            if cuts_power and (refusal := scheduler.unsimulated(check, self.name)):
+                scheduler.fail(refusal)
+                raise refusal
             owned = machine.take_owned()
             self._hosts.calls.note_kill(machine, owned)
             loop_errors.note_failed_tasks(scheduler, owned)

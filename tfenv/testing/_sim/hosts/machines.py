@@ -9,6 +9,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from tfenv.clock import Clock
+from tfenv.testing._sim.hosts.real_files import RealFiles
 
 LOCALHOST = "127.0.0.1"
 _EPHEMERAL_PORTS = range(32768, 61000)
@@ -36,6 +37,7 @@ class Machine:
         self.ends: dict[Any, None] = {}  # These are its open sockets, in order.
         self.descriptors: set[int] = set()  # The program has those sockets under these numbers.
         self.pipes: list[tuple[int, int]] = []  # Each is a descriptor and its inode.
+        self.real_files = RealFiles()
         self._owned: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
         self._pollers: list[object] = []
         self._ports_given = 0
@@ -48,6 +50,9 @@ class Machine:
 
     def own_pipe(self, descriptor: int) -> None:
         self.pipes.append((descriptor, os.fstat(descriptor).st_ino))
+
+    def note_real_file(self, path: str) -> None:
+        self.real_files.note(path)
 
     def owns(self, thing: object) -> bool:
         return thing in self._owned

@@ -1,12 +1,14 @@
-"""Stand-ins that refuse a wait for SQLite's lock, whose holder cannot run during that wait."""
+"""Stand-ins for SQLite, which writes and waits in C, out of the simulator's sight."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 from tfenv.errors import UnimplementedError
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
+from tfenv.testing._sim.stand_ins.files import note_writer
 
 __tracebackhide__ = True
 
@@ -33,11 +35,11 @@ def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(target, *args, **kwargs)
         scheduler.running.uses_sqlite = True
         try:
-            return original(target, *args, **kwargs)
-        except Exception as error:
+            result = original(target, *args, **kwargs)
+        except Exception as error:  # A lock's holder cannot run while another thread waits in C.
             is_busy = getattr(error, "sqlite_errorcode", None) == _SQLITE_BUSY
             users = sum(task.uses_sqlite for task in scheduler.tasks.values())
-            if not (is_busy and users > 1 and _has_a_timeout(target)):
+            if not (is_busy and users > 1 and _ask(target, "pragma busy_timeout")[0][0]):
                 raise
             refusal = UnimplementedError(
                 "The simulator cannot wait for a lock of SQLite's that another of its threads may"
@@ -45,10 +47,17 @@ def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
             )
             scheduler.fail(refusal)  # The program may catch any error, and try again.
             raise refusal from error
+        if scheduler.running.host and _connection_of(target).total_changes:
+            for _, _, path in _ask(target, "pragma database_list"):
+                note_writer(os.fsdecode(path))
+        return result
 
     return stand_in
 
 
-def _has_a_timeout(target: Any) -> bool:
-    cursor = _Cursor(target.connection if isinstance(target, _Cursor) else target)
-    return bool(_execute(cursor, "pragma busy_timeout").fetchone()[0])
+def _connection_of(target: Any) -> Any:
+    return target.connection if isinstance(target, _Cursor) else target
+
+
+def _ask(target: Any, pragma: str) -> Any:
+    return _execute(_Cursor(_connection_of(target)), pragma).fetchall()

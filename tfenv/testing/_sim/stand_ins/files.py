@@ -70,18 +70,31 @@ def _change(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def note_writer(path: str) -> None:
+    """Tell the running thread's host, if it has one, that it writes this file."""
+    scheduler = current_scheduler()
+    if scheduler and (host := scheduler.running.host) and not scheduler.running.no_preempt_depth:
+        scheduler.unsimulated(host.note_real_file, path)
+
+
 def _open_file(*args: Any, **kwargs: Any) -> Any:
     mode = args[1] if args[1:] else kwargs.get("mode")
-    if isinstance(mode, str) and mode.strip("rbt"):
-        note_change()
-    return real.open_file(*args, **kwargs)
+    if not (isinstance(mode, str) and mode.strip("rbt")):
+        return real.open_file(*args, **kwargs)
+    note_change()
+    file = real.open_file(*args, **kwargs)
+    note_writer(f"/proc/self/fd/{file.fileno()}")
+    return file
 
 
 def _open_descriptor(*args: Any, **kwargs: Any) -> Any:
     flags = args[1] if args[1:] else kwargs.get("flags")
-    if isinstance(flags, int) and flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
-        note_change()
-    return real.open_descriptor(*args, **kwargs)
+    if not (isinstance(flags, int) and flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)):
+        return real.open_descriptor(*args, **kwargs)
+    note_change()
+    descriptor = real.open_descriptor(*args, **kwargs)
+    note_writer(f"/proc/self/fd/{descriptor}")
+    return descriptor
 
 
 def _utime(path: Any, times: Any = None, **options: Any) -> None:
