@@ -18,6 +18,7 @@ from tfenv.fs._files.streams import open_stream
 from tfenv.fs._interface import FileStatistics, FileSystem, Progress, write_options
 from tfenv.fs._local import LocalFileSystem
 from tfenv.fs._ops import copies, listings, locks, ranges, temporaries, trees
+from tfenv.fs._ops.walk import named
 from tfenv.fs._paths import PathLike, to_text
 from tfenv.fs._registry import Backends, Registry
 from tfenv.fs._storage_options import StorageOptions
@@ -643,11 +644,11 @@ class Env:
         """Return the sorted bare names in a directory.
 
         Another client may have made a key such as `d//x` on a store. A name that is empty, `.` or
-        `..` cannot be shown, here or by `walk`, so the `tfenv` log gets a warning that names the
-        key. `list_files`, `**`, copies and `delete_recursively` see every key.
+        `..` cannot be shown, so the `tfenv` log gets a warning that names the key.
+        `list_files`, `**`, copies and `delete_recursively` see every key.
         """
         fs, name = self._files.resolve(path)
-        return sorted({entry.name for entry in fs.list_dir(name)})
+        return sorted({entry.name for entry in named(fs.list_dir(name))})
 
     def get_matching_paths(self, pattern: PathLike) -> list[str]:
         """Return the sorted paths that match a pattern, which has at most 8,192 characters.
@@ -669,7 +670,8 @@ class Env:
         store that has no shorter limit of its own.
 
         On a store it lists ahead, so it may miss other clients' changes below a directory that it
-        has already yielded. It does see those that are made through this Env.
+        has already yielded. It does see those that are made through this Env. No row can show a key
+        such as `d//x`, so a walk that has passed one ends with `FailedPreconditionError`.
         """
         return listings.rows(*self._files.resolve(top), to_text(top))
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.servers import s3_client, s3_options, unique_name
 from tests.support.wrappers import HandWritten, Unchanged, watching, wrap
-from tfenv import Env, errors
-from tfenv.fs import CachingFileSystem, RetryingFileSystem
+from tfenv import Env, errors, gfile, use_env
+from tfenv.fs import CachingFileSystem, ForwardingFileSystem, RetryingFileSystem
 from tfenv.testing import FakeEnv
 
 
@@ -144,14 +144,56 @@ def test_every_key_is_listed_or_named_in_a_warning(bucket, caplog):
     assert bucket.below(env.get_matching_paths(f"{top}/**")) == sorted([*ODD_KEYS, "d", "t"])
     assert bucket.below(env.get_matching_paths(f"{top}/d/**/x")) == ["d//x", "d/x"]
     assert not caplog.records
+    with caplog.at_level(logging.WARNING, "tfenv"):
+        assert [env.get_children(f"{top}/{d}") for d in ("", "d", "t")] == [["d", "t"], ["x"], []]
+    assert [key for key in ODD_KEYS if f"{top}/{key}'" not in caplog.text] == ["d/x"]
+
+
+@pytest.mark.parametrize("caller", ["env", "gfile", "view"])
+def test_a_walk_that_cannot_show_a_key_raises_after_the_rest(bucket, caller):
+    bucket.put("d//x", "d/y", "e/z")
+    view = bucket.env.as_fsspec(bucket.top.partition(":")[0])
+    walk = {"env": bucket.env.walk, "gfile": gfile.walk, "view": view.walk}[caller]
+    seen = []
+    with use_env(bucket.env), pytest.raises(errors.FailedPreconditionError) as failure:
+        for _, _, files in walk(bucket.top):
+            seen += files
+    assert seen == ["y", "z"]
+    assert failure.value.filename.endswith("/d")
+
+
+def test_a_walk_that_is_pruned_above_such_a_key_is_whole(bucket):
+    bucket.put("d//x", "e/z")
+    seen = []
+    for _, directories, files in bucket.env.walk(bucket.top):
+        directories[:] = [each for each in directories if each != "d"]
+        seen += files
+    assert seen == ["z"]
+
+
+def test_one_folder_is_listed_and_matched_beside_such_a_key(bucket):
+    bucket.put("d//x", "d/y")
+    view, folder = bucket.env.as_fsspec(bucket.top.partition(":")[0]), f"{bucket.top}/d"
+    listings = [view.ls(folder, detail) for detail in (None, False)]
+    listings += [[each["name"] for each in view.ls(folder, detail=True)], view.glob(f"{folder}/*")]
+    listings += [bucket.env.get_matching_paths(f"{bucket.top}/*/*")]
+    assert [[name.rpartition("/d/")[2] for name in each] for each in listings] == [["y"]] * 5
+
+
+def test_a_wrapper_that_cannot_show_a_key_makes_whole_listings_raise(fake_env):
+    class Counting(ForwardingFileSystem):
+        def stat(self, path):
+            return super().stat(path)
+
+    fake_env.put_object("s3://b/d//x", b"data")
+    fake_env.register_file_system("s3", Counting(fake_env.get_file_system("s3")))
     for listing in (
-        lambda: [env.get_children(f"{top}/{d}") for d in ("", "d", "t")],
-        lambda: [*env.walk(top)],
+        lambda: list(fake_env.list_files("s3://b")),
+        lambda: fake_env.get_matching_paths("s3://b/**"),
+        lambda: fake_env.as_fsspec("s3").find("b"),
     ):
-        caplog.clear()
-        with caplog.at_level(logging.WARNING, "tfenv"):
+        with pytest.raises(errors.FailedPreconditionError, match="b/d'"):
             listing()
-        assert [key for key in ODD_KEYS if f"{top}/{key}'" not in caplog.text] == ["d/x"]
 
 
 def test_listed_paths_name_their_own_keys_below_an_untidy_top(bucket):

@@ -24,7 +24,7 @@ from tfenv.fs._objects import ObjectFileSystem
 from tfenv.fs._objects.names import ancestors, tidied_name
 from tfenv.fs._ops import trees
 from tfenv.fs._ops.listings import paged_tree
-from tfenv.fs._ops.walk import walk
+from tfenv.fs._ops.walk import named, walk
 from tfenv.fs._schemes import row_of
 
 _SET_OF_A_PATTERN = re.compile(r"\[([!^[]|[^]]+-[^]])")
@@ -159,11 +159,11 @@ class Listing(ViewBase):
         try:
             if detail is None and not (detail := self._spelling.lists_details):
                 fs, url = self._resolve(name)
-                kinds = {each.name: each.is_directory for each in sorted(fs.list_dir(url))}
+                kinds = {each.name: each.is_directory for each in sorted(named(fs.list_dir(url)))}
                 return [_Listed(_paths.join(name, each), kind) for each, kind in kinds.items()]
             if not detail:
                 return [_paths.join(name, each) for each in self._env.get_children(self._url(name))]
-            return [_entry_as_dict(name, *child) for child in self._children(name).items()]
+            return [_entry_as_dict(name, *child) for child in named(self._children(name)).items()]
         except NotADirectoryError:
             info = self.info(name)
             return [info if detail else name]
@@ -183,22 +183,28 @@ class Listing(ViewBase):
         """Do as fsspec does, but follow no link, and by default omit only what is missing."""
         _check_depth(maxdepth)
 
+        def described(name: str) -> dict[DirEntry, Info]:
+            try:
+                return {
+                    e: _entry_as_dict(name, e, info) for e, info in self._children(name).items()
+                }
+            except NotADirectoryError:
+                return {DirEntry("", False): self.info(name)}
+
         def list_dir(name: str) -> dict[DirEntry, Info] | None:
             try:
-                listing = self.ls(name, detail=True)
+                return described(name)
             except OpError as error:
                 if callable(on_error):
                     on_error(error)
                 elif on_error == "raise" or (on_error is None and not isinstance(error, ABSENT)):
                     raise
                 return None
-            start = len(_paths.join(name, ""))
-            return {
-                DirEntry(info["name"][start:], info["type"] == "directory", info["islink"]): info
-                for info in listing
-            }
 
-        for folder in walk(list_dir, self._name(path), top_down=topdown, max_depth=maxdepth):
+        top, is_strict = self._name(path), on_error != "omit"
+        for folder in walk(
+            list_dir, top, top_down=topdown, max_depth=maxdepth, must_be_whole=is_strict
+        ):
             directories, files = (
                 {e.name: info for e, info in folder.entries.items() if e.is_directory is wanted}
                 for wanted in (True, False)

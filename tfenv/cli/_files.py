@@ -20,6 +20,7 @@ from tfenv.errors import InvalidArgumentError, from_errno, redact
 from tfenv.fs import FileInfo, _paths
 from tfenv.fs._descriptions import describe_children
 from tfenv.fs._ops.copies import CHUNK_BYTES
+from tfenv.fs._ops.walk import named
 from tfenv.fs._transfer.sources import Source, entry_at
 
 STANDARD = "-"
@@ -63,7 +64,7 @@ def _listing(env: Env, path: str, arguments: Namespace) -> Iterator[tuple[str, F
     except NotADirectoryError:
         yield path, env.file_info(path)
         return
-    for entry, info in children.items():
+    for entry, info in named(children).items():
         whole = _paths.join(path, entry.name)
         yield whole if arguments.paths[1:] else entry.name, dataclasses.replace(info, path=whole)
 

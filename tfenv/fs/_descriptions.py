@@ -5,7 +5,7 @@ from __future__ import annotations
 from tfenv.errors import OpError
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import DirEntry, FileSystem
+from tfenv.fs._interface import UNNAMED, DirEntry, FileSystem
 from tfenv.fs._ops.listings import details_of, raise_unless_absent
 
 
@@ -20,7 +20,7 @@ def describe_children(fs: FileSystem, path: str) -> dict[DirEntry, FileInfo]:
     for entry in sorted(details):
         child = _paths.join(path, entry.name)
         try:
-            if entry.is_directory and _paths.scheme_of(path):
+            if entry == UNNAMED or (entry.is_directory and _paths.scheme_of(path)):
                 children[entry] = details[entry] or FileInfo(child, 0, None, True)
             else:
                 children[entry] = details[entry] or quick_info(fs, child)

@@ -60,6 +60,10 @@ class DirEntry(NamedTuple):
     is_link: bool = False
 
 
+# In a store's listing, this stands for all that has no name there, such as the key `d//x` in `d`.
+UNNAMED = DirEntry(".", False)
+
+
 @final
 class Capabilities(NamedTuple):
     """What a backend can do. The defaults describe a disk, whose files are written in place.
@@ -254,7 +258,11 @@ class FileSystem(ABC):
 
     @abstractmethod
     def list_dir(self, path: str) -> list[DirEntry]:
-        """List a directory, in any order. On a store, a file and a directory may share a name."""
+        """List a directory, in any order.
+
+        On a store, a file and a directory may share a name. A file named `.` stands for any keys
+        that have no name in the directory, such as `d//x` in `d`, and makes a walk raise.
+        """
 
     @abstractmethod
     def create_dir(self, path: str) -> None:

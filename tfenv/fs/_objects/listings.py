@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tfenv.errors import OpError, PermissionDeniedError, redact
 from tfenv.fs import _paths
 from tfenv.fs._file_info import FileInfo
-from tfenv.fs._interface import Details, DirEntry
+from tfenv.fs._interface import UNNAMED, Details, DirEntry
 from tfenv.fs._log import logger
 from tfenv.fs._objects import names
 from tfenv.fs._objects.store import NO_ATTRIBUTES, Object, Store
@@ -30,6 +30,7 @@ def entries(store: Store, path: str, prefix: str, listing: list[Object]) -> list
         if name not in names.NOT_NAMES:
             found[DirEntry(name, each.is_directory)] = None
         elif each.name != prefix:
+            found[UNNAMED] = None
             _warn_of_hidden_key(store, path, each)
     return list(found)
 
@@ -39,7 +40,7 @@ def details(store: Store, path: str, prefix: str, listing: list[Object]) -> Deta
     files = {each.name[len(prefix) :]: each for each in listing if not each.is_directory}
     return {
         entry: None
-        if entry.is_directory
+        if entry.is_directory or entry == UNNAMED
         else info_of(store, files[entry.name], _paths.join(path, entry.name))
         for entry in entries(store, path, prefix, listing)
     }

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from tfenv.errors import InvalidArgumentError, OpError, PermissionDeniedError
 from tfenv.fs import _paths
-from tfenv.fs._interface import DirEntry, FileSystem
+from tfenv.fs._interface import UNNAMED, DirEntry, FileSystem
 from tfenv.fs._ops.listings import paged_tree, raise_unless_absent
+from tfenv.fs._ops.walk import keys_left_out, named
 from tfenv.fs._schemes import row_of
 
 _MAX_PATTERN_LENGTH = 8192
@@ -197,12 +198,14 @@ class _Matcher:
             yield segment, index + 1, after_wildcard and self._is_alias(path, segment)
         elif isinstance(segment, re.Pattern):
             files_too = index + 1 == len(self._segments) and not self._directories_only
-            for entry in self._list(path):
+            for entry in named(self._list(path)):
                 if (files_too or entry.is_directory) and segment.fullmatch(entry.name):
                     yield entry.name, index + 1, entry.is_link
         else:
             yield "", index + 1, False
             for entry in self._list(path):
+                if entry == UNNAMED:
+                    raise keys_left_out(path)
                 if entry.is_directory and not entry.is_link:
                     yield entry.name, index, False
 

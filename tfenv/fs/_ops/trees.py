@@ -193,7 +193,7 @@ def _delete_entry_by_entry(fs: FileSystem, top: str) -> None:
         return entries
 
     directories, files_left = [], 0 if is_tree else int(failed(fs.delete_file, top))
-    for folder in walk(listed, top) if is_tree else ():
+    for folder in walk(listed, top, must_be_whole=False) if is_tree else ():
         directories.append(folder.path)
         for name, is_directory, is_link in sorted(folder.entries):
             if is_link or not is_directory:

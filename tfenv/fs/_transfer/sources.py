@@ -161,7 +161,7 @@ class Source:
                 return None
 
         decoded = urllib.parse.unquote if _paths.is_web_address(self.top) else str
-        for folder in walk(list_dir, self.top):
+        for folder in walk(list_dir, self.top, must_be_whole=False):
             is_empty = True
             for child in sorted(folder.entries):
                 path, name = _paths.join(folder.path, child.name), decoded(folder.name + child.name)
