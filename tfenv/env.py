@@ -807,7 +807,8 @@ class Env:
         in `.` or `..` are an `InvalidArgumentError`. On a store, a final slash names only a
         directory.
 
-        It works by path, so do not use it on a tree that someone hostile is changing.
+        On a local disk it works by descriptors, as `shutil.rmtree` does, so a link that takes a
+        directory's place meanwhile is not followed either. SFTP has only requests by path.
         """
         fs, name = self._files.resolve(path)
         trees.delete(fs, name, lambda top: trees.delete_recursively(fs, top), missing_ok=missing_ok)

@@ -14,7 +14,7 @@ from tfenv._view.transfers import Transfers
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, OpError
 from tfenv.fs import _paths
 from tfenv.fs._objects.names import ancestors
-from tfenv.fs._ops import trees
+from tfenv.fs._ops import held_trees, trees
 
 
 class BulkCalls(Transfers):
@@ -88,6 +88,7 @@ class BulkCalls(Transfers):
             for name in names:
                 self._env.delete_recursively(self._url(name), missing_ok=missing_ok)
             return
+        tops = set(names)
         if recursive:
             for fs, url in map(self._resolve, names):
                 trees.refuse_root(fs, url)
@@ -95,11 +96,19 @@ class BulkCalls(Transfers):
             below = self.expand_path(given, True, maxdepth)
             names, missing_ok = [name for name in below if links.isdisjoint(ancestors(name))], True
 
+        def in_its_tree(name: str) -> contextlib.AbstractContextManager[None]:
+            if not recursive:
+                return contextlib.nullcontext()
+            # The top may become a link too, so the hold begins above it.
+            top = min(tops.intersection(ancestors(name)), key=len, default=name)
+            return held_trees.holding(_paths.parent(self._resolve(top)[1]))
+
         def is_left(name: str) -> bool:
             try:
-                self._env.delete_file(
-                    self._url(name), missing_ok=missing_ok or self._ignores_missing
-                )
+                with in_its_tree(name):
+                    self._env.delete_file(
+                        self._url(name), missing_ok=missing_ok or self._ignores_missing
+                    )
             except IsADirectoryError:
                 if not missing_ok:
                     raise
@@ -107,4 +116,5 @@ class BulkCalls(Transfers):
             return False
 
         for name in reversed([*itertools.compress(names, self._side_by_side(is_left, names))]):
-            self._remove_if_empty(name)
+            with in_its_tree(name):
+                self._remove_if_empty(name)

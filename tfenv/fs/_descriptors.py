@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Self
 
@@ -14,8 +15,11 @@ class Descriptor:
     fd = -1
     _closer: _Closer | None = None
 
-    def __init__(self, path: str | bytes, flags: int, permissions: int = 0o666) -> None:
-        [self.fd] = unpacked_call(os.open, path, flags, permissions)
+    def __init__(
+        self, path: str | bytes, flags: int, permissions: int = 0o666, dir_fd: int | None = None
+    ) -> None:
+        open_it = os.open if dir_fd is None else functools.partial(os.open, dir_fd=dir_fd)
+        [self.fd] = unpacked_call(open_it, path, flags, permissions)
 
     def release(self) -> None:
         if self._closer:

@@ -31,7 +31,7 @@ from tfenv.fs._local.files import (
     LocalWriter,
     read_to_end,
 )
-from tfenv.fs._ops import copies
+from tfenv.fs._ops import copies, held_trees
 from tfenv.fs._ops.atomic import SiblingWriter
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _entry(found: os.DirEntry[str]) -> DirEntry:
     return DirEntry(found.name, is_directory, found.is_symlink())
 
 
-def _scan(path: str) -> list[DirEntry]:
+def _scan(path: str | int) -> list[DirEntry]:
     with os.scandir(path) as entries:
         return [_entry(found) for found in entries]
 
@@ -130,17 +130,17 @@ class LocalFileSystem(BuiltIn):
         return _call(path, local_file_info, path)
 
     def list_dir(self, path: str) -> list[DirEntry]:
-        return _call(path, _scan, path)
+        return _call(path, held_trees.scan, _scan, path)
 
     def create_dir(self, path: str) -> None:
         _call(path, os.mkdir, path)
 
     def delete_dir(self, path: str) -> None:
-        _call(path, os.rmdir, path)
+        _call(path, held_trees.remove, os.rmdir, path)
 
     def delete_file(self, path: str) -> None:
         try:
-            os.unlink(path)
+            held_trees.remove(os.unlink, path)
         except _FAILURES as error:
             raise _translate(error, path) from error
 
@@ -175,7 +175,10 @@ class LocalFileSystem(BuiltIn):
             raise _translate(error, path) from error
 
     def read_link(self, path: str) -> str | None:
-        return _call(path, os.readlink, path) if os.path.islink(path) else None
+        if os.path.islink(path):
+            return _call(path, os.readlink, path)
+        held_trees.note_no_link(path)
+        return None
 
     def permissions(self, path: str) -> int:
         found = _call(path, os.stat, path)

@@ -21,7 +21,7 @@ from tfenv.errors import (
 )
 from tfenv.fs import _paths
 from tfenv.fs._interface import ABSENT, DirEntry, FileSystem
-from tfenv.fs._ops import listings
+from tfenv.fs._ops import held_trees, listings
 from tfenv.fs._ops.walk import walk
 from tfenv.fs._schemes import row_of
 
@@ -110,7 +110,8 @@ def delete_recursively(fs: FileSystem, path: str) -> None:
     with leaving_the_top():
         top = path if top != path and _needs_its_slash(fs, top) else top
     if not fs.try_delete_tree(top):
-        _delete_entry_by_entry(fs, top)
+        with held_trees.holding():
+            _delete_entry_by_entry(fs, top)
 
 
 def refuse_root(fs: FileSystem, path: str, shown_path: str = "") -> None:

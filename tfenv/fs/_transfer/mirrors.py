@@ -23,7 +23,7 @@ from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import ABSENT, Progress
 from tfenv.fs._local.copying import sibling_of
 from tfenv.fs._objects.names import ancestors
-from tfenv.fs._ops import trees
+from tfenv.fs._ops import held_trees, trees
 from tfenv.fs._ops.atomic import keep_time
 from tfenv.fs._ops.batches import Batch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
@@ -249,8 +249,9 @@ class Mirror(Update):
         if self.creates:
             self._refuse_source_among(pair, directories)
             map_side_by_side(functools.partial(self._delete, target), extras, self._tools.new_batch)
-            for name in sorted(directories, reverse=True):
-                self._delete_directory(target, name, listing)
+            with held_trees.holding(target.top):
+                for name in sorted(directories, reverse=True):
+                    self._delete_directory(target, name, listing)
         else:
             self.result.deleted.extend(each.name for each in extras)
         self.result.deleted.sort()
@@ -283,7 +284,8 @@ class Mirror(Update):
         return set(filter(is_wanted, (*names, *directories)))
 
     def _delete(self, target: Target, entry: Entry) -> None:
-        trees.delete(target.fs, entry.path, target.fs.delete_file, missing_ok=True)
+        with held_trees.holding(target.top):
+            trees.delete(target.fs, entry.path, target.fs.delete_file, missing_ok=True)
         self.result.deleted.append(entry.name)
 
     def _delete_directory(self, target: Target, name: str, listing: Source) -> None:
