@@ -748,8 +748,10 @@ class Env:
         removes the rest of `dst`, but only after all else has succeeded, and refuses a source with
         no files. With `dry_run` nothing changes, and the result says what would.
 
-        A file that is copied gets its source's permission bits, where both ends have any. Between
-        local disks so does one that is skipped, and a subdirectory shuts out whom its source does.
+        Even a file that is skipped gets its source's permission bits, where both ends have any. One
+        whose bits cannot be set in place, such as another user's, is copied again, which a dry run
+        does not foresee. On local disks and SFTP, a subdirectory with files in it shuts out whom
+        its source does, if its bits may be set.
 
         Each copy gets its source's time, which an object keeps in its metadata as `mtime`, as with
         rclone. Two files of one size are the same if any of these holds:

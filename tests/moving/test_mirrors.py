@@ -20,6 +20,7 @@ from tests.support.wrappers import PRIMITIVES, HandWritten, wrap
 from tfenv import Env, errors, use_env
 from tfenv.cli import main
 from tfenv.fs import ForwardingFileSystem
+from tfenv.fs._clients.sftp.filesystem import SftpFileSystem
 
 TOPS = ["/tmp", "s3://bucket", "gs://bucket", "sftp://host"]
 LARGE = 200_000
@@ -119,9 +120,15 @@ def test_a_link_that_has_come_to_dangle_replaces_no_file(tmp_path):
     (tmp_path / "src/link").symlink_to(tmp_path / "target")
     env.mirror_tree(tmp_path / "src", tmp_path / "dst")
     (tmp_path / "target").unlink()
-    for call in env.mirror_tree, env.copy_tree:
-        with pytest.raises(errors.FailedPreconditionError, match="leads to nothing"):
-            call(tmp_path / "src", tmp_path / "dst")
+    for call, options in [
+        (env.mirror_tree, {}),
+        (env.mirror_tree, {"delete": True}),
+        (env.mirror_tree, {"dry_run": True}),
+        (env.copy_tree, {}),
+        (env.copy_tree, {"update": True}),
+    ]:
+        with pytest.raises(errors.OpError, match=r"leads to nothing|changed later"):
+            call(tmp_path / "src", tmp_path / "dst", **options)
     assert (tmp_path / "dst/link").read_bytes() == b"1"
 
 
@@ -415,6 +422,88 @@ def test_a_local_mirror_follows_a_chmod(tmp_path, size, is_edited, bits):
     assert modes() == [before[0], 0o700, bits]
     assert (dst / "d/f").read_bytes() == (src / "d/f").read_bytes()
     assert env.mirror_tree(src, dst).copied == []
+
+
+@pytest.fixture(params=["up", "down"])
+def over_sftp(request, sftp_server, tmp_path):
+    """Return an Env, the two ends of a mirror as it names them, and as real folders."""
+    name = unique_name()
+    ends = [(tmp_path, tmp_path), (f"sftp:///{name}", sftp_server[1] / name)]
+    (src, source), (dst, copy) = ends if request.param == "up" else ends[::-1]
+    (source / "d").mkdir(parents=True)
+    (source / "d").chmod(0o755)
+    return Env(storage_options={"sftp": sftp_server[0]}), src, dst, source, copy
+
+
+@both_sizes
+def test_a_mirror_over_sftp_follows_a_chmod(over_sftp, size):
+    env, src, dst, source, copy = over_sftp
+    (source / "d/f").write_bytes(b"1" * size)
+    (source / "link").symlink_to("d/f")
+    (source / "d/f").chmod(before := 0o644)
+    env.mirror_tree(src, dst)
+    (source / "d").chmod(0o700)
+    for bits in 0o600, 0o755:
+        (source / "d/f").chmod(bits)
+        env.mirror_tree(src, dst, dry_run=True)
+        assert (copy / "d/f").stat().st_mode & 0o777 == before
+        assert env.mirror_tree(src, dst).copied == []
+        modes = [(copy / name).stat().st_mode & 0o777 for name in ("d", "d/f", "link")]
+        assert modes == [0o700, bits, before := bits]
+
+
+def test_the_bits_of_unchanged_files_come_from_one_listing(over_sftp, monkeypatch):
+    env, src, dst, source, copy = over_sftp
+    for name in "abcdefgh":
+        (source / "d" / name).write_bytes(b"1")
+    (source / "d").chmod(0o700)
+    env.mirror_tree(src, dst)
+    assert (copy / "d").stat().st_mode & 0o777 == 0o700
+    asked = []
+    for name in "permissions", "mode", "chmod", "list_bits":
+
+        def noting(*arguments, name=name, original=getattr(SftpFileSystem, name)):  # noqa: B008
+            asked.append(name)
+            return original(*arguments)
+
+        monkeypatch.setattr(SftpFileSystem, name, noting)
+    env.mirror_tree(src, dst)
+    assert sorted(asked) == ["list_bits", "mode"]
+
+
+@pytest.mark.parametrize("keeps_bits", [True, False])
+def test_a_copy_whose_bits_cannot_be_set_is_replaced_if_that_helps(
+    tmp_path, monkeypatch, keeps_bits
+):
+    def refuse(*arguments):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    env, src, dst = Env(), tmp_path / "src", tmp_path / "dst"
+    fill(env, str(src), {"f": b"1"})
+    (src / "f").chmod(0o644)
+    env.mirror_tree(src, dst)
+    (src / "f").chmod(0o600)
+    monkeypatch.setattr(os, "chmod", refuse)
+    if not keeps_bits:
+        monkeypatch.setattr(os, "fchmod", lambda fd, bits, fchmod=os.fchmod: fchmod(fd, 0o644))
+    assert env.mirror_tree(src, dst).copied == ["f"] * keeps_bits
+    assert (dst / "f").stat().st_mode & 0o777 == (0o600 if keeps_bits else 0o644)
+    assert os.listdir(dst) == ["f"]
+
+
+@pytest.mark.parametrize("call", ["mirror", "deleting mirror", "copy", "update"])
+def test_a_dangling_link_replaces_no_file_over_sftp(over_sftp, call):
+    env, src, dst, source, copy = over_sftp
+    (source / "other").write_bytes(b"")
+    (source / "link").symlink_to("gone")
+    copy.mkdir(exist_ok=True)
+    (copy / "link").write_bytes(b"1")
+    with pytest.raises(errors.FailedPreconditionError, match="to nothing"):
+        if "mirror" in call:
+            env.mirror_tree(src, dst, delete=call != "mirror")
+        else:
+            env.copy_tree(src, dst, update=call == "update")
+    assert (copy / "link").read_bytes() == b"1"
 
 
 def test_new_content_goes_to_a_server_with_its_new_bits(sftp_server, tmp_path):

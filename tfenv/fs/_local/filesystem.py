@@ -270,6 +270,13 @@ class LocalFileSystem(BuiltIn):
             os.path.ismount(path) and self.describe(path).mount_point is None
         )
 
+    def mode(self, path: str) -> int:
+        """Return the bits of a file or a directory."""
+        return stat.S_IMODE(_call(path, os.stat, path).st_mode)
+
+    def chmod(self, path: str, bits: int) -> None:
+        _call(path, os.chmod, path, bits)
+
     def changed_at(self, path: str) -> int:
         """Return when a file was last written, renamed or given a time."""
         return _call(path, os.stat, path).st_ctime_ns

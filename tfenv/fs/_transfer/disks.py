@@ -45,11 +45,16 @@ def may_hide_stores(fs: FileSystem, path: str) -> bool:
         return is_real(fs) and versions.may_hide_stores(path)
 
 
-def copy_link(src: str, dst: str, *, keeps_all: bool) -> None:
+def refuse_link_over_file(src: str, dst: str) -> None:
     # A link to a file is copied as that file, so `dst` may be the last copy of what has gone.
-    if not (keeps_all or os.path.exists(src) or os.path.islink(dst)) and os.path.isfile(dst):
+    if not (os.path.exists(src) or os.path.islink(dst)) and os.path.isfile(dst):
         reason = "This link leads to nothing, so the file in its place in the destination is kept"
         raise FailedPreconditionError(reason, filename=src)
+
+
+def copy_link(src: str, dst: str, *, keeps_all: bool) -> None:
+    if not keeps_all:
+        refuse_link_over_file(src, dst)
     with translating(dst), _replacing(dst) as sibling:
         os.symlink(os.readlink(src), sibling)
         if keeps_all:
@@ -73,11 +78,6 @@ def _replacing(path: str) -> Iterator[str]:
 def set_times(path: str, found: os.stat_result) -> None:
     with contextlib.suppress(PermissionError):  # Some mounts give every file to one user.
         os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns), follow_symlinks=False)
-
-
-def set_bits(path: str, bits: int) -> None:
-    with contextlib.suppress(OSError):  # FAT and SMB have no bits.
-        os.chmod(path, bits)
 
 
 def guard_directory(src: str, dst: str) -> None:

@@ -20,7 +20,7 @@ from tfenv.errors import (
 )
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import backend_of
-from tfenv.fs._interface import ABSENT, Progress
+from tfenv.fs._interface import Progress
 from tfenv.fs._local.copying import sibling_of
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import held_trees, trees
@@ -29,6 +29,7 @@ from tfenv.fs._ops.batches import Batch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._ops.patterns import name_matcher
 from tfenv.fs._transfer import disks, files, plans, sameness
+from tfenv.fs._transfer.bits import Bits
 from tfenv.fs._transfer.engine import Copy, Tools
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.removal import is_one_directory
@@ -132,16 +133,14 @@ class Mirror(Update):
         self.result = MirrorResult([], [])
         self._files: set[str] = set()
         self._directories: set[str] = set()
-        self._guarded: set[str] = set()
-        self._keeps_bits = self._sets_bits = False
+        self._bits: Bits | None = None
         # These have something of another kind in their way, which only the deletions can remove.
         self._blocked: list[Item] | None = [] if delete else None
 
     def mirror(self, pair: Pair) -> MirrorResult:
         self._refuse_unsafe(pair)
-        ends = pair.src_fs, pair.dst_fs
-        self._keeps_bits = self.creates and not any(fs.capabilities.is_store for fs in ends)
-        self._sets_bits = self.creates and all(map(disks.is_real, ends))
+        if self.creates and not any(fs.capabilities.is_store for fs in (pair.src_fs, pair.dst_fs)):
+            self._bits = Bits(pair)
         self.run([pair])
         if self._deletes:
             self._delete_extras(pair)
@@ -169,27 +168,15 @@ class Mirror(Update):
         super()._start(item, batch)
 
     def _differs(self, item: Item) -> bool:
-        if self._sets_bits:
-            for name in set(ancestors(item.name)) - self._guarded:
-                disks.guard_directory(_paths.join(item.pair.src, name), item.target.path_of(name))
-                self._guarded.add(name)
-        differs = super()._differs(item)
-        if self._sets_bits and not differs and (bits := self._changed_bits(item)) is not None:
-            disks.set_bits(item.destination, bits)
-        return differs
+        return super()._differs(item) or not (self._bits is None or self._bits.follow(item))
 
-    def _changed_bits(self, item: Item) -> int | None:
-        """Return the source's permission bits, if there is a copy that has others."""
-        if self._keeps_bits and item.entry.kind == "file":
-            with contextlib.suppress(*ABSENT):
-                copys = item.target.fs.permissions(item.destination)
-                sources = item.pair.src_fs.permissions(item.entry.path)
-                if copys is not None and sources is not None and (copys ^ sources) & 0o777:
-                    return sources & 0o777
-        return None
+    def _copy(self, item: Item, is_checked: bool, progress: Progress) -> None:
+        if self._bits:
+            self._bits.guard_directories(item.name)
+        super()._copy(item, is_checked, progress)
 
     def _replace(self, item: Item, is_checked: bool, progress: Progress) -> None:
-        if not is_checked and self._changed_bits(item) is not None:
+        if not is_checked and self._bits and self._bits.changed(item) is not None:
             # The usual write keeps the old file's access, and so could show what is now private.
             fs, sibling = item.target.fs, sibling_of(item.destination)
             try:
@@ -203,6 +190,10 @@ class Mirror(Update):
                 raise
         elif self.creates:
             super()._replace(item, is_checked, progress)
+        elif item.entry.kind == "link" and all(
+            map(disks.is_real, (item.pair.src_fs, item.target.fs))
+        ):
+            disks.refuse_link_over_file(item.entry.path, item.destination)
         self.result.copied.append(item.name)
 
     def _finish(self, item: Item, number: int, error: OpError | None) -> None:

@@ -224,6 +224,26 @@ class SftpFileSystem(FileSystem):
                 raise FailedPreconditionError("Not a regular file")
         return found.permissions and found.permissions & 0o7777
 
+    def mode(self, path: str) -> int | None:
+        """Return the bits of a file or a directory."""
+        with naming(path):
+            bits = self._run(path, Remote.stat).permissions
+        return bits and bits & 0o7777
+
+    def chmod(self, path: str, bits: int) -> None:
+        with naming(path):
+            self._ask(path, "chmod", bits)
+
+    def list_bits(self, path: str) -> dict[str, int | None]:
+        """Return the bits, less the special ones, of the regular files in a directory."""
+        with naming(path):
+            listing = self._run(path, Remote.entries)
+        return {
+            name: found.permissions and found.permissions & 0o777
+            for name, found in listing.items()
+            if found.type == REGULAR
+        }
+
     def file_identity(self, path: str) -> Hashable:
         with naming(path):
             return self._split(path)[0], self._ask(path, "realpath")

@@ -1,0 +1,150 @@
+"""Giving a mirror's copies the permission bits of their sources."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from tfenv.errors import OpError, naming
+from tfenv.fs import _paths
+from tfenv.fs._forwarding import ForwardingFileSystem, backend_of
+from tfenv.fs._interface import ABSENT, FileSystem
+from tfenv.fs._local.copying import sibling_of
+from tfenv.fs._objects.names import ancestors
+from tfenv.fs._retrier import TRANSIENT
+from tfenv.fs._transfer.plans import Item, Pair
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# A wrapper that overrides one of these may show other files, or want to see every change.
+_SEEN = ("open_read", "open_write", "create_dir", "rename_file", "read_link", "permissions")
+# Each file that is under way may be in a directory of its own, at both ends.
+_MOST_REMEMBERED = 256
+
+
+class Bits:
+    """Follows the bits of one pair's source. Thread-safe."""
+
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+        self._listings = _Once(_list_bits)
+        self._guards = _Once(self._guard)
+        self._has_modes = all(_method(fs, "chmod") for fs in (pair.src_fs, pair.dst_fs))
+        # These are the bits that a new file gets when it asks for others, once that has been tried.
+        self._granted: dict[int, int | None] = {}
+
+    def changed(self, item: Item) -> int | None:
+        """Return the source's bits, if there is a copy that has others."""
+        if item.entry.kind == "file":
+            with contextlib.suppress(*ABSENT):
+                copys = _bits(item.target.fs, item.destination)
+                sources = _bits(item.pair.src_fs, item.entry.path)
+                if copys is not None and copys != sources:
+                    return sources
+        return None
+
+    def follow(self, item: Item) -> bool:
+        """Give a copy that is the same its source's bits. Return False if only a new copy can."""
+        fs, path = item.target.fs, item.destination
+        if item.entry.kind != "file":
+            return True
+        sources, copys = self._listed(item.pair.src_fs, item.entry.path), self._listed(fs, path)
+        if sources is None or copys in (None, sources, self._granted.get(sources)):
+            return True
+        if (wanted := self.changed(item)) is None:  # The listings were out of date.
+            return True
+        _try_chmod(fs, path, wanted)
+        if (now := _bits(fs, path)) is None or now == wanted:
+            return True
+        # The file may be another user's. But FAT and some servers keep no bits for any file.
+        is_too_open = now & ~wanted
+        if wanted not in self._granted:
+            with contextlib.suppress(*[PermissionError] * (not is_too_open)):
+                self._granted[wanted] = _granted_beside(fs, path, wanted)
+        granted = self._granted.get(wanted)
+        return granted is None or not (granted == wanted or (is_too_open and not granted & ~wanted))
+
+    def guard_directories(self, name: str) -> None:
+        """Let nobody into the directories above a name whom their sources keep out."""
+        for each in reversed(ancestors(name)) if self._has_modes else ():
+            self._guards.get(each)
+
+    def _guard(self, name: str) -> None:
+        src_fs, src, fs, dst = self._pair[:4]
+        path = _paths.join(dst, name)
+        sources = _call(src_fs, "mode", _paths.join(src, name))
+        copys = _call(fs, "mode", path)
+        if sources is not None and copys is not None and (refused := copys & ~sources & 0o077):
+            _try_chmod(fs, path, copys & ~refused)
+
+    def _listed(self, fs: FileSystem, path: str) -> int | None:
+        directory, name = _paths.split(path)
+        listing = self._listings.get((fs, directory)) if _paths.scheme_of(path) else {}
+        return listing[name] if name in listing else _bits(fs, path)
+
+
+def _bits(fs: FileSystem, path: str) -> int | None:
+    bits = fs.permissions(path)
+    return bits and bits & 0o777
+
+
+def _list_bits(place: tuple[FileSystem, str]) -> dict[str, int | None]:
+    with contextlib.suppress(PermissionError):  # Then each file is asked about.
+        return _call(place[0], "list_bits", place[1]) or {}
+    return {}
+
+
+def _try_chmod(fs: FileSystem, path: str, bits: int) -> None:
+    try:
+        _call(fs, "chmod", path, bits)
+    except OpError as error:
+        if isinstance(error, TRANSIENT):
+            raise
+
+
+def _granted_beside(fs: FileSystem, path: str, bits: int) -> int | None:
+    probe = sibling_of(path)
+    try:
+        with naming(path):
+            fs.open_write(probe, "x", permissions=bits).close()
+            return _bits(fs, probe)
+    finally:
+        with contextlib.suppress(OpError):
+            fs.delete_file(probe)
+
+
+def _method(fs: FileSystem, name: str) -> Callable[..., Any] | None:
+    """Find a method that only some built-in backends have, unless a wrapper stands in the way."""
+    backend = backend_of(fs, *_SEEN)
+    return getattr(backend, name, None) if type(backend).__module__.startswith("tfenv.") else None
+
+
+def _call(fs: FileSystem, name: str, path: str, *arguments: object) -> Any:
+    """Call such a method under the retries of `fs`, or return None if there is none."""
+    if (method := _method(fs, name)) is None:
+        return None
+    if isinstance(fs, ForwardingFileSystem):
+        return fs._forward(name, lambda: _call(fs._inner, name, path, *arguments), path)
+    return method(path, *arguments)
+
+
+class _Once(Generic[K, V]):
+    """Remembers a function's latest results. Threads that ask for one key share one call."""
+
+    def __init__(self, function: Callable[[K], V]) -> None:
+        self._function = function
+        self._lock = threading.Lock()
+        self._slot: Callable[[K], tuple[threading.Lock, list[V]]]
+        self._slot = functools.lru_cache(_MOST_REMEMBERED)(lambda key: (threading.Lock(), []))
+
+    def get(self, key: K) -> V:
+        with self._lock:
+            lock, result = self._slot(key)
+        with lock:
+            if not result:
+                result.append(self._function(key))
+            return result[0]
