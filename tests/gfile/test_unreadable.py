@@ -26,7 +26,8 @@ def look():
     return {
         "globs": [gfile.glob(pattern) for pattern in ("d/*/*.txt", "d/*/x.txt")],
         "walked": [row[0] for row in gfile.walk("d", onerror=missed.append)],
-        "upwards": [row[0] for row in gfile.walk("d", topdown=False)],
+        "upwards": [row[0] for row in gfile.walk("d", topdown=False, onerror=id)],
+        "loud": [refused(lambda: [*gfile.walk("d")]), refused(lambda: gfile.glob("d/b/*"))],
         "missed": [[type(error).__name__, error.filename] for error in missed],
         "env": [
             refused(lambda: env.get_matching_paths("d/*/*")),
@@ -59,6 +60,7 @@ def test_with_real_permissions(tmp_path):
         "walked": ["d", "d/a", "d/c"],
         "upwards": ["d/a", "d/c", "d"],
         "missed": [["PermissionDeniedError", "d/b"]],
+        "loud": [True, True],
         "env": [True, True],
     }
 
@@ -82,6 +84,14 @@ def test_with_faults(fake_env, top, caplog):
         with pytest.raises(PermissionError):
             fake_env.get_matching_paths(f"{top}/{pattern}")
     assert f"Permission denied: '{top}/b'" in caplog.messages[0]
+
+
+def test_a_refusal_is_not_taken_for_an_empty_directory(fake_env, top):
+    fake_env.faults.add("*", f"{top}/b*", error=errno.EACCES)
+    for call in lambda: [*gfile.walk(top)], lambda: gfile.glob(f"{top}/b/*.txt"):
+        with pytest.raises(errors.PermissionDeniedError):
+            call()
+    assert gfile.glob(f"{top}/*/*.csv") == []
 
 
 def test_other_failures_are_still_raised(fake_env, top):

@@ -16,8 +16,9 @@ in a pattern matches only one level. These things differ on purpose, and `GFile`
 - `glob` finds matches for `//`, for `..` after a wildcard, and for a `Path` or `bytes`.
 - `glob`, `listdir` and `walk` sort their results, and a directory's name never ends in a slash.
 - `walk` of a missing directory calls `onerror` and yields nothing, where TensorFlow crashes.
-- A directory that `glob` or `walk` may not read is skipped with a warning in the log, unless there
-  is an `onerror`.
+- `walk` passes a directory that it may not read to `onerror`, and raises only if there is none.
+- `glob` raises an error if it may not read the directory before its first wildcard. It logs a
+  warning for any other that it skips.
 - `stat().mtime_nsec` is as exact as the filesystem, and not in whole seconds.
 """
 

@@ -139,7 +139,9 @@ def _refuse_existing(dst: PathLike, overwrite: bool) -> None:
 def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
     """Return the paths that match a pattern, or each of several. `**` means the same as `*`.
 
-    A directory that may not be read is skipped, with a warning in the log.
+    If the directory before the first wildcard may not be read, that is an error. One that a
+    wildcard leads to, such as `lost+found`, is skipped as in TensorFlow, with a warning in the log.
+    `Env.get_matching_paths` skips none.
     """
     import_whole("tfenv.fs._ops.patterns")
     from tfenv.fs._ops.patterns import matching_paths
@@ -152,14 +154,25 @@ def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:
     if _WILDCARD.search(text.partition("/")[0]):
         text = "./" + text
     text = _WHOLE_DOUBLE_STAR.sub("*", text).rstrip("/")
-    return matching_paths(*Env.default()._files.resolve(text), text, _log_refusal)
+    refusals: list[OpError] = []
+    matches = matching_paths(*Env.default()._files.resolve(text), text, refusals.append)
+    if refusals:
+        import_whole("tfenv.fs._log")
+        from tfenv.fs._log import logger
+
+        if not matches and _is_refused(_WILDCARD.split(text)[0].rpartition("/")[0] + "/"):
+            raise refusals[0]
+        for error in refusals:
+            logger.warning("gfile skips what it may not read: %s", error.message)
+    return matches
 
 
-def _log_refusal(error: OpError) -> None:
-    import_whole("tfenv.fs._log")
-    from tfenv.fs._log import logger
-
-    logger.warning("gfile skips what it may not read: %s", error.message)
+def _is_refused(directory: str) -> bool:
+    try:
+        listdir(directory)
+    except OpError as error:
+        return isinstance(error, PermissionDeniedError)
+    return False
 
 
 def walk(
@@ -168,7 +181,7 @@ def walk(
     """Yield `(directory, subdirectories, files)` for a tree, following links.
 
     A directory that is missing or may not be read is passed to `onerror` and skipped. Without
-    `onerror`, a refusal is logged. Other failures are raised.
+    `onerror`, a refusal is raised, as other failures always are.
     """
     env = Env.default()
     fs, _ = env._files.resolve(top)
@@ -181,7 +194,7 @@ def walk(
             if onerror:
                 onerror(error)
             elif isinstance(error, PermissionDeniedError):
-                _log_refusal(error)
+                raise
             return None
 
     for folder in walk_tree(list_dir, to_text(top), top_down=topdown, follows_links=True):
