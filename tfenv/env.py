@@ -868,8 +868,8 @@ class Env:
         - `rm(recursive=True)` checks each path as `delete_recursively` does, and follows no link.
         - In a bucket, `mkdir` writes a marker. `makedirs(exist_ok=True)`, which fsspec calls before
           each write, only makes `isdir` true for a minute.
-        - Listings are not cached. But after a `find` in a bucket, `isfile` and `open` trust it,
-          which speeds up pyarrow's scans. That ends at `invalidate_cache`, when this process
+        - Listings are not cached. Only pyarrow opens a file on the word of the last `find` in a
+          bucket, which speeds up its scans. That ends at `invalidate_cache`, when this process
           changes anything there, or after ten seconds in which no further listed file is opened.
           Content is never cached, so a file that has changed gives its new content or an error.
         - A library's `storage_options` are laid over the Env's. If the scheme's filesystem has been

@@ -205,32 +205,39 @@ def test_requests(moto_endpoint):
         assert len(fs.cat(fs.find(top))) == 40 and proxy.most_at_once > 8
 
 
+def open_as_pyarrow(fs, path):
+    return pytest.importorskip("pyarrow.fs").FSSpecHandler(fs).open_input_file(path)
+
+
 @on("s3", "seaweed", "gcs", "azure")
 def test_a_large_listed_file_is_read_in_its_listed_version(place):
     fs, top = view(place)
     fs.pipe(f"{top}/f", large := bytes(range(256)) * 10_000)
     fs.find(top)
-    with fs.open(f"{top}/f") as file:
+    with open_as_pyarrow(fs, f"{top}/f") as file:
         file.seek(-300, io.SEEK_END)
         assert file.read() == large[-300:]
     fs.pipe(f"{top}/f", b"new")
-    assert fs.open(f"{top}/f").read() == b"new"
+    assert open_as_pyarrow(fs, f"{top}/f").read() == b"new"
 
 
 @pytest.mark.slow
-def test_isfile_trusts_a_listing_briefly_and_not_past_a_change_of_ours(moto_endpoint):
+def test_pyarrow_trusts_a_listing_briefly_and_not_past_a_change_of_ours(moto_endpoint):
     clock = FakeEnv().clock
     env = Env(clock=clock, storage_options={"s3": s3_options(moto_endpoint)})
     fs, top = env.as_fsspec("s3"), unique_name()
-    put_empty_objects(moto_endpoint, f"bucket/{top}", "abc")
+    fs.pipe({f"bucket/{top}/{name}": b"1" for name in "abc"})
     fs.find(f"bucket/{top}")
     env.delete_file(f"s3://bucket/{top}/a")
-    assert not fs.isfile(f"bucket/{top}/a")
+    with pytest.raises(FileNotFoundError):
+        open_as_pyarrow(fs, f"bucket/{top}/a")
     for name, forget in [("b", fs.invalidate_cache), ("c", lambda: clock.advance(10))]:
         fs.find(f"bucket/{top}")
         s3_client(moto_endpoint).delete_object(Bucket="bucket", Key=f"{top}/{name}")
+        open_as_pyarrow(fs, f"bucket/{top}/{name}").close()
         forget()
-        assert not fs.isfile(f"bucket/{top}/{name}")
+        with pytest.raises(FileNotFoundError):
+            open_as_pyarrow(fs, f"bucket/{top}/{name}")
 
 
 @pytest.mark.slow
@@ -241,11 +248,29 @@ def test_a_listed_file_is_opened_with_no_request_and_never_read_stale(moto_endpo
     fs.find(f"bucket/{top}")
     for name, data in [("same", b"new"), ("longer", b"newer")]:
         s3_client(moto_endpoint).put_object(Bucket="bucket", Key=f"{top}/{name}", Body=data)
-    assert fs.open(f"bucket/{top}/same").read() == b"new"
-    with fs.open(f"bucket/{top}/large") as file:
+    assert open_as_pyarrow(fs, f"bucket/{top}/same").read() == b"new"
+    with open_as_pyarrow(fs, f"bucket/{top}/large") as file:
         assert file.read(5) + file.read() == large
-    with fs.open(f"bucket/{top}/longer") as file, pytest.raises(errors.AbortedError):
+    with open_as_pyarrow(fs, f"bucket/{top}/longer") as file, pytest.raises(errors.AbortedError):
         file.read()
+
+
+@pytest.mark.slow
+def test_only_pyarrow_is_answered_from_a_listing(moto_endpoint):
+    datasets = pytest.importorskip("pyarrow.dataset")
+    with Proxy(moto_endpoint) as proxy:
+        fs = Env(storage_options={"s3": s3_options(proxy.endpoint)}).as_fsspec("s3")
+        top = unique_name()
+        fs.pipe({f"bucket/{top}/{name}": b"n\n1\n" for name in "abcd"})
+        dataset = datasets.dataset(f"bucket/{top}", format="csv", filesystem=fs)
+        before = len(proxy.requests)
+        assert dataset.to_table().num_rows == len(proxy.requests) - before == 4
+        s3_client(moto_endpoint).delete_object(Bucket="bucket", Key=f"{top}/a")
+        s3_client(moto_endpoint).put_object(Bucket="bucket", Key=f"{top}/b", Body=b"n\n1\n2\n")
+        assert not fs.isfile(f"bucket/{top}/a")
+        with fs.open(f"bucket/{top}/b") as file:
+            file.seek(4)
+            assert file.read() == b"2\n"
 
 
 class Doubling(ForwardingFileSystem):

@@ -2,9 +2,14 @@
 
 pyarrow lists a dataset, and then checks and opens its files one after another, while it reads
 them side by side. So a request for each check or opening would make a scan several times slower.
+It reads whatever it opens, and the read finds any change. Other callers may act on the answer
+alone, so they are never answered from here.
 """
 
 from __future__ import annotations
+
+import sys
+from types import FrameType
 
 from tfenv.clock import NANOS_PER_SECOND, Clock
 from tfenv.errors import AbortedError
@@ -16,6 +21,8 @@ from tfenv.fs._ops import copies
 _TRUSTED_NANOS = 10 * NANOS_PER_SECOND
 # Reading this much takes about as long as one more request would.
 _LARGEST_FILE_READ_WHOLE = 2 << 20
+# This leaves room for a few of fsspec's wrappers between pyarrow and the view.
+_MOST_CALLERS = 12
 
 
 class LastFind:
@@ -38,14 +45,27 @@ class LastFind:
         now, info = self._clock.monotonic_nanos(), self.files.get(name)
         if info is None or self._is_outdated or now >= self._trusted_until:
             return None
+        if not _is_pyarrow_opening():
+            return None
         if is_opening and name not in self._opened:  # A long scan is trusted while it moves on.
             self._opened.add(name)
             self._trusted_until = now + _TRUSTED_NANOS
         return info
 
 
+def _is_pyarrow_opening() -> bool:
+    """Look among the callers, since pyarrow asks with the same arguments as anyone else."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_MOST_CALLERS):
+        if not (frame := frame and frame.f_back):
+            break
+        if frame.f_globals.get("__name__") == "pyarrow.fs":
+            return frame.f_code.co_name in ("open_input_file", "open_input_stream")
+    return False
+
+
 def open_reader(fs: FileSystem, path: str, name: str, found: LastFind | None) -> Reader:
-    """Open a file, which the view calls `name`, with no request if it has just been listed."""
+    """Open a file, which the view calls `name`, with no request if `found` can describe it."""
     info = found.info_of(name, is_opening=True) if found else None
     if not (info and info.length):  # An empty file is never read, so a change would go unnoticed.
         return fs.open_read(path)
