@@ -527,10 +527,13 @@ class Env:
         """Copy a file, across schemes too, in bounded memory, calling `progress(done, total)`.
 
         The copy is one whole version of `src`. If that is written meanwhile, other than by growing,
-        the call raises `AbortedError`. Only a store through a memory mapping can go unseen, since
-        it need not move the file's times. If the call fails, `dst` is as it was. Nothing is synced.
+        the call raises `AbortedError`. If the call fails, `dst` is as it was. Nothing is synced.
         Copying a file onto itself is an `InvalidArgumentError`.
 
+        - A store through a memory mapping need not move a file's times. So a local source is read
+          twice if it is on tmpfs or has changed in the last five minutes. Such a store goes unseen
+          only if it is undone between the reads, or if the source is read through SFTP or through
+          a wrapper that overrides how files are opened, renamed or linked.
         - A new file gets its source's permission bits, less the set-ID bits, and one that is
           replaced keeps its own. Between local disks on Linux, holes stay holes.
         - An object keeps its type, headers and metadata, and the copy fails if the other store

@@ -11,6 +11,7 @@ from tests.support.wrappers import wrap
 from tfenv import Env, errors, use_env
 from tfenv.cli import main
 from tfenv.fs import ForwardingFileSystem
+from tfenv.fs._ops.checksums import Checksum
 from tfenv.testing import FakeEnv
 
 LARGE = 200_000
@@ -49,6 +50,48 @@ def test_the_next_mirror_copies_it(env, top, mapped, dst):
     env.mirror_tree(f"{top}/src", dst.format(top))
     mapped[LARGE // 2] = 2
     assert env.mirror_tree(f"{top}/src", dst.format(top)).copied == ["f"]
+
+
+@pytest.mark.parametrize("dst", ["{}/copy", "s3://bucket/copy"])
+@pytest.mark.parametrize("length", [LARGE, 1 << 22])
+def test_a_plain_copy_sees_it(env, top, mapped, dst, length):
+    def store(done, total):
+        if done:
+            mapped[LARGE // 2] = 2
+
+    src, dst = f"{top}/src/f", dst.format(top)
+    os.truncate(src, length)  # The longer file has a hole.
+    mapped[LARGE // 2] = 1
+    env.copy_file(src, dst)
+    with pytest.raises(errors.AbortedError):
+        env.copy_file(src, dst, progress=store)
+    assert env.read_file(dst)[LARGE // 2] == 1
+
+
+def test_a_copy_of_a_small_file_sees_it(env, top):
+    Path(top, "src/f").write_bytes(b"0")
+    with open(f"{top}/src/f", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[0] = 1
+        with pytest.raises(errors.AbortedError):
+            env.copy_file(file.name, f"{top}/copy", progress=lambda *_: mapped.__setitem__(0, 2))
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="there is no /proc/self/io")
+@pytest.mark.parametrize("dst", ["{}/copy", "s3://bucket/copy"])
+def test_a_file_that_differs_at_each_read_is_still_copied(env, tmp_path, dst):
+    env.copy_file("/proc/self/io", dst.format(tmp_path))
+    assert env.read_file(dst.format(tmp_path)).startswith(b"rchar")
+
+
+def test_a_log_that_grows_during_the_second_read_is_copied(env, top, monkeypatch):
+    def grow_and_read(*arguments, read=Checksum.of):
+        with open(f"{top}/src/f", "ab") as log:
+            log.write(b"more")
+        return read(*arguments)
+
+    monkeypatch.setattr(Checksum, "of", staticmethod(grow_and_read))
+    env.copy_file(f"{top}/src/f", "s3://bucket/copy")
+    assert env.read_file("s3://bucket/copy") + b"more" == env.read_file(f"{top}/src/f")
 
 
 def test_a_move_keeps_its_source(env, top, mapped):

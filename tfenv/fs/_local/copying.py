@@ -14,13 +14,14 @@ from tfenv.errors import FailedPreconditionError, OpError, from_os_error
 from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._interface import Progress
 from tfenv.fs._local.files import LocalWriter
-from tfenv.fs._local.versions import expose_stores, settled_status
+from tfenv.fs._local.versions import expose_stores, needs_second_read, settled_status
 from tfenv.fs._ops.atomic import temporary_name
 from tfenv.fs._ops.copies import CHUNK_BYTES, SMALL_BYTES, may_be_whole, source_changed
 
 _CREATE_FLAGS = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _SEND_BYTES = 32 << 20
 _LEAST_HOLE_BYTES = 1 << 16
+_COMPARED_BYTES = 1 << 16  # Larger pieces do not stay in the processor's cache.
 
 
 def fill(
@@ -28,6 +29,7 @@ def fill(
 ) -> None:
     """Copy one whole version of `src`, which is open as `source` with this status, or raise."""
     before = settled_status(src, found)
+    stamp_tells = not needs_second_read(src, before)
     done = _send_all(source, target.fd, before, dst, progress)
     while not done or target.tell():  # The kernel has sent nothing.
         _cancellation.check()
@@ -41,26 +43,46 @@ def fill(
         if not chunk:
             break
     _cancellation.check()
-    if stat.S_ISREG(before.st_mode) and not _is_whole(before, src, source, target.fd, done):
+    if stat.S_ISREG(before.st_mode) and not _is_whole(
+        before, src, source, target.fd, done, stamp_tells
+    ):
         raise source_changed(src)
 
 
-def _is_whole(before: os.stat_result, src: str, source: int, target: int, done: int) -> bool:
+def _is_whole(
+    before: os.stat_result, src: str, source: int, target: int, done: int, stamp_tells: bool
+) -> bool:
     try:
         after = os.stat(src)
         if before.st_ino != after.st_ino:
             return False
         stamps = (before.st_size, before.st_mtime_ns), (after.st_size, after.st_mtime_ns)
         if stamps[0] == stamps[1] and before.st_ctime_ns == after.st_ctime_ns:
-            return True
-        spans = ((min(CHUNK_BYTES, done - at), at) for at in range(0, done, CHUNK_BYTES))
-        return may_be_whole(*stamps, done) and all(
-            os.pread(source, *span) == os.pread(target, *span) for span in spans
-        )
+            return stamp_tells or _have_same_bytes(source, target, done, _has_holes(before))
+        return may_be_whole(*stamps, done) and _have_same_bytes(source, target, done, False)
     except FileNotFoundError:
         return False
     except OSError as error:
         raise from_os_error(error, src) from error
+
+
+def _have_same_bytes(source: int, target: int, length: int, skips_holes: bool) -> bool:
+    if length <= _COMPARED_BYTES:
+        return os.pread(source, length, 0) == os.pread(target, length, 0)
+    end = 0
+    while end < length:
+        _cancellation.check()
+        start, most = _next_data(source, end) if skips_holes else (end, _SEND_BYTES)
+        end = min(start + most, length)
+        for at in range(start, end, _COMPARED_BYTES):
+            count = min(_COMPARED_BYTES, end - at)
+            if os.pread(source, count, at) != os.pread(target, count, at):
+                return False
+    return True
+
+
+def _has_holes(found: os.stat_result) -> bool:
+    return found.st_size - found.st_blocks * 512 >= _LEAST_HOLE_BYTES
 
 
 def _send_all(
@@ -68,7 +90,7 @@ def _send_all(
 ) -> int:
     """Copy between descriptors in the kernel. Return how many bytes, which is 0 if it cannot."""
     done, total, most = 0, found.st_size, _SEND_BYTES
-    has_holes = total - found.st_blocks * 512 >= _LEAST_HOLE_BYTES
+    has_holes = _has_holes(found)
     while total and sys.platform == "linux":
         _cancellation.check()
         try:

@@ -35,6 +35,8 @@ _SHORTEST_PAUSE_NANOS = 500_000
 _MOST_SKEW_NANOS = 100_000_000
 # Linux writes a changed page to the disk after about 30 seconds; the rest is a margin.
 _LONGEST_DIRTY_NANOS = 300 * NANOS_PER_SECOND
+# To read this much again takes less time than to find out what filesystem holds it.
+_BYTES_QUICKER_READ = 16 << 10
 
 
 def local_file_info(path: str) -> FileInfo:
@@ -61,9 +63,21 @@ def is_in_memory(path: str) -> bool:
     return _types.local_fs_type(path) in ("tmpfs", "ramfs", "hugetlbfs")
 
 
-def may_hide_stores(path: str) -> bool:
+def may_hide_stores(path: str, found: os.stat_result | None = None) -> bool:
     """Say whether a mapping could now change a file, and leave its times as they are."""
-    return _now_nanos() - os.stat(path).st_ctime_ns < _LONGEST_DIRTY_NANOS or is_in_memory(path)
+    found = found or os.stat(path)
+    return _now_nanos() - found.st_ctime_ns < _LONGEST_DIRTY_NANOS or is_in_memory(path)
+
+
+def needs_second_read(path: str, found: os.stat_result) -> bool:
+    """Say, before a file is read, whether only its bytes can show that it has not changed."""
+    # Files in /proc and /sys have no blocks, and may differ at each read.
+    if not found.st_blocks:
+        return False
+    try:
+        return found.st_size <= _BYTES_QUICKER_READ or may_hide_stores(path, found)
+    except OSError:  # The look after the read reports a file that has gone.
+        return True
 
 
 def expose_stores(path: str) -> None:

@@ -45,6 +45,13 @@ def may_hide_stores(fs: FileSystem, path: str) -> bool:
         return is_real(fs) and versions.may_hide_stores(path)
 
 
+def needs_second_read(fs: FileSystem, path: str) -> bool:
+    if not is_real(fs):
+        return False
+    with translating(path):
+        return versions.needs_second_read(path, os.stat(path))
+
+
 def refuse_link_over_file(src: str, dst: str) -> None:
     # A link to a file is copied as that file, so `dst` may be the last copy of what has gone.
     if not (os.path.exists(src) or os.path.islink(dst)) and os.path.isfile(dst):

@@ -102,6 +102,7 @@ def filled(
         if reader is None or not is_pinned:  # What is read must be no older than `info`.
             cleanup.callback((reader := src_fs.open_read(src)).close)
         tells = info.version is not None or times.is_settled(info.mtime_nsec, how.now_nanos())
+        tells = tells and not disks.needs_second_read(src_fs, src)
         if how.keeps_time:
             disks.make_time_tell(src_fs, src, info.length)
         writer, left_out = _open_copy(info, bits, dst_fs, dst, how)
@@ -126,8 +127,10 @@ def _is_whole(
         if after == before and stamp_tells:
             return True
         stamps = (before.length, before.mtime_nsec), (after.length, after.mtime_nsec)
+        # A file that was read to its stated end may also grow during the second read.
+        may_have_grown = after.length > before.length or after.length == read.length
         return copies.may_be_whole(*stamps, read.length) and read.matches(
-            fs, path, may_have_grown=after.length > before.length
+            fs, path, may_have_grown=may_have_grown
         )
     except ABSENT:
         return False
