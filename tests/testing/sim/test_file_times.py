@@ -20,7 +20,7 @@ from tfenv.testing._sim.core import file_times
 @pytest.fixture(params=["fine stamps", "coarse stamps"])
 def any_kernel(request, monkeypatch):
     if request.param == "coarse stamps":
-        monkeypatch.setattr(file_times, "_fresh_stamp", file_times._earliest_stamp)
+        monkeypatch.setattr(file_times, "_fresh_stamp", file_times.earliest_stamp)
 
 
 def age_of(path):
@@ -80,9 +80,9 @@ def test_a_file_that_a_process_writes(tmp_path, any_kernel, sim_env):
 
 def test_a_stamp_that_may_be_from_either_side_of_a_jump_is_refused(tmp_path, monkeypatch):
     with open(tmp_path / "file", "wb", buffering=0) as file:
-        tick = file_times._earliest_stamp()  # This stands for a kernel whose tick lasts.
-        monkeypatch.setattr(file_times, "_earliest_stamp", lambda: tick - 10**9)
-        monkeypatch.setattr(file_times, "_fresh_stamp", file_times._earliest_stamp)
+        tick = file_times.earliest_stamp()  # This stands for a kernel whose tick lasts.
+        monkeypatch.setattr(file_times, "earliest_stamp", lambda: tick - 10**9)
+        monkeypatch.setattr(file_times, "_fresh_stamp", file_times.earliest_stamp)
         with pytest.raises(errors.UnimplementedError, match="before a jump"), simulate():
             for _ in range(2):
                 file.write(b"x")

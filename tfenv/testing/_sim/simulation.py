@@ -94,6 +94,13 @@ def simulate(
     keeps its age, so a fixed date reads the same only with `now=time.time()`. Before Linux 6.13, a
     jump of the clock after a change of a file waits for a tick of the kernel's, of up to 10 ms.
 
+    A process sees the real times, which are in the right order but close together. Bytecode and
+    rsync know a file by its size and whole second. So if the block has rewritten a file at a later
+    second of its clock and left both the same, the start of a process waits for the next real
+    second, and moves that file and the block's newer ones there. The block reads their times and
+    versions as before. This covers what Python code in the block changes by name, and not what a
+    process or C code writes.
+
     **The outside.** The clock keeps pace with real time while a thread waits on a socket or pipe
     that leaves the block, while a process that the block started runs, and while an older thread is
     at work, sleeps in your code, or could signal an older event, queue or future that is awaited.

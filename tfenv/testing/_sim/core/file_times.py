@@ -15,7 +15,7 @@ from tfenv.testing._sim.core import real
 
 _CLOCK_REALTIME_COARSE = 5  # No stamp is earlier than this clock, which `time` has no name for.
 _O_TMPFILE = 0o20000000 | os.O_DIRECTORY  # Some builds of Python have no name for it.
-_LONGEST_TICK_NANOS = 20_000_000
+LONGEST_TICK_NANOS = 20_000_000
 _PAUSE_SECONDS = 0.0005
 # A block looks for writes at so many jumps, and after that only if it is known to use files.
 _SPARE_LOOKS = 1000
@@ -35,10 +35,11 @@ class _Span:
 
 class FileTimes:
     def __init__(self, wall_nanos: int) -> None:
-        self._start_stamp, self._began_at = _earliest_stamp(), real.time.time_ns()
+        self._start_stamp, self._began_at = earliest_stamp(), real.time.time_ns()
         # Older files keep their age. A block that starts at the real time leaves them as they are.
         shift_nanos = wall_nanos - self._began_at
         self._shift_nanos = shift_nanos if abs(shift_nanos) > NANOS_PER_SECOND else 0
+        self.first_wall_nanos = wall_nanos
         self._spans: list[_Span] = []
         self._first_stamp, self._wall_nanos = self._start_stamp, wall_nanos
         self._has_changes = self._uses_files = self._reads_times = False
@@ -73,7 +74,7 @@ class FileTimes:
             self._spans.append(span)
         # The outside may have changed a file just before the wait for it ended.
         self._has_changes, self._wall_nanos = bool(paced_nanos), wall_nanos
-        self._first_stamp = max(self._first_stamp, _earliest_stamp())
+        self._first_stamp = max(self._first_stamp, earliest_stamp())
         if span.may_have_changes and not paced_nanos and self._may_look():
             self._first_stamp = self._stamp_after(span.last_stamp)
         self._looks += 1
@@ -92,10 +93,10 @@ class FileTimes:
         spans = [span for span in later if span.first_stamp <= stamp] or later[:1]
         spans = [span for span in spans if span.may_have_changes] or spans
         times = [_reading(span, stamp) for span in spans]
-        if max(times) - min(times) + max(span.blur_nanos for span in spans) > _LONGEST_TICK_NANOS:
+        if max(times) - min(times) + max(span.blur_nanos for span in spans) > LONGEST_TICK_NANOS:
             return None
         self._has_changes |= current.first_stamp <= stamp
-        if stamp <= self._began_at and abs(times[0] - stamp) < _LONGEST_TICK_NANOS:
+        if stamp <= self._began_at and abs(times[0] - stamp) < LONGEST_TICK_NANOS:
             times = [stamp]  # It may be from just before the block, and have been read then.
         place = bisect.bisect(self._stamps_read, stamp)
         self._stamps_read.insert(place, stamp)
@@ -120,9 +121,9 @@ class FileTimes:
         may_pause = self._reads_times or (self._uses_files and self._pauses < _SPARE_PAUSES)
         earliest = _fresh_stamp()
         self._pauses += may_pause and earliest <= stamp
-        while may_pause and 0 <= stamp - earliest < _LONGEST_TICK_NANOS:
+        while may_pause and 0 <= stamp - earliest < LONGEST_TICK_NANOS:
             real.time.sleep(_PAUSE_SECONDS)
-            earliest = _earliest_stamp()
+            earliest = earliest_stamp()
         return earliest
 
 
@@ -134,7 +135,7 @@ def _reading(span: _Span, stamp: int) -> int:
     return span.wall_nanos + max(span.paced_nanos - (span.last_stamp - stamp), 0)
 
 
-def _earliest_stamp() -> int:
+def earliest_stamp() -> int:
     return int(real.time.clock_gettime_ns(_CLOCK_REALTIME_COARSE))
 
 
@@ -145,7 +146,7 @@ def _fresh_stamp() -> int:
     except OSError as error:
         if error.errno is None:  # A signal handler's TimeoutError must get out.
             raise
-        return _earliest_stamp()
+        return earliest_stamp()
     try:
         real.fstat(probe)
         real.utime(probe)

@@ -12,6 +12,7 @@ from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.network import Network
 from tfenv.testing._sim.core.outside_threads import OutsideThreads, condition_of
+from tfenv.testing._sim.core.rewrites import Rewrites
 from tfenv.testing._sim.core.settings import Settings
 from tfenv.testing._sim.core.steps import Action
 from tfenv.testing._sim.core.task import Task
@@ -35,6 +36,7 @@ class Outside:
         self.children: set[int] = set()
         self.unanswered_messages = 0  # `multiprocessing` has sent this many more than it got.
         self.threads = OutsideThreads(tasks)
+        self.rewrites = Rewrites(time, self._pause)
         self.pauses = 0  # The watchdog sees by this count that the scheduler is not stuck.
         self.given_up: dict[str, None] = {}  # The clock has jumped past these causes.
         self._silent_seconds: dict[tuple[tuple[str, int], bool], float] = {}

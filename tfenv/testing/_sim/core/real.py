@@ -100,6 +100,7 @@ def built_in(module: ModuleType, name: str) -> Any:
 
 open_file, open_descriptor = hidden(built_in(io, "open")), hidden(built_in(posix, "open"))
 close, fstat, utime = (hidden(built_in(posix, name)) for name in ("close", "fstat", "utime"))
+stat, getcwd, readlink = (hidden(built_in(posix, name)) for name in ("stat", "getcwd", "readlink"))
 select = hidden(select_module.select)
 socketpair = hidden(vars(_socket)["socketpair"])
 pipe, fork, waitpid = hidden(os.pipe), hidden(os.fork), hidden(os.waitpid)

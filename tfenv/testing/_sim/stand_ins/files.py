@@ -1,4 +1,4 @@
-"""Stand-ins that put the times of real files on the block's clock. The files stay as they are."""
+"""Stand-ins that put the times of real files on the block's clock."""
 
 import functools
 import os
@@ -18,12 +18,13 @@ __tracebackhide__ = True
 
 _TIMES = {stat.ST_ATIME: "st_atime", stat.ST_MTIME: "st_mtime", stat.ST_CTIME: "st_ctime"}
 _CHANGES = "chmod ftruncate link mkdir remove rename replace rmdir symlink truncate unlink"
+_MAKES_VERSIONS = "tfenv.fs._local.versions"
 # This code compares stamps with stamps, or copies them, and what it keeps outlasts the block.
 _WANT_STAMPS = frozenset(
     {
         *("_frozen_importlib_external", "importlib._bootstrap_external", "zipimport"),
         *("_pytest.assertion.rewrite", "filecmp", "linecache", "shutil"),
-        *("tfenv.fs._local.copying", "tfenv.fs._local.versions", "tfenv.fs._transfer.disks"),
+        *("tfenv.fs._local.copying", _MAKES_VERSIONS, "tfenv.fs._transfer.disks"),
     }
 )
 _REPORTS_A_TIME = "local_file_info"  # This one function of those modules hands the time on.
@@ -58,15 +59,24 @@ def check_bytecode(data: bytes, source_seconds: int, *rest: Any) -> None:
     real.check_bytecode(data, source_seconds, *rest)
 
 
-def note_change() -> None:
+def note_change(*names: tuple[Any, int | None]) -> None:
+    """Each name comes with the descriptor of its folder, if the call has one."""
     # The files that an import writes are of no interest, and must not make jumps slower.
     if (scheduler := current_scheduler()) and not scheduler.running.no_preempt_depth:
         scheduler.time.note_reading()
         scheduler.time.files.note_change(scheduler.time.wall_nanos())
+        for name, folder in names:
+            if isinstance(name, str | bytes | os.PathLike):
+                scheduler.unsimulated(scheduler.outside.rewrites.note_change, name, folder)
 
 
 def _change(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    note_change()
+    source = args[0] if args else kwargs.get("path", kwargs.get("src"))
+    target = args[1] if args[1:] else kwargs.get("dst")
+    folder = kwargs.get("dir_fd")
+    note_change(
+        (source, kwargs.get("src_dir_fd", folder)), (target, kwargs.get("dst_dir_fd", folder))
+    )
     return original(*args, **kwargs)
 
 
@@ -81,7 +91,7 @@ def _open_file(*args: Any, **kwargs: Any) -> Any:
     mode = args[1] if args[1:] else kwargs.get("mode")
     if not (isinstance(mode, str) and mode.strip("rbt")):
         return real.open_file(*args, **kwargs)
-    note_change()
+    note_change((args[0] if args else kwargs.get("file"), None))
     file = real.open_file(*args, **kwargs)
     note_writer(f"/proc/self/fd/{file.fileno()}")
     return file
@@ -91,14 +101,14 @@ def _open_descriptor(*args: Any, **kwargs: Any) -> Any:
     flags = args[1] if args[1:] else kwargs.get("flags")
     if not (isinstance(flags, int) and flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)):
         return real.open_descriptor(*args, **kwargs)
-    note_change()
+    note_change((args[0] if args else kwargs.get("path"), kwargs.get("dir_fd")))
     descriptor = real.open_descriptor(*args, **kwargs)
     note_writer(f"/proc/self/fd/{descriptor}")
     return descriptor
 
 
 def _utime(path: Any, times: Any = None, **options: Any) -> None:
-    note_change()
+    note_change((path, options.get("dir_fd")))
     real.utime(path, times, **options)
     if (options.pop("ns", None) or times) and (scheduler := _scheduler_of_caller()):
         status = os.stat(path, **options)  # The disk may have rounded the times.
@@ -120,9 +130,13 @@ def _stamp(name: str, status: os.stat_result) -> Any:
 
 def _nanos(name: str, status: os.stat_result) -> Any:
     stamp = _stamp(name, status)
-    if stamp is None or (scheduler := _scheduler_of_caller()) is None:
+    if stamp is None or (scheduler := current_scheduler()) is None:
         return stamp
-    if (nanos := scheduler.unsimulated(scheduler.time.files.wall_nanos_of, stamp)) is None:
+    unmoved = scheduler.outside.rewrites.unmoved(status, stamp)
+    if _scheduler_of_caller() is None:
+        # A move is no change of the file, which keeps its version.
+        return unmoved if find_caller().f_globals.get("__name__") == _MAKES_VERSIONS else stamp
+    if (nanos := scheduler.unsimulated(scheduler.time.files.wall_nanos_of, unmoved)) is None:
         refusal = UnimplementedError(
             "The simulator cannot tell whether this real file changed before a jump of the clock or"
             " after it. Keep the file on the Env's disk, or open it inside the simulation and read"

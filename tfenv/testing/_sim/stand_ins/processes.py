@@ -142,6 +142,8 @@ def _before_a_start() -> None:
         raise UnimplementedError(
             f"Hosts cannot simulate a process, which the host {host.name!r} has tried to start"
         )
+    if scheduler:
+        scheduler.unsimulated(scheduler.outside.rewrites.show)
     files.note_change()
 
 
