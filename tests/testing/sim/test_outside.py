@@ -159,6 +159,20 @@ def test_an_outside_at_rest_is_not_waited_for():
         assert not current_scheduler().outside.given_up
 
 
+def test_jumps_read_no_stacks_while_the_outside_rests_and_notice_when_it_stirs(monkeypatch):
+    looks, current_frames = [], sys._current_frames
+    monkeypatch.setattr(sys, "_current_frames", lambda: looks.append(1) or current_frames())
+    with older_pool() as pool, older_loop(), simulate():
+        stop = threading.Event()
+        (waiter := threading.Thread(target=stop.wait)).start()
+        for _ in range(500):
+            time.sleep(60)
+        assert len(looks) < 100
+        assert pool.submit(time.sleep, 0.1).result(timeout=30) is None
+        stop.set()
+        waiter.join()
+
+
 def test_a_sleep_goes_on_without_a_silent_process_and_a_failure_says_so():
     with (
         pytest.raises(KeyError, match="went on without a process"),

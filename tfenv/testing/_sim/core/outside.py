@@ -6,12 +6,12 @@ would time out a wait for an answer that the cause owes, which fails the run ins
 """
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 
 from tfenv.clock import NANOS_PER_SECOND
 from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.network import Network
-from tfenv.testing._sim.core.outside_threads import OutsideThreads, condition_of
+from tfenv.testing._sim.core.outside_threads import OutsideThreads
 from tfenv.testing._sim.core.rewrites import Rewrites
 from tfenv.testing._sim.core.settings import Settings
 from tfenv.testing._sim.core.steps import Action
@@ -120,20 +120,10 @@ class Outside:
         if self.threads.exist:
             causes |= self.threads.at_work(counts_sleepers=hears_the_unasked)
             if self.threads.may_act_unasked:
-                for target in self._older_targets():
-                    causes["a thread that shares an event, queue or future", id(target)] = False
+                for key, tasks in waits.by_shared.items():
+                    if key not in self.own and not all(task.is_idle_in_a_pool for task in tasks):
+                        causes["a thread that shares an event, queue or future", key] = False
         return causes
-
-    def _older_targets(self) -> Iterator[object]:
-        for task in self._tasks:
-            if task.wait and task.wait.action is Action.NOTIFICATION:
-                target = condition_of(task)
-            elif task.wait and task.wait.action is Action.ITEM and not task.is_idle_in_a_pool:
-                target = task.wait.target
-            else:
-                continue
-            if id(target) not in self.own:
-                yield target
 
     def _listen(self, causes: Causes, seconds: float) -> bool:
         """Pause, unless every cause has been silent for too long."""

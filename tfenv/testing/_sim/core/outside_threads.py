@@ -19,13 +19,19 @@ from tfenv.testing._sim.core.task import Task
 _MOST_SECONDS_TO_SETTLE, _PAUSE_SECONDS = 0.05, 0.0001
 _WAITING_ON_SOCKETS = ("selectors", "socket", "ssl")
 _POOL = "concurrent.futures.thread"
+_COARSE_NANOS = 1_000_000
+
+# These are the threads' CPU times at the latest look. The runs of an exploration share them.
+_cpu_nanos: dict[int, int] = {}
 
 
 class OutsideThreads:
     def __init__(self, tasks: Collection[Task]) -> None:
         self._tasks = tasks
         self._places: dict[int, object] = {}
-        self._cpu_nanos: dict[int, int] = {}
+        # The latest look found these threads, their CPU times, and these causes in their stacks.
+        self._seen: list[tuple[threading.Thread, int]] | None = None
+        self._in_stacks: dict[tuple[str, int], bool] = {}
         self._loops: dict[Any, set[Any]] = {}  # Each has the tasks that it had before it was asked.
         self.may_act_unasked = False  # At the latest look, some thread was not merely idle.
 
@@ -36,12 +42,15 @@ class OutsideThreads:
 
     def note_places(self) -> None:
         """Let threads that were just started, or have just answered, come to rest first."""
+        self._seen = None
         if not self.exist:
             return
         give_up = real.time.monotonic() + _MOST_SECONDS_TO_SETTLE
-        while [*filter(self._is_stirring, self._threads())] and real.time.monotonic() < give_up:
+        while [*filter(_is_stirring, self._threads())] and real.time.monotonic() < give_up:
             real.time.sleep(_PAUSE_SECONDS)
-        self._places = {ident: _place(frame) for ident, frame in sys._current_frames().items()}
+        self._places = {ident: _place(frame) for ident, frame in _frames_of_others().items()}
+        for tid in _cpu_nanos.keys() - {thread.native_id for thread in self._threads()}:
+            del _cpu_nanos[tid]
 
     def asks(self, loop: Any) -> None:
         """Note work for an outside event loop, whose thread looks the same with work or without."""
@@ -50,11 +59,34 @@ class OutsideThreads:
 
     def at_work(self, *, counts_sleepers: bool) -> dict[tuple[str, int], bool]:
         """Return causes, as `outside` has them. A sleeper runs the user's code on a timer."""
-        threads = list(self._threads())
-        stirring = [thread for thread in threads if self._is_stirring(thread)]
-        causes = {(f"thread {thread.name!r}", thread.ident or 0): False for thread in stirring}
-        frames = sys._current_frames()
-        del frames[_thread.get_ident()]  # This cycle would put off the caller's finalizers.
+        causes: dict[tuple[str, int], bool] = {}
+        if not self._are_as_last_seen():
+            self._seen, threads = None, list(self._threads())
+            stirring = filter(_is_stirring, threads)
+            causes = {(f"thread {thread.name!r}", thread.ident or 0): False for thread in stirring}
+            self._in_stacks = self._read_stacks(threads, counts_sleepers)
+            self._seen = [(each, _cpu_nanos.get(each.native_id or 0, 0)) for each in threads]
+        causes |= self._in_stacks
+        for loop, older_tasks in self._loops.items():
+            if loop.is_running() and asyncio.all_tasks(loop) - older_tasks:
+                causes["an event loop on a thread that is not simulated", id(loop)] = True
+        return causes
+
+    def _are_as_last_seen(self) -> bool:
+        """Tell that no thread has come, gone or run, at a cost that the tasks do not add to."""
+        seen = self._seen
+        if seen is None or threading.active_count() != len(self._tasks) + len(seen):
+            return False
+        # A CPU clock that moves in ticks may hide a short run.
+        return all(
+            nanos % _COARSE_NANOS and _state_of(thread.native_id or 0) == (False, nanos)
+            for thread, nanos in seen
+        )
+
+    def _read_stacks(
+        self, threads: list[threading.Thread], counts_sleepers: bool
+    ) -> dict[tuple[str, int], bool]:
+        causes, frames = {}, _frames_of_others()
         self.may_act_unasked = False
         for thread in threads:
             ident = thread.ident or 0
@@ -69,9 +101,6 @@ class OutsideThreads:
                     causes[cause] = True
                 elif counts_sleepers and _is_users_sleeper(thread, stack):
                     causes[cause] = False
-        for loop, older_tasks in self._loops.items():
-            if loop.is_running() and asyncio.all_tasks(loop) - older_tasks:
-                causes["an event loop on a thread that is not simulated", id(loop)] = True
         return causes
 
     def _threads(self) -> Iterator[threading.Thread]:
@@ -83,30 +112,34 @@ class OutsideThreads:
         }
         return (thread for thread in threading.enumerate() if thread.ident not in simulated)
 
-    def _is_stirring(self, thread: threading.Thread) -> bool:
-        """Tell whether a thread can run, or has run since the last look and may want the GIL."""
-        if (tid := thread.native_id) is None:
-            return True  # It is being started.
-        try:
-            state = real.read_from_proc(f"task/{tid}/stat").rpartition(b") ")[2][:1]
-            # This is how Linux numbers the CPU clock of a thread.
-            nanos = real.time.clock_gettime_ns(~tid << 3 | 6)
-        except OSError as error:
-            if error.errno is None:  # A signal handler's TimeoutError must get out.
-                raise
-            return False
-        has_run, self._cpu_nanos[tid] = self._cpu_nanos.get(tid) != nanos, nanos
-        return has_run or state in (b"R", b"D")
+
+def _is_stirring(thread: threading.Thread) -> bool:
+    """Tell whether a thread can run, or has run since the last look and may want the GIL."""
+    if (tid := thread.native_id) is None:
+        return True  # It is being started.
+    if (found := _state_of(tid)) is None:
+        _cpu_nanos.pop(tid, None)
+        return False
+    has_run, _cpu_nanos[tid] = _cpu_nanos.get(tid) != found[1], found[1]
+    return has_run or found[0]
 
 
-def condition_of(task: Task) -> object:
-    """Return the Condition on which a parked thread awaits a notification."""
-    for frame in _source.stack(_source.frame_of(task.ident)):
-        if frame.f_code.co_qualname == "Condition.wait":
-            return frame.f_locals["self"]
-        if frame.f_code.co_qualname == "event_wait":
-            return frame.f_locals["condition"]
-    return None
+def _state_of(tid: int) -> tuple[bool, int] | None:
+    """Return whether a thread can run, and its CPU time, or None if it has ended."""
+    try:
+        state = real.read_from_proc(f"task/{tid}/stat").rpartition(b") ")[2][:1]
+        # This is how Linux numbers the CPU clock of a thread.
+        return state in (b"R", b"D"), real.time.clock_gettime_ns(~tid << 3 | 6)
+    except OSError as error:
+        if error.errno is None:  # A signal handler's TimeoutError must get out.
+            raise
+        return None
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    del frames[_thread.get_ident()]  # This cycle would put off the caller's finalizers.
+    return frames
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:

@@ -51,4 +51,6 @@ class Wait:
     descriptors: Callable[[], Iterable[int]] = tuple  # This gives those that `poll` watches.
     is_outside: bool = False  # Only something outside the block can make `poll` true.
     is_sleep: bool = False  # An event loop's deadline is the end of a sleep, and no timeout.
+    # This condition or queue is not the block's own, so an outside thread may end the wait by it.
+    shared: object = None
     timed_out: bool = False

@@ -16,6 +16,7 @@ class Waits:
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         self.ready: list[Task] = []  # The first task has been ready longest.
         self.by_target: dict[int, list[Task]] = {}  # An id is safe, as a Wait holds its target.
+        self.by_shared: dict[int, set[Task]] = {}
         self.polled: dict[Task, Callable[[], object]] = {}
         self._deadlines: Deadlines[Task] = Deadlines()
         for task in tasks:
@@ -28,6 +29,8 @@ class Waits:
         task.wait = wait
         if wait.target is not None:
             self.by_target.setdefault(id(wait.target), []).append(task)
+        if wait.shared is not None:
+            self.by_shared.setdefault(id(wait.shared), set()).add(task)
         if wait.poll is not None:
             self.polled[task] = wait.poll
         if wait.deadline_nanos is not None:
@@ -41,6 +44,10 @@ class Waits:
                 waiters.remove(task)
                 if not waiters:
                     del self.by_target[id(wait.target)]
+            if wait.shared is not None and (sharers := self.by_shared.get(id(wait.shared))):
+                sharers.discard(task)
+                if not sharers:
+                    del self.by_shared[id(wait.shared)]
             if wait.poll is not None:
                 self.polled.pop(task, None)
             if not wait.timed_out and wait.deadline_nanos is not None:

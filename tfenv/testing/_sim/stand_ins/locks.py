@@ -46,7 +46,7 @@ def lock_acquire(lock: object, blocking: bool = True, timeout: float = -1) -> An
         if not blocking:
             timeout = 0
         deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout)
-        return _await_notification(scheduler, lock, deadline_nanos)
+        return _await_notification(scheduler, caller.f_locals["self"], lock, deadline_nanos)
     return _acquire(scheduler, caller, real.Lock, lock, blocking, timeout)
 
 
@@ -101,8 +101,9 @@ def queue_get(items: object, block: bool = True, timeout: float | None = None) -
     callers.switch_point(Action.CALL, items, WRITES)
     is_poll = not block
     while block and real.SimpleQueue.empty(items):
+        shared = None if id(items) in scheduler.outside.own else items
         try:
-            block = scheduler.wait(Wait(Action.ITEM, items, deadline_nanos))
+            block = scheduler.wait(Wait(Action.ITEM, items, deadline_nanos, shared=shared))
         except Released:
             return real.SimpleQueue.get(items)
         scheduler.touch(items, WRITES)
@@ -169,7 +170,7 @@ def event_wait(event: Any, timeout: float | None = None) -> Any:
     deadline_nanos = None if timeout is None else scheduler.time.deadline_after(timeout)
     is_notified = False
     try:
-        is_notified = _await_notification(scheduler, waiter, deadline_nanos)
+        is_notified = _await_notification(scheduler, condition, waiter, deadline_nanos)
     finally:
         if not is_notified:
             try:  # noqa: SIM105
@@ -230,9 +231,12 @@ def _is_free(kind: Any, lock: object) -> bool:
     return True
 
 
-def _await_notification(scheduler: Scheduler, lock: object, deadline_nanos: int | None) -> bool:
+def _await_notification(
+    scheduler: Scheduler, condition: object, lock: object, deadline_nanos: int | None
+) -> bool:
     """Take the private lock that a waiter sleeps on. It is a signal, and has no holder."""
     has_time = True
+    shared = None if id(condition) in scheduler.outside.own else condition
     while True:
         if scheduler.observer:
             scheduler.observer.touch(lock, WRITES)
@@ -243,7 +247,9 @@ def _await_notification(scheduler: Scheduler, lock: object, deadline_nanos: int 
             scheduler.switch(_RELEASE, lock, WRITES)
             return False
         try:
-            has_time = scheduler.wait(Wait(_NOTIFICATION, lock, deadline_nanos))
+            wait = Wait(_NOTIFICATION, lock, deadline_nanos)
+            wait.shared = shared
+            has_time = scheduler.wait(wait)
         except Released:
             return bool(_real_acquire(lock))
 
