@@ -72,6 +72,18 @@ def test_so_does_the_first_process_and_its_wait_is_not_stuck():
         assert number_in_a_process() == 2
 
 
+@pytest.mark.parametrize("name", ["posix_spawn", "posix_spawnp"])
+def test_a_bare_spawn_is_a_start_too(name):
+    with simulate():
+        in_place("number = 1")
+        assert number_in_a_process() == 1
+        time.sleep(2)
+        in_place("number = 2")
+        code = "from app import settings; raise SystemExit(settings.number)"
+        pid = getattr(os, name)(sys.executable, [sys.executable, "-ESc", code], os.environ)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 2
+
+
 def test_files_keep_their_order_and_the_block_sees_no_change():
     names = ["older", "rewritten", "newer"]
 

@@ -48,6 +48,17 @@ def fork() -> int:
     return pid
 
 
+def spawning(spawn: Callable[..., int]) -> Callable[..., int]:
+    """Make a stand-in for a function that starts a process, and returns its id."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> int:
+        _before_a_start()
+        _notice(pid := spawn(*args, **kwargs))
+        return pid
+
+    return stand_in
+
+
 def system(command: Any) -> Any:
     _before_a_start()
     return timed(real.system, command)

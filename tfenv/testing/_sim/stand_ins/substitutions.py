@@ -116,6 +116,8 @@ def table() -> dict[object, dict[str, object]]:
             posix,
             pipe=sockets.pipe,
             fork=processes.fork,
+            posix_spawn=processes.spawning(real.posix_spawn),
+            posix_spawnp=processes.spawning(real.posix_spawnp),
             system=processes.system,
             waitid=processes.waitid,
             waitpid=processes.waitpid,
