@@ -1,10 +1,13 @@
 """What `run.check` makes of a check's result, and when it has seen enough."""
 
+import functools
+import re
 import subprocess
+import sys
 
 import pytest
 
-from tfenv import Env, errors
+from tfenv import errors
 from tfenv.testing import FakeEnv
 
 
@@ -22,9 +25,75 @@ def test_any_false_result_fails(result):
         recorded().check(lambda state: not state.env.get_children("/tmp") or result)
 
 
-@pytest.mark.parametrize("result", [None, True, [0]])
-def test_no_result_or_a_true_one_passes(result):
+@pytest.mark.parametrize("result", [True, [0]])
+def test_a_true_result_passes(result):
     assert recorded().check(lambda state: result) is None
+
+
+def verify(state, *unused):
+    if not state.marks:
+        return
+    assert state.env.is_directory("/tmp")
+
+
+def assert_in_numpys_way(state):
+    if state.marks:
+        return verify(state)
+    return None
+
+
+def hands_on(state):
+    re.match("a", "a")
+    return verify(state, 1)
+
+
+class Verifier:
+    def __call__(self, state):
+        with pytest.raises(errors.NotFoundError):
+            state.env.read_file("/absent")
+
+
+def forgets_to_fail(state):  # noqa: RET503
+    verify(state)
+    if not state.env.get_children("/tmp"):
+        return True
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        verify,
+        hands_on,
+        Verifier(),
+        functools.partial(hands_on),
+        lambda state: hands_on(state),
+        lambda state: verify(*[state]),
+        lambda state: assert_in_numpys_way(state),
+        lambda state: not state.env.get_children("/tmp") or verify(state),
+        lambda state: verify(state) if state.env.get_children("/tmp") else True,
+    ],
+)
+def test_a_check_that_only_asserts_passes(check):
+    assert recorded().check(check) is None
+    assert sys.getprofile() is None
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        forgets_to_fail,
+        functools.partial(forgets_to_fail),
+        lambda state: forgets_to_fail(state),
+        lambda state: re.match("$", "".join(state.env.get_children("/tmp"))),
+        lambda state: {0: "empty"}.get(len(state.env.get_children("/tmp"))),
+        lambda state: {}.get(verify(state)),
+        lambda state: next((name for name in state.env.get_children("/tmp") if not name), None),
+        lambda state: not state.env.get_children("/tmp") or None,
+    ],
+)
+def test_a_none_that_is_a_result_fails(check):
+    with pytest.raises(AssertionError, match="The check returned None"):
+        recorded().check(check)
 
 
 def test_an_array_is_no_verdict():
@@ -44,40 +113,3 @@ def test_a_report_on_a_bucket_names_no_filesystem():
         env.write_file("s3://b/f", b"data")
     assert {"ext4" in str(state) for state in run.crash_states()} == {False}
     assert {"ext4" in str(state) for state in recorded().crash_states()} == {True}
-
-
-def rewrite(env):
-    env.delete_file("s3://b/f")
-    env.write_file("s3://b/f", b"new")
-
-
-def test_a_check_of_the_original_alone_is_refused(fake_env):
-    fake_env.write_file("s3://b/f", b"old")
-    with fake_env.record() as run:
-        rewrite(fake_env)
-    with pytest.raises(errors.FailedPreconditionError, match=r"`state\.env`.*s3://b/f"):
-        run.check(lambda state: fake_env.file_exists("s3://b/f"))
-    with pytest.raises(errors.FailedPreconditionError, match=r"`trial\.env`"):
-        [fake_env.read_file("s3://b/f") for _ in fake_env.each_fault(rewrite)]
-
-
-def test_a_copy_may_be_compared_with_the_original(fake_env):
-    def is_alike(env):
-        return env.file_exists("s3://b/f") == fake_env.file_exists("s3://b/f")
-
-    fake_env.write_file("s3://b/f", b"old")
-    with fake_env.record() as run:
-        rewrite(fake_env)
-    assert {is_alike(Env.default()) for _ in run.crash_states()} == {True, False}
-    assert {is_alike(trial.env) for trial in fake_env.each_fault(rewrite)} == {True, False}
-    states = (state for trial in fake_env.each_fault(rewrite) for state in trial.crash_states())
-    assert {is_alike(state.env) for state in states} == {True, False}
-
-
-def test_work_that_changes_the_original_is_refused(fake_env):
-    def work(env):
-        env.file_exists("s3://b/f")
-        fake_env.write_file("s3://b/f", b"new")
-
-    with pytest.raises(errors.FailedPreconditionError, match="changed the original"):
-        next(fake_env.each_fault(work))

@@ -65,6 +65,16 @@ def test_what_no_cut_could_change_may_be_read_in_the_real_folder(folder):
     record_an_index(folder).check(lambda state: (folder / "settings").read_text() == "x")
 
 
+def test_none_passes_only_from_a_function_that_returns_nothing(folder):
+    def verify(path):
+        assert path.is_dir()
+
+    run = record_an_index(folder)
+    run.check(lambda state: verify(state.path))
+    with pytest.raises(AssertionError, match="The check returned None"):
+        run.check(lambda state: next(state.path.glob("absent"), None))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("syncs", [True, False])
 def test_at_the_real_path_a_stored_path_leads_into_the_state(folder, syncs):

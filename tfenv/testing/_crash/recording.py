@@ -16,6 +16,7 @@ from tfenv.testing._crash.causes import MOST_CAUSES_SHOWN, Findings, check_each
 from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal, Marked
 from tfenv.testing._crash.report import Report, shown
+from tfenv.testing._crash.results import NOTHING, result_of
 from tfenv.testing._crash.retelling import journal_for
 from tfenv.testing._crash.sampling import Model, StateSampler
 from tfenv.testing._source import Site, is_users
@@ -111,7 +112,11 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     ) -> None:
         """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
-        A check fails by raising, or by returning a process that failed or any false value but None.
+        A check fails by raising, or by returning a process that failed or any false value. None
+        passes only from a Python function that never returns a value, or whose name begins with
+        `assert`. So `lambda state: verify(state)` passes if `verify` only asserts, whereas a None
+        from `re.match` or `dict.get` fails.
+
         The error lists the causes, each reduced to the losses that matter, for which the check is
         called on further states. This stops once 200 states have failed, or at once if the
         untouched start does.
@@ -183,7 +188,7 @@ class BaseRecording(abc.ABC, Generic[StateT]):
 
 def failure_of(check: Callable[[StateT], object], state: StateT) -> Exception | None:
     try:
-        result = check(state)
+        result = result_of(check, state)
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They may hold the state's files open.
         return error
@@ -193,9 +198,14 @@ def failure_of(check: Callable[[StateT], object], state: StateT) -> Exception | 
     if inspect.iscoroutine(result) or inspect.isgenerator(result):
         result.close()
         raise InvalidArgumentError("A check must be a plain function, or it would never run")
+    if result is None:
+        return AssertionError(
+            "The check returned None as its result. To pass, return a true value, or use a `def`"
+            " that returns no value in any branch"
+        )
     try:
         # A finished process is true whatever its status.
-        passes = (result is None or bool(result)) and not getattr(result, "returncode", 0)
+        passes = (result is NOTHING or bool(result)) and not getattr(result, "returncode", 0)
     except Exception as error:
         raise InvalidArgumentError(
             f"The check returned a {type(result).__name__} that is neither true nor false."

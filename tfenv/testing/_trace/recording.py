@@ -193,7 +193,11 @@ class FolderRecording(BaseRecording[FolderState]):
     ) -> None:
         """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
-        A check fails by raising, or by returning a process that failed or any false value but None.
+        A check fails by raising, or by returning a process that failed or any false value. None
+        passes only from a Python function that never returns a value, or whose name begins with
+        `assert`. So `lambda state: verify(state)` passes if `verify` only asserts, whereas a None
+        from `re.match` or `dict.get` fails.
+
         The error lists the causes, each reduced to the losses that matter, for which the check is
         called on further states. This stops once 200 states have failed, or at once if the
         untouched start does.
