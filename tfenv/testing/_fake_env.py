@@ -13,7 +13,7 @@ from tfenv._checks import check_seed, whole_number
 from tfenv._interrupts import import_whole
 from tfenv.clock import Clock, Duration
 from tfenv.env import Env, use_env
-from tfenv.errors import InvalidArgumentError, naming
+from tfenv.errors import FailedPreconditionError, InvalidArgumentError, naming
 from tfenv.fs._interface import write_options
 from tfenv.fs._ops import finalizers
 from tfenv.fs._ops.copies import as_bytes
@@ -29,6 +29,7 @@ from tfenv.testing._disk.disk import LOCAL_ROOT, Disk
 from tfenv.testing._disk.faults import Faults
 from tfenv.testing._disk.nodes import Directory, Mount
 from tfenv.testing._fake_clock import FakeClock
+from tfenv.testing._fake_originals import Kin
 from tfenv.testing._fake_recording import Recording
 from tfenv.testing._source import site_of
 
@@ -196,6 +197,7 @@ class FakeEnv(Env):
         self._backends = FakeBackends(
             disk, self._faults, clock, host.unique_token, options, host.boot, _signed_url
         )
+        self._kin = Kin(self._backends, self._mistakes)
         self._assemble(clock, host, self._backends)
         return self
 
@@ -210,6 +212,12 @@ class FakeEnv(Env):
         restarted._backends.inherit_buckets(self._backends)
         return restarted
 
+    def _copy(self, kind: str, snapshot: Snapshot, mounts: list[Mount], now_nanos: int) -> FakeEnv:
+        """Make the Env of a state or a trial, which a test must not mistake this one for."""
+        copy = self._reboot(snapshot, mounts, now_nanos)
+        copy._kin.descend_from(self._kin, kind)
+        return copy
+
     @contextlib.contextmanager
     def _as_default(self) -> Iterator[None]:
         import_whole("tfenv.testing._seal")
@@ -219,6 +227,9 @@ class FakeEnv(Env):
         with serving(self, self._served()), finalizers.witnessing(self._note_lost_work):
             try:
                 yield
+            except Exception as error:
+                self._explain(error)
+                raise
             finally:
                 while self._current_states[older_states:]:  # A loop over them was left unfinished.
                     self._current_states.pop().close()
@@ -245,6 +256,12 @@ class FakeEnv(Env):
         # Libraries such as pyarrow drop their unfinished files when one call fails.
         if is_whole or not self.faults._has_raised:
             self._mistakes.append(AssertionError(f"{message}; use `with`, or call close or abort"))
+
+    def _explain(self, error: Exception) -> None:
+        """Add a refusal to the error that it led to, since a reply to HEAD cannot carry text."""
+        refusals = [each for each in self._mistakes if isinstance(each, FailedPreconditionError)]
+        if refusals and error not in refusals:
+            error.add_note(str(refusals[0]))
 
     def _take_mistakes(self) -> list[BaseException]:
         taken = self._mistakes + self._unused_restarts
@@ -411,6 +428,7 @@ class FakeEnv(Env):
         unharmed, and neither sees the other's later changes. So if this is the default Env, a test
         that never uses the result fails. In the simulator, the two share one clock.
         """
+        self._kin.check_restart()
         with self._disk.lock:
             mounts = [*self._disk.mounts().values()]
             restarted = self._reboot(self._disk.model.durable_snapshot(), mounts, self.now_nanos())
@@ -462,7 +480,8 @@ class FakeEnv(Env):
 
         On the main thread, work that outlasts `timeout` real seconds raises `AssertionError`. It
         raises `FailedPreconditionError` if the work fails untouched, makes no call, changes this
-        Env, or never repeats some call; and if the loop looks at this Env and at no copy.
+        Env, or never repeats some call; and if the test uses this Env where a trial differs from
+        it, as `CrashState.env` describes.
         """
         check_arguments(work, limit, timeout)
         import_whole("tfenv.testing._fake_trials")

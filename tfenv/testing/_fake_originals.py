@@ -1,58 +1,143 @@
-"""Notices a test that uses the original fake where it means a trial's or a crash state's copy."""
+"""Stops a test that uses the original fake where it means a trial's or a crash state's copy.
+
+A call on the original is refused if a copy is in hand, and holds something else at that path. To
+lead the call to the copy instead would make every comparison of the two come out equal.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
-from tfenv.errors import FailedPreconditionError
+from tfenv.errors import FailedPreconditionError, OpError, PermissionDeniedError
+from tfenv.testing import _endpoint_threads
+from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.faults import Fault, Faults
+from tfenv.testing._disk.sights import sight
+from tfenv.testing._fake_variables import variables_holding
+from tfenv.testing._source import frame_of
+
+# These finish what an `open` began, and a finalizer may make them at any moment.
+_ON_AN_OPEN_WRITER = ("write", "sync", "close")
+_IN_ITS_TURN = (
+    "The test used the original FakeEnv where the current {0} differs from it, so it could pass"
+    " wrongly. Use `{0}.env`, also in objects that hold an Env. To compare with the original, read"
+    " it before the loop, and stop any thread that still uses it"
+)
+_AFTER_ITS_TURN = (
+    "The test used the original FakeEnv where a kept {0} (`{1}`) differs, so it could pass"
+    " wrongly. A {0} is the default Env only until the next is drawn: check it in the loop that"
+    " draws it, or inside `with use_env({0}.env):`, and give `{0}.env` to objects that hold an Env."
+    " If you mean the original, read it earlier, or `del {1}`"
+)
 
 
 class _Listener(Fault):  # type: ignore[misc]  # Only users are kept from subclassing it.
-    def __init__(self, faults: Faults, thread: int | None) -> None:
+    def __init__(self, faults: Faults, hear: Callable[[str, tuple[str, ...]], object]) -> None:
         super().__init__(faults, "*", "*", None, "before", 0, bool, 0, _was_asked=True)
-        self.calls: dict[str, str] = {}
-        self._thread = thread
+        self._hear = hear
+
+    def listen(self) -> None:
+        with self._faults._lock:
+            if self not in self._faults._active:
+                self._faults._active += (self,)
 
     def _fires_on(self, op: str, paths: tuple[str, ...]) -> bool:
-        if self._thread in (None, threading.get_ident()):
-            self.calls.setdefault(op, paths[0])
+        self._hear(op, paths)
         return False
 
 
 @contextlib.contextmanager
-def calls_on(faults: Faults, thread: int | None = None) -> Iterator[dict[str, str]]:
-    """Collect the first path of each kind of call on a fake, by one thread or by all."""
-    listener = _Listener(faults, thread)
-    with faults._lock:
-        faults._active += (listener,)
+def calls_on(faults: Faults) -> Iterator[dict[str, str]]:
+    """Collect the first path of each kind of call on a fake."""
+    calls: dict[str, str] = {}
+    (listener := _Listener(faults, lambda op, paths: calls.setdefault(op, paths[0]))).listen()
     try:
-        yield listener.calls
+        yield calls
     finally:
         listener.remove()
 
 
-class Looks:
-    """What the body of a loop has looked at. If that is only the original, it would always pass."""
+class Kin:
+    """A fake's place among its copies. It adds to `mistakes` what must fail the test at its end."""
 
-    def __init__(self, original: Faults) -> None:
-        self.has_seen_a_copy = False
-        self._original = original
-        self._path_in_original: str | None = None
+    def __init__(self, backends: FakeBackends, mistakes: list[BaseException]) -> None:
+        self.was_asked_for = False
+        self._backends, self._mistakes, self._kind = backends, mistakes, ""
+        self._originals: tuple[Kin, ...] = ()
+        self._thread = threading.get_ident()
+        self._refusal: OpError | None = None
+        self._current: list[Kin] = []
+        self._holders = weakref.WeakValueDictionary[int, object]()
+        self._listener: _Listener | None = None
+
+    def descend_from(self, original: Kin, kind: str) -> None:
+        self._originals, self._kind = (original, *original._originals), kind
 
     @contextlib.contextmanager
-    def during_a_turn(self, copy: Faults) -> Iterator[None]:
-        with calls_on(self._original, threading.get_ident()) as astray, calls_on(copy) as calls:
-            yield
-        self.has_seen_a_copy |= bool(calls)
-        self._path_in_original = self._path_in_original or next(iter(astray.values()), None)
+    def turn(self, *holders: object) -> Iterator[None]:
+        """Make this copy current for a block. Later it is in hand while a variable has a holder.
 
-    def check(self, name: str) -> None:
-        if self._path_in_original and not self.has_seen_a_copy:
-            raise FailedPreconditionError(
-                f"The test looked at the original FakeEnv and at no {name}'s copy, so it would"
-                f" always pass. Use `{name}.env`, also in objects that hold an Env",
-                filename=self._path_in_original,
-            )
+        Each of the `holders` has this as its `_kin`.
+        """
+        for original in self._originals:
+            with original._backends._disk.lock:
+                original._current.append(self)
+                original._holders.update({id(each): each for each in holders})
+                original._thread = threading.get_ident()
+                original._listen()
+        try:
+            yield
+        finally:
+            for original in self._originals:
+                original._current.remove(self)
+        if self._refusal:  # The code under test may have taken it for a missing file.
+            raise self._refusal
+
+    def check_restart(self) -> None:
+        """Refuse to restart this fake in place of its current copy."""
+        for copy in self._current:
+            copy._refusal = FailedPreconditionError(_IN_ITS_TURN.format(copy._kind))
+            raise copy._refusal
+
+    def _listen(self) -> None:
+        self._listener = self._listener or _Listener(self._backends._faults, self._hear)
+        self._listener.listen()
+
+    def _hear(self, op: str, paths: tuple[str, ...]) -> None:
+        if self._listener and not self._holders:
+            self._listener.remove()
+        elif op not in _ON_AN_OPEN_WRITER:
+            for copy, message in self._in_hand():
+                for path in paths:
+                    if sight(self._backends, op, path) != sight(copy._backends, op, path):
+                        self._refuse(copy, message, path)
+
+    def _refuse(self, copy: Kin, message: str, path: str) -> NoReturn:
+        copy._refusal = refusal = FailedPreconditionError(message, filename=path)
+        if copy not in self._current:  # No turn will end and raise it again.
+            self._mistakes.append(refusal)
+        # Another client would repeat its request after any other error.
+        raise PermissionDeniedError(message) if _endpoint_threads.is_current() else refusal
+
+    def _in_hand(self) -> Iterator[tuple[Kin, str]]:
+        for copy in [*self._current]:
+            yield copy, _IN_ITS_TURN.format(copy._kind)
+        if self._backends._disk.model.journal:  # This is new work, and no check of an older copy.
+            return
+        # A worker, or the endpoint's thread, makes its call for the test's thread.
+        is_own, is_served = threading.get_ident() == self._thread, _endpoint_threads.is_current()
+        for frame in [sys._getframe()] if is_own else [frame_of(self._thread), sys._getframe()]:
+            for name, holder, is_in_turn in variables_holding(self._holders, frame):
+                copies = [vars(holder)["_kin"]]
+                if is_in_turn and is_served:
+                    # s3fs keeps a listing, and would not ask again for the loop's later copies.
+                    copies += {vars(each)["_kin"] for each in [*self._holders.values()]}
+                for copy in copies:
+                    # A test may pick one state, look into it, and then go on with the original.
+                    if is_in_turn or is_served or not copy.was_asked_for:
+                        yield copy, _AFTER_ITS_TURN.format(copy._kind, name)

@@ -13,7 +13,6 @@ from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal
 from tfenv.testing._crash.recording import BaseRecording, BaseState
 from tfenv.testing._crash.report import Report
-from tfenv.testing._fake_originals import Looks
 from tfenv.testing._source import Site, frame_of, site_of
 
 if TYPE_CHECKING:
@@ -27,18 +26,25 @@ class CrashState(BaseState):
     `str` gives the cut, the lines whose work was lost, and what was not synced.
     """
 
-    def __init__(self, env: FakeEnv, report: Report, looks: Looks) -> None:
+    def __init__(self, env: FakeEnv, report: Report) -> None:
         super().__init__(report)
-        self._env, self._looks = env, looks
+        self._env, self._kin = env, env._kin
 
     @property
     def env(self) -> FakeEnv:
         """The machine as it restarts, at the time of the cut. It is this state's alone.
 
         If the recorded Env is the default, this one takes its place until the next state is drawn.
-        A loop or a check that uses only the recorded Env raises `FailedPreconditionError`.
+        Until then, a call on the recorded Env, from any thread or client, raises
+        `FailedPreconditionError` if this state holds something else at its path. So does `crash`.
+        To compare the two, read the recorded Env before the loop.
+
+        A state that is kept, as in a list, is the default again inside `with use_env(state.env):`.
+        Such calls on the recorded Env are also refused while a loop's variable or a parameter holds
+        the state or its Env. While another variable does, they are refused if they come from
+        another S3 client, or if this property has never been read.
         """
-        self._looks.has_seen_a_copy = True
+        self._kin.was_asked_for = True
         return self._env
 
 
@@ -76,9 +82,8 @@ class Recording(BaseRecording[CrashState]):
         return None if self._disk.model.journal is self._journal else self._journal
 
     def _states(self, states: Iterator[State]) -> Iterator[CrashState]:
-        looks = Looks(self._env.faults)
         for state in states:
-            env = self._env._reboot(state.snapshot, self._mounts, state.time)
-            with self._env._making_way_for(env), looks.during_a_turn(env.faults):
-                yield CrashState(env, state.report, looks)
-        looks.check("state")
+            env = self._env._copy("state", state.snapshot, self._mounts, state.time)
+            presented = CrashState(env, state.report)
+            with self._env._making_way_for(env), env._kin.turn(presented, env):
+                yield presented

@@ -26,7 +26,7 @@ from tfenv.testing._crash.trials import (
 )
 from tfenv.testing._disk.faults import Fault
 from tfenv.testing._fake_env import FakeEnv
-from tfenv.testing._fake_originals import Looks, calls_on
+from tfenv.testing._fake_originals import calls_on
 from tfenv.testing._fake_recording import CrashState, Recording
 from tfenv.testing._source import Origin, Program, frame_of, runs_users_code, site_of, stack
 
@@ -42,14 +42,14 @@ class Trial(BaseTrial[CrashState]):
     `str` names the call and your line.
     """
 
-    def __init__(self, failure: Failure, run: _Run, looks: Looks) -> None:
+    def __init__(self, failure: Failure, run: _Run) -> None:
         super().__init__(failure, run.error, run.recording)
-        self._env, self._looks = run.env, looks
+        self._env, self._kin = run.env, run.env._kin
 
     @property
     def env(self) -> FakeEnv:
         """The copy as the work left it. It is the default Env until the next trial."""
-        self._looks.has_seen_a_copy = True
+        self._kin.was_asked_for = True
         return self._env
 
 
@@ -130,7 +130,7 @@ def trials(
 
     def run(failure: Failure | None, counter: Counter) -> tuple[_Run, _EachCall]:
         current.close()
-        env = fake._reboot(*saved)
+        env = fake._copy("trial", *saved)
         current.enter_context(use_env(env, fsspec=_serves_fsspec(fake)))
         fault, recording = _EachCall(env, failure, counter), Recording(env)
         env.faults._active += (fault,)
@@ -152,7 +152,7 @@ def trials(
 
     def attempt(failure: Failure, counter: Counter) -> Trial | None:
         result, fault = run(failure, counter)
-        return Trial(fault.failed, result, looks) if fault.failed and fault.hits else None
+        return Trial(fault.failed, result) if fault.failed and fault.hits else None
 
     def each() -> Iterator[Trial]:
         with current:
@@ -165,12 +165,9 @@ def trials(
                     filename=changed[0],
                 )
             for trial in Plan([*_possible_failures(fault.made)], limit).trials(attempt):
-                with looks.during_a_turn(trial._env.faults):
+                with trial._kin.turn(trial, trial._env):
                     yield trial
-                looks.has_seen_a_copy |= bool(trial._recording._sampler)  # It gave crash states.
-            looks.check("trial")
 
-    looks = Looks(fake.faults)
     current = contextlib.ExitStack()
     return each()
 

@@ -113,6 +113,10 @@ def pytest_fail_for_mistakes(item: pytest.Item) -> Generator[None, None, None]:
     env: Any = getattr(item, "funcargs", {}).get("fake_env")
     try:
         yield
+    except Exception as error:
+        if hasattr(env, "_explain"):
+            env._explain(error)
+        raise
     finally:
         mistakes = env._take_mistakes() if hasattr(env, "_take_mistakes") else []
     if mistakes:

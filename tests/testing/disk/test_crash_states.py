@@ -349,8 +349,9 @@ def test_moves_never_lose_or_double_a_durable_file(seed):
             with contextlib.suppress(errors.OpError):
                 move_something(env, chance)
             crashes.add(frozen(contents(env.crash(), "/w")))
+    at_the_end = files_of(env)
     for state in run.crash_states():
-        assert files_of(state.env) == files_of(env), str(state)
+        assert files_of(state.env) == at_the_end, str(state)
         crashes.discard(frozen(contents(state.env, "/w")))
     assert not crashes
 
