@@ -532,8 +532,7 @@ class Env:
 
         - A store through a memory mapping need not move a file's times. So a local source is read
           twice if it is on tmpfs or has changed in the last five minutes. Such a store goes unseen
-          only if it is undone between the reads, or if the source is read through SFTP or through
-          a wrapper that overrides how files are opened, renamed or linked.
+          only if it is undone between the reads, or if the source is on an SFTP server.
         - A new file gets its source's permission bits, less the set-ID bits, and one that is
           replaced keeps its own. Between local disks on Linux, holes stay holes.
         - An object keeps its type, headers and metadata, and the copy fails if the other store

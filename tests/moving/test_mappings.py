@@ -68,6 +68,19 @@ def test_a_plain_copy_sees_it(env, top, mapped, dst, length):
     assert env.read_file(dst)[LARGE // 2] == 1
 
 
+def test_a_copy_through_a_wrapper_sees_it(env, top, mapped):
+    class Reading(ForwardingFileSystem):
+        def open_read(self, path):
+            return super().open_read(path)
+
+    def store(done, total):
+        mapped[LARGE // 2] = 2 if done else 1
+
+    wrap(env, "file", Reading)
+    with pytest.raises(errors.AbortedError):
+        env.copy_file(f"{top}/src/f", f"{top}/copy", progress=store)
+
+
 def test_a_copy_of_a_small_file_sees_it(env, top):
     Path(top, "src/f").write_bytes(b"0")
     with open(f"{top}/src/f", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:

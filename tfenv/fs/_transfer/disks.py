@@ -46,10 +46,12 @@ def may_hide_stores(fs: FileSystem, path: str) -> bool:
 
 
 def needs_second_read(fs: FileSystem, path: str) -> bool:
-    if not is_real(fs):
+    if type(backend_of(fs)) is not LocalFileSystem:
         return False
-    with translating(path):
+    try:
         return versions.needs_second_read(path, os.stat(path))
+    except OSError:  # A wrapper may keep the file at another path.
+        return True
 
 
 def refuse_link_over_file(src: str, dst: str) -> None:
