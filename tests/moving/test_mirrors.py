@@ -452,6 +452,24 @@ def test_a_mirror_over_sftp_follows_a_chmod(over_sftp, size):
         assert modes == [0o700, bits, before := bits]
 
 
+@pytest.mark.parametrize("call", ["copy_tree", "mirror_tree"])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_new_copy_of_a_private_folder_is_private(over_sftp, call, is_wrapped):
+    class Writing(ForwardingFileSystem):
+        def open_write(self, *arguments, **options):
+            return super().open_write(*arguments, **options)
+
+    env, src, dst, source, copy = over_sftp
+    for scheme in ["file", "sftp"] * is_wrapped:
+        wrap(env, scheme, Writing)
+    (source / "d/inner").mkdir(0o700)
+    (source / "d/inner/f").write_bytes(b"1")
+    (source / "d").chmod(0o750)
+    getattr(env, call)(f"{src}/d", f"{dst}/d")
+    assert [(copy / name).stat().st_mode & 0o027 for name in ("d", "d/inner")] == [0, 0]
+    assert (copy / "d/inner").stat().st_mode & 0o777 == 0o700
+
+
 def test_the_bits_of_unchanged_files_come_from_one_listing(over_sftp, monkeypatch):
     env, src, dst, source, copy = over_sftp
     for name in "abcdefgh":

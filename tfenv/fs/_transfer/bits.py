@@ -1,4 +1,4 @@
-"""Giving a mirror's copies the permission bits of their sources."""
+"""Giving copies the permission bits of their sources."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from tfenv.fs._transfer.plans import Item, Pair
 K = TypeVar("K")
 V = TypeVar("V")
 
-# A wrapper that overrides one of these may show other files, or want to see every change.
-_SEEN = ("open_read", "open_write", "create_dir", "rename_file", "read_link", "permissions")
+# A wrapper that overrides one of these may show other files than its backend has.
+_SEEN = ("create_dir", "read_link", "permissions")
 # Each file that is under way may be in a directory of its own, at both ends.
 _MOST_REMEMBERED = 256
 
@@ -32,8 +32,7 @@ class Bits:
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
         self._listings = _Once(_list_bits)
-        self._guards = _Once(self._guard)
-        self._has_modes = all(_method(fs, "chmod") for fs in (pair.src_fs, pair.dst_fs))
+        self._guards = _Once(functools.partial(guard_directory, pair))
         # These are the bits that a new file gets when it asks for others, once that has been tried.
         self._granted: dict[int, int | None] = {}
 
@@ -57,7 +56,9 @@ class Bits:
             return True
         if (wanted := self.changed(item)) is None:  # The listings were out of date.
             return True
-        _try_chmod(fs, path, wanted)
+        # A wrapper that sees writes may forbid this change, so it gets a new copy instead.
+        if backend_of(fs, "open_write", "rename_file") is backend_of(fs):
+            _try_chmod(fs, path, wanted)
         if (now := _bits(fs, path)) is None or now == wanted:
             return True
         # The file may be another user's. But FAT and some servers keep no bits for any file.
@@ -70,21 +71,24 @@ class Bits:
 
     def guard_directories(self, name: str) -> None:
         """Let nobody into the directories above a name whom their sources keep out."""
-        for each in reversed(ancestors(name)) if self._has_modes else ():
+        for each in reversed(ancestors(name)):
             self._guards.get(each)
-
-    def _guard(self, name: str) -> None:
-        src_fs, src, fs, dst = self._pair[:4]
-        path = _paths.join(dst, name)
-        sources = _call(src_fs, "mode", _paths.join(src, name))
-        copys = _call(fs, "mode", path)
-        if sources is not None and copys is not None and (refused := copys & ~sources & 0o077):
-            _try_chmod(fs, path, copys & ~refused)
 
     def _listed(self, fs: FileSystem, path: str) -> int | None:
         directory, name = _paths.split(path)
         listing = self._listings.get((fs, directory)) if _paths.scheme_of(path) else {}
         return listing[name] if name in listing else _bits(fs, path)
+
+
+def guard_directory(pair: Pair, name: str) -> None:
+    """Let nobody into a directory whom its source keeps out. Its owner has to fill it."""
+    if not all(_method(fs, "mode") for fs in (pair.src_fs, pair.dst_fs)):
+        return
+    src, dst = (_paths.join(top, name) for top in (pair.src, pair.destination))
+    sources = _call(pair.src_fs, "mode", src)
+    copys = _call(pair.dst_fs, "mode", dst)
+    if sources is not None and copys is not None and (refused := copys & ~sources & 0o077):
+        _try_chmod(pair.dst_fs, dst, copys & ~refused)
 
 
 def _bits(fs: FileSystem, path: str) -> int | None:

@@ -89,14 +89,6 @@ def set_times(path: str, found: os.stat_result) -> None:
         os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns), follow_symlinks=False)
 
 
-def guard_directory(src: str, dst: str) -> None:
-    """Let nobody into a directory whom its source keeps out. Its owner has to fill it."""
-    with contextlib.suppress(OSError):  # FAT and SMB have no bits.
-        refused = ~os.stat(src).st_mode & 0o077
-        if (mode := os.stat(dst).st_mode) & refused:
-            os.chmod(dst, stat.S_IMODE(mode) & ~refused)
-
-
 def keep_all(src: str, dst: str, found: os.stat_result) -> None:
     """Give a file or directory the owner, mode, extended attributes and times of its source."""
     with translating(dst):

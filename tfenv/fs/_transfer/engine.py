@@ -18,6 +18,7 @@ from tfenv.fs._local.copying import copy_over
 from tfenv.fs._ops.batches import Batch, Begun, NewBatch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._transfer import disks, files, plans, threadless
+from tfenv.fs._transfer.bits import guard_directory
 from tfenv.fs._transfer.failures import Failures, error_of
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.sources import Entry, Excludes, Source, entry_at, into_itself
@@ -163,11 +164,7 @@ class Copy:
         Target(fs, pair.dst).refuse_link(pair.name)
         if pair.src_fs is fs and plans.is_inside(fs, top, pair.src):
             raise into_itself(top)
-
-        def guard(name: str) -> None:
-            disks.guard_directory(_paths.join(pair.src, name), _paths.join(top, name))
-
-        on_created = guard if disks.is_real(fs) and disks.is_real(pair.src_fs) else None
+        on_created = functools.partial(guard_directory, pair)
         pages = 1 + file_count // _FILES_WORTH_A_PAGE
         target = target_at(fs, top, pages, creates=self.creates, on_created=on_created)
         if pair.src_fs is fs and not fs.capabilities.is_store and self.creates:
