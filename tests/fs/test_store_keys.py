@@ -180,6 +180,17 @@ def test_one_folder_is_listed_and_matched_beside_such_a_key(bucket):
     assert [[name.rpartition("/d/")[2] for name in each] for each in listings] == [["y"]] * 5
 
 
+def test_the_views_deep_listings_show_such_a_key_or_raise(bucket):
+    bucket.put("/lead.csv", "d//x.csv", "d/y.csv", "d/z.txt")
+    view = bucket.env.as_fsspec(bucket.top.partition(":")[0])
+    top = view.info(bucket.top)["name"]
+    assert view.glob(f"{top}/**/*.csv") == [f"{top}//lead.csv", f"{top}/d//x.csv", f"{top}/d/y.csv"]
+    assert view.glob(f"{top}/*/*.csv") == [f"{top}/d/y.csv"]
+    assert view.find(f"{top}/d", maxdepth=1) == [f"{top}/d/y.csv", f"{top}/d/z.txt"]
+    with pytest.raises(errors.FailedPreconditionError):
+        view.du(f"{top}/d", maxdepth=2)
+
+
 def test_a_wrapper_that_cannot_show_a_key_makes_whole_listings_raise(fake_env):
     class Counting(ForwardingFileSystem):
         def stat(self, path):

@@ -9,6 +9,7 @@ from typing import Any
 
 import fsspec
 from fsspec.core import has_magic
+from fsspec.utils import glob_translate
 
 from tfenv._view import promised
 from tfenv._view.base import ViewBase, is_one_path
@@ -70,6 +71,10 @@ def _paged(top: str, url: str, tree: Iterator[FileInfo]) -> Iterator[_Found]:
             yield _paths.join(top, below), info, False
     for name in (_paths.join(top, each) for each in directories):
         yield name, FileInfo(name, 0, None, True), False
+
+
+def _tidied(name: str) -> str:
+    return re.sub("(?<![:/])//+", "/", name)
 
 
 def _check_depth(maxdepth: int | None) -> None:
@@ -220,6 +225,7 @@ class Listing(ViewBase):
         withdirs: bool = False,
         detail: bool = False,
         prefix: str = "",
+        _must_be_whole: bool = True,
         **options: Any,
     ) -> Any:
         _check_depth(maxdepth)
@@ -229,7 +235,11 @@ class Listing(ViewBase):
             memory = LastFind(tidied_name(backend.store, url), self._env.clock, backend.changes)
         try:
             tree = paged_tree(fs, url) if maxdepth is None and fs.capabilities.is_store else None
-            below = self._walked(top, maxdepth) if tree is None else _paged(top, url, tree)
+            below = (
+                self._walked(top, maxdepth, _must_be_whole)
+                if tree is None
+                else _paged(top, url, tree)
+            )
             found = [_directory(top)]
             for name, info, is_link in below:
                 found.append(_as_dict(name, info, is_link=is_link))
@@ -247,9 +257,24 @@ class Listing(ViewBase):
         self._last_find = memory or self._last_find
         return wanted if detail else list(wanted)
 
-    def _walked(self, top: str, maxdepth: int | None) -> Iterator[_Found]:
+    def glob(self, path: Any, maxdepth: int | None = None, **options: Any) -> Any:
+        """Do as fsspec does, but let `**` stand for an empty segment too, as in `d//x`."""
+        head, stars, _ = path.partition("**/")
+        if not stars or maxdepth is not None or path.endswith(("/", "/**")):
+            # No other wildcard matches an empty segment, so such keys are not wanted.
+            return super().glob(path, maxdepth, **options, _must_be_whole="**" in path)
+        matches = re.compile(glob_translate(self._strip_protocol(path))).match
+        found = super().glob(f"{head}**", **options | {"detail": True})
+        wanted = {n: info for n, info in found.items() if matches(n) or matches(_tidied(n))}
+        return wanted if options.get("detail") else list(wanted)
+
+    def _walked(self, top: str, maxdepth: int | None, must_be_whole: bool) -> Iterator[_Found]:
         for folder in walk(
-            self._children, top, max_depth=maxdepth, side_by_side=self._side_by_side
+            self._children,
+            top,
+            max_depth=maxdepth,
+            must_be_whole=must_be_whole,
+            side_by_side=self._side_by_side,
         ):
             for entry, info in folder.entries.items():
                 yield _paths.join(folder.path, entry.name), info, entry.is_link

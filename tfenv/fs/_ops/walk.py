@@ -63,7 +63,7 @@ def walk(
 
     One that `list_dir` gives None for is skipped, as is one below the top that has gone. With
     `side_by_side`, which maps a function over a list, those that are next are listed at once.
-    If it `must_be_whole` and has no `max_depth`, it ends with an error for keys that have no name.
+    If it `must_be_whole`, it ends with an error for keys that it should reach but cannot name.
     """
 
     def listed(path: str) -> Entries | None:
@@ -92,16 +92,18 @@ def walk(
             ahead.update(zip(paths, side_by_side(listed, paths), strict=True))
         if (entries := ahead.pop(path) if side_by_side else listed(path)) is None:
             continue
-        if (shown := named(entries)) is not entries:
-            entries, partly_listed = shown, partly_listed or path
+        goes_deeper = max_depth is None or name.count("/") + 1 < max_depth
+        if (shown := named(entries)) is not entries and goes_deeper:
+            partly_listed = partly_listed or path
+        entries = shown
         folder = Folder(path, name, entries, sorted(e.name for e in entries if e.is_directory))
         if top_down:
             yield folder
         else:
             pending.append(folder)
-        if max_depth is None or name.count("/") + 1 < max_depth:
+        if goes_deeper:
             links = () if follows_links else {entry.name for entry in entries if entry.is_link}
             below = (each for each in reversed(folder.directories) if each not in links)
             pending += [(_paths.join(path, each), f"{name}{each}/") for each in below]
-    if partly_listed and must_be_whole and max_depth is None:
+    if partly_listed and must_be_whole:
         raise keys_left_out(partly_listed)
