@@ -131,3 +131,15 @@ def test_a_bad_name_fails_as_it_does_outside(name):
     with simulate(), pytest.raises(outside.type) as inside:
         os.remove(name)
     assert str(inside.value) == str(outside.value)
+
+
+def test_a_process_sees_a_file_that_was_given_the_present_time_as_new(sim_env, tmp_path):
+    for name in "input", "output", "old":
+        (tmp_path / name).write_text("1")
+    time.sleep(5.3)
+    now = time.time()
+    os.utime(tmp_path / "input", (now, now))
+    os.utime(tmp_path / "old", (now - 60, now - 60))
+    subprocess.run("test input -nt output -a old -ot output", shell=True, cwd=tmp_path, check=True)
+    ages = [now - (tmp_path / name).stat().st_mtime for name in ("input", "old")]
+    assert ages == pytest.approx([0, 60], abs=1e-6)

@@ -99,6 +99,18 @@ def save_in_sqlite(path):
         connection.executescript("create table t (n); insert into t values (1)")
 
 
+def save_a_schema(path):
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.execute("CREATE TABLE t AS SELECT 1")
+
+
+def save_a_backup(path):
+    with contextlib.closing(sqlite3.connect(":memory:")) as memory:
+        memory.execute("create table t (n)")
+        with contextlib.closing(sqlite3.connect(path)) as disk:
+            memory.backup(disk)
+
+
 def save_among_many_locks(path):
     for number in range(100):
         path.with_name(f"lock-{number}").touch()
@@ -113,10 +125,14 @@ def save_among_many_locks(path):
         lambda path: Env().write_file(path, b"data"),
         save_by_renaming,
         save_in_sqlite,
+        save_a_schema,
+        save_a_backup,
+        lambda path: path.with_name("older").replace(path),
         save_among_many_locks,
     ],
 )
 def test_a_power_cut_that_cannot_reach_the_hosts_data_is_refused(tmp_path, save):
+    (tmp_path / "older").write_text("data")
     with (
         pytest.raises(errors.UnimplementedError, match="cut of 'db'") as refusal,
         simulate() as env,

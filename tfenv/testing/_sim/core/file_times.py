@@ -56,9 +56,9 @@ class FileTimes:
                 self._first_stamp = self._stamp_after(self._spans[-1].last_stamp)
         self._has_changes, self._wall_nanos = True, wall_nanos
 
-    def keep(self, stamp: int) -> None:
-        """The block has given a file this time, which is on its own clock already."""
-        self._known[stamp] = stamp
+    def keep(self, stamp: int, wall_nanos: int) -> None:
+        """The block has given a file this time on its own clock, and the file has this stamp."""
+        self._known[stamp] = wall_nanos
 
     def end_span(self, wall_nanos: int, paced_nanos: int = 0) -> None:
         """The clock has moved to `wall_nanos`, after waiting `paced_nanos` for the outside."""

@@ -286,8 +286,9 @@ class HostEnv(FakeEnv):  # type: ignore[misc]  # FakeEnv is final only to users.
         It then resets any old connection on which something arrives.
 
         A cut cannot reach the real disk. So it raises `UnimplementedError`, and fails the block, if
-        the host has put data there with the built-in `open`, `os.open` or `sqlite3`. The files of
-        `logging` and `local_path` do not count, nor does a plain `NamedTemporaryFile()`.
+        the host has put data there with the built-in `open`, `os` or `sqlite3`. The files that
+        `logging`, loguru or `local_path` opens do not count, nor does an empty file or a plain
+        `NamedTemporaryFile()`. Other C code goes unseen, and so does a file that the test opened.
         """
         self._stop(f"{self.name} loses power", cuts_power=True)
 

@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 import tempfile
+from types import FrameType
 
 from tfenv.errors import UnimplementedError
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
@@ -25,9 +26,9 @@ class RealFiles:
     def note(self, path: str) -> None:
         """Keep track of a file that the running thread writes, unless it is a log."""
         frame = sys._getframe()
-        if any(each.f_globals.get("__name__") == "logging" for each in _source.stack(frame)):
+        if any(_is_logging(each) for each in _source.stack(frame)):
             return
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(path)
             is_known = any(os.path.samestat(status, os.fstat(fd)) for fd, _ in self._kept)
             is_kernels = status.st_dev == os.stat("/proc/self").st_dev  # A thread's name is one.
@@ -50,7 +51,7 @@ class RealFiles:
                     f"A power cut of {host!r} cannot reach a real file that it has written"
                     + (f" at {site.place()}" if site else "")
                     + ", so a missing sync would pass. Write through the host's Env, or use kill()"
-                    " here and record(folder) for power cuts",
+                    " here and record(folder) for power cuts. A logging.FileHandler is allowed",
                     filename=_name_of(descriptor),
                 )
         return None
@@ -58,6 +59,10 @@ class RealFiles:
     def close(self) -> None:
         while self._kept:
             os.close(self._kept.pop()[0])
+
+
+def _is_logging(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("logging", "loguru")
 
 
 def _name_of(descriptor: int) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,17 @@ __tracebackhide__ = True
 
 _SQLITE_BUSY = 5
 _EXECUTING = ("execute", "executemany", "executescript")
+# SQLite counts only changes of rows.
+_UNCOUNTED_WRITE = re.compile(
+    r"(^|;)\s*(create|drop|alter)\s(?!temp)|user_version\s*=", re.IGNORECASE | re.MULTILINE
+)
 # Both are None in a Python that was built without SQLite.
 _Connection, _Cursor = real.find("sqlite3", "Connection"), real.find("sqlite3", "Cursor")
 _execute = _Cursor and _Cursor.execute
 
 
 def table() -> dict[object, dict[str, object]]:
-    methods = {_Connection: (*_EXECUTING, "commit", "__exit__"), _Cursor: _EXECUTING}
+    methods = {_Connection: (*_EXECUTING, "backup", "commit", "__exit__"), _Cursor: _EXECUTING}
     return {
         kind: {name: _checked(getattr(kind, name)) for name in names}
         for kind, names in methods.items()
@@ -47,12 +52,19 @@ def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
             )
             scheduler.fail(refusal)  # The program may catch any error, and try again.
             raise refusal from error
-        if scheduler.running.host and _connection_of(target).total_changes:
-            for _, _, path in _ask(target, "pragma database_list"):
-                note_writer(os.fsdecode(path))
+        if scheduler.running.host:
+            _note_writes(original.__name__, target, *args, *kwargs.values())
         return result
 
     return stand_in
+
+
+def _note_writes(method: str, target: Any, first: Any = None, *rest: Any) -> None:
+    written = first if method == "backup" else _connection_of(target)
+    is_uncounted = method == "backup" or (isinstance(first, str) and _UNCOUNTED_WRITE.search(first))
+    if is_uncounted or written.total_changes:
+        for _, _, path in _ask(written, "pragma database_list"):
+            note_writer(os.fsdecode(path))
 
 
 def _connection_of(target: Any) -> Any:

@@ -18,6 +18,7 @@ __tracebackhide__ = True
 
 _TIMES = {stat.ST_ATIME: "st_atime", stat.ST_MTIME: "st_mtime", stat.ST_CTIME: "st_ctime"}
 _CHANGES = "chmod ftruncate link mkdir remove rename replace rmdir symlink truncate unlink"
+_ROUNDING_NANOS = 1000  # A time in seconds, as a float, is no more exact.
 _MAKES_VERSIONS = "tfenv.fs._local.versions"
 # This code compares stamps with stamps, or copies them, and what it keeps outlasts the block.
 _WANT_STAMPS = frozenset(
@@ -77,7 +78,10 @@ def _change(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     note_change(
         (source, kwargs.get("src_dir_fd", folder)), (target, kwargs.get("dst_dir_fd", folder))
     )
-    return original(*args, **kwargs)
+    result = original(*args, **kwargs)
+    if isinstance(target, str | bytes | os.PathLike) and not kwargs.get("dst_dir_fd", folder):
+        note_writer(os.fsdecode(target))
+    return result
 
 
 def note_writer(path: str) -> None:
@@ -110,10 +114,16 @@ def _open_descriptor(*args: Any, **kwargs: Any) -> Any:
 def _utime(path: Any, times: Any = None, **options: Any) -> None:
     note_change((path, options.get("dir_fd")))
     real.utime(path, times, **options)
-    if (options.pop("ns", None) or times) and (scheduler := _scheduler_of_caller()):
-        status = os.stat(path, **options)  # The disk may have rounded the times.
-        for name in ("st_atime", "st_mtime"):
-            scheduler.time.files.keep(_stamp(name, status))
+    if not ((options.pop("ns", None) or times) and (scheduler := _scheduler_of_caller())):
+        return
+    status = os.stat(path, **options)  # The disk may have rounded the times.
+    atime, mtime = _stamp("st_atime", status), _stamp("st_mtime", status)
+    scheduler.time.files.keep(atime, atime)
+    # A process must see a file that is given the present time as new, as it does after a write.
+    if 0 <= scheduler.time.wall_nanos() + _ROUNDING_NANOS - mtime < NANOS_PER_SECOND:
+        real.utime(path, ns=(atime, real.time.time_ns()), **options)
+        status = os.stat(path, **options)
+    scheduler.time.files.keep(_stamp("st_mtime", status), mtime)
 
 
 def _scheduler_of_caller() -> Scheduler | None:
