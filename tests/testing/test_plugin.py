@@ -33,6 +33,23 @@ def run(pytester):
     return run
 
 
+def test_a_refusal_in_a_simulation_is_reported_once(run):
+    result = run("""
+        import pytest
+
+        @pytest.fixture
+        def recording(sim_env):
+            with sim_env.record() as recording:
+                sim_env.write_file("/tmp/f", b"data")
+            return recording
+
+        def test_it(recording, sim_env):
+            for state in list(recording.crash_states()):
+                sim_env.read_file("/tmp/f")
+    """)
+    result.assert_outcomes(failed=1)
+
+
 def test_the_fixtures_need_no_configuration_and_fail_for_unfired_faults(run):
     result = run("""
         import sys, time

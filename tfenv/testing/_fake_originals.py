@@ -7,7 +7,6 @@ lead the call to the copy instead would make every comparison of the two come ou
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,15 +17,15 @@ from tfenv.testing import _endpoint_threads
 from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.faults import Fault, Faults
 from tfenv.testing._disk.sights import sight
-from tfenv.testing._fake_variables import variables_holding
-from tfenv.testing._source import frame_of
+from tfenv.testing._fake_variables import callers_variables
 
 # These finish what an `open` began, and a finalizer may make them at any moment.
 _ON_AN_OPEN_WRITER = ("write", "sync", "close")
 _IN_ITS_TURN = (
     "The test used the original FakeEnv where the current {0} differs from it, so it could pass"
     " wrongly. Use `{0}.env`, also in objects that hold an Env. To compare with the original, read"
-    " it before the loop, and stop any thread that still uses it"
+    " it before the loop, and stop any thread that still uses it. If you have finished with an"
+    " iterator of {0}s that you still hold, call `{0}s.close()`"
 )
 _AFTER_ITS_TURN = (
     "The test used the original FakeEnv where a kept {0} (`{1}`) differs, so it could pass"
@@ -129,15 +128,13 @@ class Kin:
             yield copy, _IN_ITS_TURN.format(copy._kind)
         if self._backends._disk.model.journal:  # This is new work, and no check of an older copy.
             return
-        # A worker, or the endpoint's thread, makes its call for the test's thread.
-        is_own, is_served = threading.get_ident() == self._thread, _endpoint_threads.is_current()
-        for frame in [sys._getframe()] if is_own else [frame_of(self._thread), sys._getframe()]:
-            for name, holder, is_in_turn in variables_holding(self._holders, frame):
-                copies = [vars(holder)["_kin"]]
-                if is_in_turn and is_served:
-                    # s3fs keeps a listing, and would not ask again for the loop's later copies.
-                    copies += {vars(each)["_kin"] for each in [*self._holders.values()]}
-                for copy in copies:
-                    # A test may pick one state, look into it, and then go on with the original.
-                    if is_in_turn or is_served or not copy.was_asked_for:
-                        yield copy, _AFTER_ITS_TURN.format(copy._kind, name)
+        is_served = _endpoint_threads.is_current()
+        for name, holder, is_in_turn in callers_variables(self._holders, self._thread):
+            copies = [vars(holder)["_kin"]]
+            if is_in_turn and is_served:
+                # s3fs keeps a listing, and would not ask again for the loop's later copies.
+                copies += {vars(each)["_kin"] for each in [*self._holders.values()]}
+            for copy in copies:
+                # A test may pick one state, look into it, and then go on with the original.
+                if is_in_turn or is_served or not copy.was_asked_for:
+                    yield copy, _AFTER_ITS_TURN.format(copy._kind, name)

@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn, final
 from tfenv.env import use_env
 from tfenv.errors import FailedPreconditionError
 from tfenv.testing import _endpoint_threads
+from tfenv.testing._crash.once import Once
 from tfenv.testing._crash.trials import (
     BaseTrial,
     Call,
@@ -169,7 +170,7 @@ def trials(
                     yield trial
 
     current = contextlib.ExitStack()
-    return each()
+    return Once(each())
 
 
 def _possible_failures(made: list[_Made]) -> Iterator[Failure]:

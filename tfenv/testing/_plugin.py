@@ -116,6 +116,9 @@ def pytest_fail_for_mistakes(item: pytest.Item) -> Generator[None, None, None]:
     except Exception as error:
         if hasattr(env, "_explain"):
             env._explain(error)
+        elif run := item.config.stash.get(RUN, None):
+            run.env._explain(error)
+            run.env._take_mistakes()  # The teardown would report a refusal again.
         raise
     finally:
         mistakes = env._take_mistakes() if hasattr(env, "_take_mistakes") else []

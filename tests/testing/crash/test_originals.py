@@ -167,6 +167,15 @@ def test_the_original_can_be_recorded_again_and_again(fake_env):
         assert "s3://b/f" in str(middle)
 
 
+def test_a_held_iterator_can_be_closed(fake_env):
+    states = recorded(fake_env).crash_states()
+    next(states)
+    with refused(r"states\.close\(\)"):
+        fake_env.read_file(PATH)
+    states.close()
+    assert fake_env.read_file(PATH)
+
+
 def test_work_that_changes_the_original_is_refused(fake_env):
     def work(env):
         env.file_exists(PATH)

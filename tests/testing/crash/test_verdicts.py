@@ -1,6 +1,9 @@
 """What `run.check` makes of a check's result, and when it has seen enough."""
 
+import asyncio
+import contextlib
 import functools
+import itertools
 import re
 import subprocess
 import sys
@@ -19,13 +22,25 @@ def recorded(names="f"):
     return run
 
 
-@pytest.mark.parametrize("result", [False, [], b"", 0, subprocess.CompletedProcess([], 1)])
+@pytest.mark.parametrize(
+    "result",
+    [
+        False,
+        [],
+        b"",
+        0,
+        subprocess.CompletedProcess([], 1),
+        (False, "why"),
+        [True, False],
+        {"f": False},
+    ],
+)
 def test_any_false_result_fails(result):
     with pytest.raises(AssertionError, match=r"(?s)Cause 1.*The check returned"):
         recorded().check(lambda state: not state.env.get_children("/tmp") or result)
 
 
-@pytest.mark.parametrize("result", [True, [0]])
+@pytest.mark.parametrize("result", [True, [0], [True], {"step": 1, "done": False}])
 def test_a_true_result_passes(result):
     assert recorded().check(lambda state: result) is None
 
@@ -47,6 +62,21 @@ def hands_on(state):
     return verify(state, 1)
 
 
+def hands_on_in_a_block(state, then=verify):
+    assert 0 <= len(state.marks) <= 1
+    with contextlib.nullcontext():
+        return then(state)
+
+
+async def verify_later(state):
+    await asyncio.sleep(0)
+    verify(state)
+
+
+async def search_later(state):
+    return re.match("a", "b")
+
+
 class Verifier:
     def __call__(self, state):
         with pytest.raises(errors.NotFoundError):
@@ -64,6 +94,9 @@ def forgets_to_fail(state):  # noqa: RET503
     [
         verify,
         hands_on,
+        hands_on_in_a_block,
+        lambda state: asyncio.run(verify_later(state)),
+        lambda state: verify(state) if state.env.get_children("/tmp") else None,
         Verifier(),
         functools.partial(hands_on),
         lambda state: hands_on(state),
@@ -86,6 +119,9 @@ def test_a_check_that_only_asserts_passes(check):
         lambda state: forgets_to_fail(state),
         lambda state: re.match("$", "".join(state.env.get_children("/tmp"))),
         lambda state: {0: "empty"}.get(len(state.env.get_children("/tmp"))),
+        lambda state: hands_on_in_a_block(state, forgets_to_fail),
+        lambda state: asyncio.run(search_later(state)),
+        lambda state: re.match("f", "".join(state.env.get_children("/tmp"))),
         lambda state: {}.get(verify(state)),
         lambda state: next((name for name in state.env.get_children("/tmp") if not name), None),
         lambda state: not state.env.get_children("/tmp") or None,
@@ -94,6 +130,26 @@ def test_a_check_that_only_asserts_passes(check):
 def test_a_none_that_is_a_result_fails(check):
     with pytest.raises(AssertionError, match="The check returned None"):
         recorded().check(check)
+
+
+def test_a_generator_is_no_verdict():
+    with pytest.raises(errors.InvalidArgumentError, match=r"all\(\)"):
+        recorded().check(lambda state: (False for _ in "a"))
+
+
+def test_a_second_loop_over_the_same_states_is_refused():
+    states = recorded().crash_states()
+    assert len(list(states)) > 1 and next(states, None) is None
+    with pytest.raises(errors.FailedPreconditionError, match="used up"):
+        enumerate(states)
+    states.close()
+
+
+def test_states_can_be_taken_in_batches():
+    states, count = recorded().crash_states(), 0
+    while batch := list(itertools.islice(states, 1000)):
+        count += len(batch)
+    assert count > 1
 
 
 def test_an_array_is_no_verdict():

@@ -65,6 +65,21 @@ def test_what_no_cut_could_change_may_be_read_in_the_real_folder(folder):
     record_an_index(folder).check(lambda state: (folder / "settings").read_text() == "x")
 
 
+def test_kept_states_are_not_checked_on_the_real_folder(folder):
+    states = list(record_an_index(folder).crash_states())
+    with pytest.raises(errors.FailedPreconditionError, match=r"real folder.*del _state"):
+        for _state in states:
+            (folder / "data").read_text()
+    assert (folder / "data").read_text() == "rows"
+
+
+def test_a_kept_path_does_not_look_empty(folder):
+    for path in [state.path for state in record_an_index(folder).crash_states(3)]:
+        for look in (path / "data").exists, (path / "data").is_file, lambda p=path: p.glob("*"):
+            with pytest.raises(errors.FailedPreconditionError, match="copy is gone"):
+                look()
+
+
 def test_none_passes_only_from_a_function_that_returns_nothing(folder):
     def verify(path):
         assert path.is_dir()

@@ -95,7 +95,7 @@ def test_each_state_has_a_path_of_its_own_and_can_be_asked_for_again(run):
     states = list(run.crash_states(3))
     first, found = states[0].path, tree(states[0].path)
     assert states[0].path == first != states[1].path
-    assert not first.exists()
+    assert not os.path.exists(first)
     assert tree(states[0].path) == found
 
 

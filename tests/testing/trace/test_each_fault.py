@@ -254,8 +254,9 @@ def test_the_copy_is_faithful_and_a_sample_has_each_line(folder):
         assert real_modes.items() <= modes(trial.path).items()
         assert (trial.path / "h").samefile(trial.path / "link/g")
         reports.append(str(trial))
+        path = trial.path
     assert len(reports) == 4 and reports[-1].startswith("The deletion of 'd/0' failed with EIO")
-    assert not trial.path.exists() and os.listdir(folder / "d") == ["g"]
+    assert not os.path.exists(path) and os.listdir(folder / "d") == ["g"]
 
 
 def test_a_check_that_follows_a_stored_path_never_passes_on_the_real_files(folder):
@@ -275,6 +276,18 @@ def test_a_check_that_follows_a_stored_path_never_passes_on_the_real_files(folde
             with open((trial.path / "index").read_text()) as file:
                 assert file.read() in ("old", "new")
     assert os.stat is stat
+
+
+def test_kept_trials_pass_neither_on_a_lost_copy_nor_on_the_real_folder(folder):
+    trials = each_fault(folder, lambda path: (path / "f").write_text("new"))
+    for trial in list(trials):
+        with pytest.raises(errors.FailedPreconditionError, match=r"copy is gone.*in the loop"):
+            _ = trial.path
+    with pytest.raises(errors.FailedPreconditionError, match="used up"):
+        list(trials)
+    with pytest.raises(errors.FailedPreconditionError, match=r"real folder.*del _trial"):
+        for _trial in list(each_fault(folder, lambda path: (path / "f").write_text("new"))):
+            (folder / "f").read_text()
 
 
 def test_a_temporary_file_can_be_moved_in_as_it_can_into_the_real_folder(folder, tmp_path):

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import inspect
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, ValuesView
 from typing import Any, Generic, TypeVar, cast, get_args
 
 from tfenv._checks import whole_number
@@ -15,6 +15,7 @@ from tfenv.errors import FailedPreconditionError, InvalidArgumentError
 from tfenv.testing._crash.causes import MOST_CAUSES_SHOWN, Findings, check_each
 from tfenv.testing._crash.cuts import State
 from tfenv.testing._crash.journal import Journal, Marked
+from tfenv.testing._crash.once import Once
 from tfenv.testing._crash.report import Report, shown
 from tfenv.testing._crash.results import NOTHING, result_of
 from tfenv.testing._crash.retelling import journal_for
@@ -25,6 +26,10 @@ DEFAULT_LIMIT = 10_000
 # A missing sync multiplies the states, so the worst bugs would take the longest to be reported.
 _MOST_FAILURES = 200
 _MOST_ERROR_LINES, _LONGEST_ERROR_LINE = 8, 300
+_RETURNED_NONE = (
+    "The check returned None as its result. To pass, return a true value, or use a `def` that"
+    " returns no value in any branch"
+)
 
 
 class BaseState:
@@ -81,7 +86,7 @@ class BaseRecording(abc.ABC, Generic[StateT]):
 
         Call it after the block. States that a real filesystem can leave come first, and of those
         the plainest. If there are more than `limit`, these are a seeded sample from all the cuts.
-        States are built one at a time.
+        States are built one at a time, and a second loop over the same iterator is refused.
 
         - Under `"posix"`, unsynced work may be lost, torn or reordered, though a local rename stays
           atomic. A write is torn only one byte from either end, in the middle, and at up to eight
@@ -101,7 +106,7 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         Synced bytes are never damaged, and no byte is garbage. A drive that lies about a flush, or
         spoils a sector's neighbours, is outside every model.
         """
-        return self._states(self._sample(limit, model).states())
+        return Once(self._states(self._sample(limit, model).states()))
 
     def check(
         self,
@@ -112,10 +117,12 @@ class BaseRecording(abc.ABC, Generic[StateT]):
     ) -> None:
         """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
-        A check fails by raising, or by returning a process that failed or any false value. None
-        passes only from a Python function that never returns a value, or whose name begins with
-        `assert`. So `lambda state: verify(state)` passes if `verify` only asserts, whereas a None
-        from `re.match` or `dict.get` fails.
+        A check fails by raising, or by returning a process that failed, any false value, a list,
+        tuple or set that holds False, or a dict of booleans that does. None passes from a Python
+        function that never returns a value, or whose name begins with `assert`. So
+        `lambda state: verify(state)` passes if `verify` only asserts, whereas a None from
+        `re.match` or `dict.get` fails. A check may also skip states with None, from the untouched
+        start on, if it hands all the others to such a function.
 
         The error lists the causes, each reduced to the losses that matter, for which the check is
         called on further states. This stops once 200 states have failed, or at once if the
@@ -158,14 +165,23 @@ class BaseRecording(abc.ABC, Generic[StateT]):
             raise InvalidArgumentError(f"check must be a function of a state, not {check!r}")
         due: list[State] = []
         presented = self._states(iter(lambda: due.pop() if due else None, None))
+        seen: list[object] = []
 
         def try_out(state: State) -> Exception | None:
             due.append(state)
-            return failure_of(check, next(presented))
+            verdict = verdict_of(check, next(presented))
+            if isinstance(verdict, Exception):
+                return verdict
+            if verdict not in seen:
+                seen.append(verdict)
+            # If the start gave None, the other states will tell whether that is a way to skip.
+            return AssertionError(_RETURNED_NONE) if verdict is None and seen[0] else None
 
         with contextlib.closing(cast(Generator[StateT, None, None], presented)):
             findings = check_each(sampler, try_out, most_failures=_MOST_FAILURES)
             next(presented, None)  # A producer may have more to say once a check has ended.
+        if seen and seen[0] is None and (True in seen or not (NOTHING in seen or findings.causes)):
+            raise AssertionError(f"The check fails on the untouched start:\n    {_RETURNED_NONE}")
         if findings.at_start:
             said = "\n".join(_said(findings.at_start))
             message = f"The check fails on the untouched start, so no cut was tried:\n{said}"
@@ -186,7 +202,8 @@ class BaseRecording(abc.ABC, Generic[StateT]):
         """Give each of the model's states the form that the user's check needs."""
 
 
-def failure_of(check: Callable[[StateT], object], state: StateT) -> Exception | None:
+def verdict_of(check: Callable[[StateT], object], state: StateT) -> object:
+    """Return the exception that says why a check failed, or else True, None or `NOTHING`."""
     try:
         result = result_of(check, state)
     except Exception as error:
@@ -195,23 +212,38 @@ def failure_of(check: Callable[[StateT], object], state: StateT) -> Exception | 
     except BaseException as error:
         error.add_note(str(state))
         raise
-    if inspect.iscoroutine(result) or inspect.isgenerator(result):
-        result.close()
-        raise InvalidArgumentError("A check must be a plain function, or it would never run")
-    if result is None:
+    if inspect.iscoroutine(result) or inspect.isgenerator(result) or type(result) in (map, filter):
+        getattr(result, "close", bool)()
+        raise InvalidArgumentError(
+            "A check must be a plain function, or it would never run. Reduce a generator with"
+            " all(), and run a coroutine with asyncio.run()"
+        )
+    if result is None or result is NOTHING:
+        return result
+    if _holds_false(result):
         return AssertionError(
-            "The check returned None as its result. To pass, return a true value, or use a `def`"
-            " that returns no value in any branch"
+            f"The check returned a {type(result).__name__} that holds False. If that is data and"
+            f" no verdict, return nothing: {result!r}"
         )
     try:
         # A finished process is true whatever its status.
-        passes = (result is NOTHING or bool(result)) and not getattr(result, "returncode", 0)
+        passes = bool(result) and not getattr(result, "returncode", 0)
     except Exception as error:
         raise InvalidArgumentError(
             f"The check returned a {type(result).__name__} that is neither true nor false."
             " Reduce it, as with all(), or return nothing"
         ) from error
-    return None if passes else AssertionError(f"The check returned {result!r}")
+    return passes or AssertionError(f"The check returned {result!r}")
+
+
+def _holds_false(result: object) -> bool:
+    def is_boolean(value: object) -> bool:
+        return type(value).__name__ in ("bool", "bool_")  # NumPy has its own.
+
+    if isinstance(result, dict) and all(map(is_boolean, result.values())):
+        result = result.values()
+    is_a_series = isinstance(result, list | tuple | set | frozenset | ValuesView)
+    return is_a_series and not all(filter(is_boolean, cast(list[object], result)))
 
 
 def _in_words(findings: Findings[Exception]) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, CoroutineType, FrameType
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -43,7 +44,9 @@ def result_of(function: Callable[[T], object], argument: T) -> object:
         if frame.f_code.co_flags & _RESUMABLE or frame.f_code.co_name == "__del__":
             return
         caller, returns = frame, _returns(frame.f_code)
-        returns_nothing = not returns.has_a_value
+        # A runner such as `asyncio.run` hands on the result of the coroutine that it is given.
+        given = [each.cr_code for each in frame.f_locals.values() if type(each) is CoroutineType]
+        returns_nothing = not all(_returns(code).has_a_value for code in [frame.f_code, *given])
         if returns_nothing or not returns.tail_calls:
             sys.setprofile(None)  # The answer is known, so the rest runs at full speed.
 
@@ -64,6 +67,10 @@ def _returns(code: CodeType) -> _Returns:
     has_a_value, tail_calls = False, set[int]()
     ends = {step.offset for step in steps if step.opname == "RETURN_VALUE"}
     ends |= {step.offset for step in steps if step.opname == "JUMP_FORWARD" and step.argval in ends}
+    # A result is swapped out of the way while a `with` block or a loop is left.
+    leaving = ("SWAP", "LOAD_CO", "POP_")
+    pairs = itertools.pairwise(steps)
+    ends |= {a.offset for a, b in pairs if a.opname == "SWAP" and b.opname.startswith(leaving)}
     for before, step in zip([steps[0], *steps], steps, strict=False):
         if step.opname == "RETURN_CONST":
             has_a_value |= step.argval is not None

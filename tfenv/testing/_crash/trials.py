@@ -18,6 +18,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 from tfenv._checks import whole_number
 from tfenv.errors import FailedPreconditionError, InvalidArgumentError
+from tfenv.testing._crash.once import Once
 from tfenv.testing._crash.recording import DEFAULT_LIMIT, BaseRecording, StateT
 from tfenv.testing._crash.report import shown
 from tfenv.testing._crash.sampling import Model
@@ -157,7 +158,7 @@ class BaseTrial(Generic[StateT]):
         """Yield what a power cut could leave just after the work ended, as a recording does."""
         if journal := self._recording._finished_journal():
             journal.is_cut_only_at_end = True
-        return self._prefaced(self._recording.crash_states(limit, model=model))
+        return Once(self._prefaced(self._recording.crash_states(limit, model=model)))
 
     def __str__(self) -> str:
         ending = f"raised {_in_words(self._error)}" if self._error else "returned"

@@ -14,6 +14,7 @@ from typing import NamedTuple, final
 
 from tfenv.errors import OpError
 from tfenv.testing._crash.contents import as_content
+from tfenv.testing._crash.once import Once
 from tfenv.testing._crash.snapshots import DirectorySnapshot, FileSnapshot
 from tfenv.testing._crash.trials import (
     DEFAULT_SECONDS,
@@ -32,6 +33,7 @@ from tfenv.testing._trace import notes
 from tfenv.testing._trace.failing import Failer
 from tfenv.testing._trace.follow import TRACED_CALLS
 from tfenv.testing._trace.forks import Ending, Fork, in_words
+from tfenv.testing._trace.kept import CopyPath, check_is_there, guarding_those_kept
 from tfenv.testing._trace.real_folder import Guard
 from tfenv.testing._trace.recording import FolderRecording, FolderState
 from tfenv.testing._trace.scan import Identity, Kind, Scan, identity, owner_of, scan
@@ -74,7 +76,7 @@ def each_fault(
     folder that the trial has changed in its copy.
     """
     check_arguments(work, limit, timeout)
-    return _trials(Runs(folder, work, timeout), limit)
+    return Once(_trials(Runs(folder, work, timeout), limit))
 
 
 @final
@@ -91,8 +93,12 @@ class FolderTrial(BaseTrial[FolderState]):
 
     @property
     def path(self) -> Path:
-        """The copy as the work left it. It lasts until the next trial, or the end of the loop."""
-        return self._path
+        """The copy as the work left it. It lasts until the next trial, or the end of the loop.
+
+        After that, this raises `FailedPreconditionError`, as do `exists` and `glob` on a kept path.
+        """
+        check_is_there(self._path)
+        return CopyPath(self._path)
 
 
 class Run(NamedTuple):
@@ -151,8 +157,8 @@ class Runs:
         return run._replace(failure=done)
 
     @contextlib.contextmanager
-    def guarding(self, run: Run) -> Iterator[None]:
-        """Raise if the block reads a real file whose twin in the copy the run has changed."""
+    def guarding(self, run: Run) -> Iterator[set[str]]:
+        """Raise if the block reads a real file whose twin the run has changed. Give those files."""
         outcome, copy = run.recording._outcome, str(run.path)
         if isinstance(outcome, Outcome):
             changed = {self.folder + path.removeprefix(copy) for path in outcome.differ}
@@ -162,7 +168,7 @@ class Runs:
         files |= {self._spelling + path.removeprefix(self.folder) for path in files}
         self._guard.start(changed, files)
         try:
-            yield
+            yield files
             self._guard.check()
         finally:
             self._guard.stop()
@@ -243,7 +249,7 @@ class Runs:
 
 
 def _trials(runs: Runs, limit: int) -> Iterator[FolderTrial]:
-    with contextlib.closing(runs):
+    with contextlib.closing(runs), guarding_those_kept() as note:
         run, possible = runs.untouched()
         if what := runs.mishap_in(run):
             raise mishap(None, what)
@@ -252,8 +258,8 @@ def _trials(runs: Runs, limit: int) -> Iterator[FolderTrial]:
             if what := runs.mishap_in(run):
                 raise mishap(run.failure, what)
             try:
-                with runs.guarding(run):
-                    yield FolderTrial(run)
+                with runs.guarding(run) as files:
+                    yield note(FolderTrial(run), files)
             finally:
                 run.recording._drop_copies()
 

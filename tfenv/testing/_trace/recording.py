@@ -20,12 +20,14 @@ from tfenv.testing._crash.recording import (
     BaseRecording,
     BaseState,
     check_saw_a_change,
-    failure_of,
+    verdict_of,
 )
+from tfenv.testing._crash.results import NOTHING
 from tfenv.testing._crash.sampling import Model
 from tfenv.testing._trace import notes
 from tfenv.testing._trace.follow import TRACED_CALLS
 from tfenv.testing._trace.forks import Fork, in_words
+from tfenv.testing._trace.kept import CopyPath, guarding_those_kept
 from tfenv.testing._trace.printing import Printout
 from tfenv.testing._trace.real_folder import Guard, mount_over
 from tfenv.testing._trace.scratch import Scratch, is_in_a_copy
@@ -122,21 +124,25 @@ class FolderState(BaseState):
         It lasts until the next state's is asked for, or the loop ends. It has the links,
         permissions and times, and the owners if root made the recording. A link that led into the
         folder leads into the copy. A killed test leaves its last copy in `/dev/shm` or `TMPDIR`, as
-        `tfenv-state-*`.
+        `tfenv-state-*`. Asking again builds the copy anew, but on a path whose copy has gone,
+        `exists`, `glob` and their like raise `FailedPreconditionError`.
 
         To read a changed file in the real folder instead is an error. Any `open` of it is noticed,
-        but a bare `stat` only from Python in the test's process.
+        but a bare `stat` only from Python in the test's process. For states kept in a list, while a
+        loop's variable or a parameter holds one, Python's own `open` and `sqlite3` are refused.
         """
-        return self._place()
+        return CopyPath(self._place())
 
 
 class Copies:
     """Builds states as real folders, one at a time, and watches that the real one is left alone."""
 
     def __init__(self, folder: str, spelling: str, outcome: Outcome) -> None:
-        self._folder, self._outcome, self._spelling = folder, outcome, spelling
+        self._folder, self._outcome = folder, outcome
         self.has_other_owners = outcome.has_other_owners
         self._guard: Guard | None = None
+        self.files = outcome.differ - outcome.always_directories
+        self.files |= {spelling + path.removeprefix(folder) for path in self.files}
         self._scratch = self.new_scratch()
 
     def new_scratch(self) -> Scratch:
@@ -153,9 +159,7 @@ class Copies:
     def watch(self) -> None:
         """Raise if the real folder has been read since the first call."""
         if not self._guard:
-            paths = self._outcome.differ - self._outcome.always_directories
-            paths |= {self._spelling + path.removeprefix(self._folder) for path in paths}
-            (guard := Guard()).start(self._outcome.differ, paths)
+            (guard := Guard()).start(self._outcome.differ, self.files)
             self._guard = guard
             self._close_guard = weakref.finalize(self, self._guard.close)
         self._guard.check()
@@ -193,10 +197,12 @@ class FolderRecording(BaseRecording[FolderState]):
     ) -> None:
         """Call `check(state)` on each of `crash_states`. Raise one `AssertionError` if any fail.
 
-        A check fails by raising, or by returning a process that failed or any false value. None
-        passes only from a Python function that never returns a value, or whose name begins with
-        `assert`. So `lambda state: verify(state)` passes if `verify` only asserts, whereas a None
-        from `re.match` or `dict.get` fails.
+        A check fails by raising, or by returning a process that failed, any false value, a list,
+        tuple or set that holds False, or a dict of booleans that does. None passes from a Python
+        function that never returns a value, or whose name begins with `assert`. So
+        `lambda state: verify(state)` passes if `verify` only asserts, whereas a None from
+        `re.match` or `dict.get` fails. A check may also skip states with None, from the untouched
+        start on, if it hands all the others to such a function.
 
         The error lists the causes, each reduced to the losses that matter, for which the check is
         called on further states. This stops once 200 states have failed, or at once if the
@@ -257,10 +263,10 @@ class FolderRecording(BaseRecording[FolderState]):
         return self._outcome.journal if self._outcome else None
 
     def _states(self, states: Iterator[State]) -> Iterator[FolderState]:
-        with contextlib.closing(self._new_copies()) as copies:
+        with contextlib.closing(self._new_copies()) as copies, guarding_those_kept() as note:
             copies.watch()
             for state in states:
-                yield copies.present(state)
+                yield note(copies.present(state), copies.files)
                 copies.watch()
 
     def _new_copies(self) -> Copies:
@@ -278,13 +284,16 @@ def why_mounting_fails(folder: str) -> str | None:
 
 def _at_real_path(
     check: Callable[[FolderState], object], folder: str
-) -> Callable[[FolderState], None]:
-    def check_in_a_child(state: FolderState) -> None:
-        def in_the_child(_: socket.socket) -> None:
+) -> Callable[[FolderState], object]:
+    passes = True, None, NOTHING
+
+    def check_in_a_child(state: FolderState) -> object:
+        def in_the_child(_: socket.socket) -> int:
             mount_over(folder, copy)
             state._place = lambda: Path(folder)
-            if error := failure_of(check, state):
-                raise error
+            if isinstance(verdict := verdict_of(check, state), Exception):
+                raise verdict
+            return passes.index(verdict)
 
         copy = str(state.path)
         with Fork(in_the_child) as child:
@@ -293,6 +302,7 @@ def _at_real_path(
             raise AssertionError(f"The check {in_words(ending.status)}")
         if ending.error:
             raise ending.error
+        return passes[ending.value]
 
     return check_in_a_child
 

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import stat
 import tempfile
 import weakref
@@ -25,6 +26,12 @@ _NOTHING = DirectorySnapshot({}, 0, None, 0o700)
 
 def is_in_a_copy(path: str) -> bool:
     return f"/{_PREFIX}" in path
+
+
+def is_in_a_lost_copy(path: str) -> bool:
+    """A check may delete its copy, so this looks for the numbered directory above that."""
+    place = re.match(rf".*/{_PREFIX}\w+/\d[^/]*", path)
+    return place is not None and not os.path.isdir(place[0])
 
 
 class Scratch:
