@@ -714,6 +714,7 @@ class Env:
         - Nothing is written outside `dst`, so a key with `..`, or a link in the way, is a failure.
         - A link to a file is copied as that file. Any other is copied as a link between local
           disks, and is a failure elsewhere. A link to nothing never replaces a file.
+        - On local disks and SFTP, a new directory shuts out whom its source does.
         - A pipe, a device, or an object `d/` that has content is a failure.
         - A key such as `t//x` is copied as `t/x`, unless another file has that name. Two sources
           never share a destination, even on a disk that ignores case.

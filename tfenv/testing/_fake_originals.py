@@ -7,17 +7,19 @@ lead the call to the copy instead would make every comparison of the two come ou
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NoReturn
 
 from tfenv.errors import FailedPreconditionError, OpError, PermissionDeniedError
 from tfenv.testing import _endpoint_threads
+from tfenv.testing._crash.variables import Variable, variables_holding
 from tfenv.testing._disk.backends import FakeBackends
 from tfenv.testing._disk.faults import Fault, Faults
 from tfenv.testing._disk.sights import sight
-from tfenv.testing._fake_variables import callers_variables
+from tfenv.testing._source import frame_of
 
 # These finish what an `open` began, and a finalizer may make them at any moment.
 _ON_AN_OPEN_WRITER = ("write", "sync", "close")
@@ -129,7 +131,7 @@ class Kin:
         if self._backends._disk.model.journal:  # This is new work, and no check of an older copy.
             return
         is_served = _endpoint_threads.is_current()
-        for name, holder, is_in_turn in callers_variables(self._holders, self._thread):
+        for name, holder, is_in_turn in _callers_variables(self._holders, self._thread):
             copies = [vars(holder)["_kin"]]
             if is_in_turn and is_served:
                 # s3fs keeps a listing, and would not ask again for the loop's later copies.
@@ -138,3 +140,10 @@ class Kin:
                 # A test may pick one state, look into it, and then go on with the original.
                 if is_in_turn or is_served or not copy.was_asked_for:
                     yield copy, _AFTER_ITS_TURN.format(copy._kind, name)
+
+
+def _callers_variables(ids: Container[int], test_thread: int) -> Iterator[Variable]:
+    """A worker, or the endpoint's thread, makes its call for the test's thread."""
+    if threading.get_ident() != test_thread:
+        yield from variables_holding(ids, frame_of(test_thread))
+    yield from variables_holding(ids, sys._getframe())
