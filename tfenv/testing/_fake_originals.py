@@ -102,8 +102,7 @@ class Kin:
     def check_restart(self) -> None:
         """Refuse to restart this fake in place of its current copy."""
         for copy in self._current:
-            copy._refusal = FailedPreconditionError(_IN_ITS_TURN.format(copy._kind))
-            raise copy._refusal
+            self._refuse(copy, _IN_ITS_TURN.format(copy._kind), None)
 
     def _listen(self) -> None:
         self._listener = self._listener or _Listener(self._backends._faults, self._hear)
@@ -118,12 +117,15 @@ class Kin:
                     if sight(self._backends, op, path) != sight(copy._backends, op, path):
                         self._refuse(copy, message, path)
 
-    def _refuse(self, copy: Kin, message: str, path: str) -> NoReturn:
-        copy._refusal = refusal = FailedPreconditionError(message, filename=path)
-        if copy not in self._current:  # No turn will end and raise it again.
-            self._mistakes.append(refusal)
-        # Another client would repeat its request after any other error.
-        raise PermissionDeniedError(message) if _endpoint_threads.is_current() else refusal
+    def _refuse(self, copy: Kin, message: str, path: str | None) -> NoReturn:
+        copy._refusal = FailedPreconditionError(message, filename=path)
+        is_current = copy in self._current
+        if not is_current:  # No turn will end and raise it again.
+            self._mistakes.append(copy._refusal)
+        if _endpoint_threads.is_current():  # Its client would repeat a request after other errors.
+            raise PermissionDeniedError(message)
+        # A traceback in the one that is kept would hold the loop, whose turn would never end.
+        raise FailedPreconditionError(message, filename=path) if is_current else copy._refusal
 
     def _in_hand(self) -> Iterator[tuple[Kin, str]]:
         for copy in [*self._current]:

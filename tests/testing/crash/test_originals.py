@@ -183,3 +183,12 @@ def test_work_that_changes_the_original_is_refused(fake_env):
 
     with refused("changed the original"):
         next(fake_env.each_fault(work))
+
+
+def test_the_original_works_again_after_a_refusal_in_a_comprehension():
+    env = FakeEnv()
+    with env.record() as run:
+        env.write_file("/tmp/f", b"new")
+    with pytest.raises(errors.FailedPreconditionError):
+        [env.read_file("/tmp/f") for _ in run.crash_states()]
+    assert env.read_file("/tmp/f") == b"new"
