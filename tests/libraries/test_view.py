@@ -200,7 +200,7 @@ def test_requests(moto_endpoint):
         fs.pipe(f"{top}/0/0", bytes(100_000))
         assert count(fs.listdir, f"{top}/0") == count(fs.du, top) == count(fs.find, top) == 1
         assert count(fs.makedirs, f"{top}/x", exist_ok=True) == 0
-        assert count(lambda: fs.open(f"{top}/0/0").read()) == 1
+        assert count(lambda: open_as_pyarrow(fs, f"{top}/0/0").read()) == 1
         proxy.delay = 0.05
         assert len(fs.cat(fs.find(top))) == 40 and proxy.most_at_once > 8
 

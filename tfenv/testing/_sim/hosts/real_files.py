@@ -13,6 +13,7 @@ from tfenv.testing import _source
 
 __tracebackhide__ = True
 
+_WRITE_NO_DATA = frozenset({"importlib", "logging", "loguru"})
 # One file with data is enough for the refusal, and each takes a descriptor.
 _MOST_KEPT = 16
 # Such a descriptor follows its file through renames, and closing it releases none of its locks.
@@ -24,9 +25,9 @@ class RealFiles:
         self._kept: list[tuple[int, _source.Site | None]] = []
 
     def note(self, path: str) -> None:
-        """Keep track of a file that the running thread writes, unless it is a log."""
+        """Keep track of a file that the running thread writes, unless it is a log or bytecode."""
         frame = sys._getframe()
-        if any(_is_logging(each) for each in _source.stack(frame)):
+        if not _WRITE_NO_DATA.isdisjoint(map(_package_of, _source.stack(frame))):
             return
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(path)
@@ -61,8 +62,8 @@ class RealFiles:
             os.close(self._kept.pop()[0])
 
 
-def _is_logging(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("logging", "loguru")
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _name_of(descriptor: int) -> str:
