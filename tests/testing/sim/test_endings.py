@@ -55,7 +55,7 @@ def start(target, *args, **options):
 
 def run_python(code, **options):
     prelude = "import sys, threading, time\nfrom tfenv.testing import simulate\n"
-    command = [sys.executable, "-c", prelude + textwrap.dedent(code)]
+    command = [sys.executable, "-X", "faulthandler", "-c", prelude + textwrap.dedent(code)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
