@@ -92,6 +92,10 @@ def is_other_package(filename: str) -> bool:
     return _is_installed(filename) and not (is_runner or filename.startswith(_TFENV))
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def runs_users_code(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     if filename == "<string>":  # Generated code has this name, and so has `python -c`.

@@ -138,4 +138,4 @@ def _do_nothing(number: int, frame: object) -> None:
 
 def _is_being_debugged(task: Task) -> bool:
     frames = _source.stack(_source.frame_of(task.ident))
-    return any(str(f.f_globals.get("__name__")).partition(".")[0] in _DEBUGGERS for f in frames)
+    return any(_source.package_of(frame) in _DEBUGGERS for frame in frames)

@@ -5,7 +5,6 @@ import os
 import stat
 import sys
 import tempfile
-from types import FrameType
 
 from tfenv.errors import UnimplementedError
 from tfenv.fs._ops.atomic import TEMPORARY_PREFIX
@@ -27,7 +26,7 @@ class RealFiles:
     def note(self, path: str) -> None:
         """Keep track of a file that the running thread writes, unless it is a log or bytecode."""
         frame = sys._getframe()
-        if not _WRITE_NO_DATA.isdisjoint(map(_package_of, _source.stack(frame))):
+        if not _WRITE_NO_DATA.isdisjoint(map(_source.package_of, _source.stack(frame))):
             return
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(path)
@@ -60,10 +59,6 @@ class RealFiles:
     def close(self) -> None:
         while self._kept:
             os.close(self._kept.pop()[0])
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _name_of(descriptor: int) -> str:

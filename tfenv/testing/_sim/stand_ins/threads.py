@@ -40,7 +40,7 @@ def start(thread: threading.Thread) -> None:
     if not (origin and origin.is_users):
         origin = parent.origin or origin
     child = Task(scheduler.next_serial("task"), thread, origin)
-    is_tfenvs = str(caller.f_globals.get("__name__")).partition(".")[0] == "tfenv"
+    is_tfenvs = _source.package_of(caller) == "tfenv"
     child.is_librarys = not (is_tfenvs or _source.runs_users_code(caller))
     # The whole process shares fsspec's loop, and nothing would start it again after a kill.
     if parent.starts_on and thread.name != "fsspecIO":
