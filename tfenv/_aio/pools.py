@@ -59,7 +59,7 @@ _pools: dict[tuple[int, Queue], _Pool] = {}
 
 def forget(loop: asyncio.AbstractEventLoop) -> None:
     """Drop the pools of a loop that will never run again, since a new loop may get its id."""
-    for key in [key for key in tuple(_pools) if key[0] == id(loop)]:
+    for key in [key for key in list(_pools) if key[0] == id(loop)]:
         del _pools[key]
 
 

@@ -83,6 +83,28 @@ def test_an_older_pool_answers():
             assert pool.submit(time.sleep, delay).exception(timeout=30) is None
 
 
+def test_an_older_thread_may_release_locks_while_the_block_changes_turns():
+    locks, is_over, rounds = [threading.Lock() for _ in range(200)], [], []
+
+    def release_them():
+        while not is_over:
+            for lock in locks:
+                lock.acquire()
+                lock.release()
+            rounds.append(None)
+
+    with ThreadPoolExecutor(1) as pool:
+        releasing = pool.submit(release_them)
+        try:
+            with simulate():
+                enough = len(rounds) + 300
+                while len(rounds) < enough:
+                    time.sleep(0.0001)
+        finally:
+            is_over.append(True)
+    assert releasing.exception() is None
+
+
 def test_an_older_pool_that_is_too_slow_fails_the_block():
     with (
         older_pool() as pool,

@@ -26,10 +26,11 @@ class _Homes:
         self._found: list[tuple[ModuleType, str]] = []
 
     def now(self) -> list[tuple[ModuleType, str]]:
+        modules = [*sys.modules.values()]  # Another thread may be importing.
         # An import puts its module last.
-        if (newest := (len(sys.modules), next(reversed(sys.modules.values())))) != self._newest:
+        if (newest := (len(modules), modules[-1])) != self._newest:
             self._newest = newest
-            for module in [*sys.modules.values()]:
+            for module in modules:
                 if id(module) not in self._seen and type(module) is ModuleType:
                     self._seen[id(module)], names = module, vars(module).copy()
                     if not self._ids.isdisjoint(map(id, names.values())):

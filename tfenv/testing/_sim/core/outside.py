@@ -42,7 +42,7 @@ class Outside:
         self._silent_seconds: dict[tuple[tuple[str, int], bool], float] = {}
 
     def admit(self, waits: Waits) -> None:
-        for key in tuple(self.woken):
+        for key in list(self.woken):  # With no GIL, `list` copies in one step and `tuple` does not.
             waits.end_all_for(self.woken.pop(key))
 
     def wait(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:

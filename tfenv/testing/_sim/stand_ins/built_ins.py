@@ -39,6 +39,6 @@ def restore_in_new_modules(older_modules: set[str]) -> None:
     """Undo a `from time import sleep` that ran inside the block, once `time` is as it was."""
     for module_name in sys.modules.keys() - older_modules:
         names = getattr(sys.modules.get(module_name), "__dict__", {})
-        for name, value in tuple(names.items()):
+        for name, value in list(names.items()):
             if type(value) is BuiltIn:
                 names[name] = pkgutil.resolve_name(value.address)

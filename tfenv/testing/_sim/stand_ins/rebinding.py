@@ -50,7 +50,7 @@ class Rebinding:
         functions = {id(each): each for each in originals if type(each.__self__) is ModuleType}
         for names in gc.get_referrers(*functions.values()):
             if type(names) is dict and "__spec__" in names:
-                for name, value in tuple(names.items()):
+                for name, value in list(names.items()):
                     if id(value) in functions:
                         write = partial(names.__setitem__, name)
                         self._set(partial(names.get, name), write, stand_ins[id(value)])
