@@ -21,6 +21,14 @@ def move(env, *paths):
         return main(["mv", *map(str, paths)])
 
 
+def test_a_link_to_a_directory_is_not_moved_to_a_store_as_an_empty_one(tmp_path, capsys):
+    fill(env := Env(), str(tmp_path), {"d/f": b"data"})
+    (tmp_path / "link").symlink_to("d")
+    assert move(env, tmp_path / "link", moved := f"memory://{unique_name()}") == 1
+    assert "A link to a directory" in capsys.readouterr().err
+    assert not env.file_exists(moved) and (tmp_path / "link/f").read_bytes() == b"data"
+
+
 @pytest.mark.parametrize(
     "kind", ["local", "fake", "fake-s3", "fake-sftp", "s3", "sftp", "gcs", "azure"]
 )

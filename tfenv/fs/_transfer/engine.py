@@ -55,8 +55,7 @@ class Copy:
 
     keeps_time = False
     creates = True
-    # Only a file that needs nothing but copying can do without a thread.
-    only_copies = True
+    only_copies = True  # A mirror or a move does more with each file.
     excludes: Excludes | None = None
 
     def __init__(
@@ -93,6 +92,7 @@ class Copy:
         items = itertools.chain(singles, *map(self._tree_items, wholes))
         self._is_on_disks = all(map(_is_between_disks, [*pairs[:1], *wholes]))
         writes_without_asking = self._how.overwrite and self._checked_how.options is _UNCHECKED
+        # Only a file that needs nothing but copying can do without a thread.
         if self.only_copies and writes_without_asking:
             self._threadless_ways = {pair: threadless.way_for(pair) for pair in wholes}
         try:
@@ -114,8 +114,8 @@ class Copy:
                 keeps = self._keeps_links(pair)
                 is_link = pair.src_fs.read_link(pair.src) is not None
                 found = entry_at(pair.src_fs, pair.src, is_link=is_link, keeps_link=keeps)
-                if found.kind == "link" and not keeps and not pair.name:
-                    return entry_at(pair.src_fs, pair.src)  # A link that is named is followed.
+                if found.kind == "link" and self.only_copies and not pair.name:
+                    return entry_at(pair.src_fs, pair.src)  # A copy follows a link that is named.
                 return found
             except OpError as error:
                 return error
