@@ -13,6 +13,7 @@ import threading
 import pytest
 
 from tfenv import Env, errors
+from tfenv.fs._descriptors import Descriptor
 from tfenv.fs._local import calls
 
 env = Env()
@@ -157,6 +158,21 @@ def test_rename_without_replacing_where_the_kernel_has_no_flag(monkeypatch):
             env.rename_file(src, dst, overwrite=False)
         env.rename_file(src, src + "2", overwrite=False)
     assert sorted(os.listdir()) == ["d2", "empty", "f2"]
+
+
+@pytest.mark.parametrize("has_flag", [True, False])
+def test_rename_without_replacing_in_an_open_directory(monkeypatch, has_flag):
+    if not has_flag:
+        monkeypatch.setattr(calls, "_renameat2", None)
+    os.makedirs("top/d")
+    env.write_file("top/f", b"data")
+    with Descriptor("top", os.O_RDONLY) as top:
+        for src, dst in (("f", "d"), ("d", "f")):
+            with pytest.raises(FileExistsError):
+                calls.rename_without_replacing(src, dst, top.fd)
+        for src in "f", "d":
+            calls.rename_without_replacing(src, src + "2", top.fd)
+    assert sorted(os.listdir("top")) == ["d2", "f2"]
 
 
 @pytest.mark.parametrize("top", ["d", "d/link", "d/link/"])

@@ -32,12 +32,12 @@ def swap(tmp_path, monkeypatch):
     before, swapped = sorted((tmp_path / "outside").rglob("*")), []
 
     def swap(directory, method, path):
-        def swapping(fs, given, original=getattr(LocalFileSystem, method)):  # noqa: B008
+        def swapping(fs, given, *more, original=getattr(LocalFileSystem, method)):  # noqa: B008
             if given == str(tmp_path / "tree" / path) and not swapped:
                 swapped.append(directory)
                 (tmp_path / "tree" / directory).rename(tmp_path / "aside")
                 (tmp_path / "tree" / directory).symlink_to(tmp_path / "outside" / directory)
-            return original(fs, given)
+            return original(fs, given, *more)
 
         monkeypatch.setattr(LocalFileSystem, method, swapping)
 
@@ -92,6 +92,21 @@ def test_a_mirror_that_deletes(tmp_path, swap, moment):
     swap("a", *moment)
     with contextlib.suppress(errors.OpError):
         Env().mirror_tree(tmp_path / "src", tmp_path / "tree", delete=True)
+
+
+@pytest.mark.parametrize("directory", ["", "a", "a/b"])
+@pytest.mark.parametrize(
+    "moment", [("try_delete_version", "a/b/f"), ("delete_dir", "a/b/c/empty")], ids=["file", "dir"]
+)
+def test_a_move_spares_a_snapshot_made_of_hard_links(tmp_path, swap, directory, moment):
+    for name in FILES:
+        (tmp_path / "tree" / name).unlink()
+        (tmp_path / "tree" / name).hardlink_to(tmp_path / "outside" / name)
+    swap(directory, *moment)
+    with use_env(Env()) as env:
+        status = main(["mv", str(tmp_path / "tree"), moved := f"memory://{tmp_path}/moved"])
+    assert status == 1 or not list((tmp_path / "aside").rglob("f"))
+    assert all(env.file_exists(f"{moved}/{name}") for name in FILES)
 
 
 def test_depth_takes_few_descriptors_and_may_pass_the_longest_path(tmp_path, monkeypatch):

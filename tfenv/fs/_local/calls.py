@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -23,9 +24,10 @@ _renameat2 = (
 _holding: set[Descriptor] = set()
 
 
-def rename_without_replacing(src: str, dst: str) -> None:
+def rename_without_replacing(src: str, dst: str, dir_fd: int | None = None) -> None:
     if _renameat2 is not None:
-        names = _AT_FDCWD, os.fsencode(src), _AT_FDCWD, os.fsencode(dst)
+        folder = _AT_FDCWD if dir_fd is None else dir_fd
+        names = folder, os.fsencode(src), folder, os.fsencode(dst)
         if _renameat2(*names, _RENAME_NOREPLACE) == 0:
             return
         number = ctypes.get_errno()
@@ -33,15 +35,16 @@ def rename_without_replacing(src: str, dst: str) -> None:
             raise OSError(number, os.strerror(number))
     # NFS lacks RENAME_NOREPLACE, but making a hard link also fails on a taken name.
     try:
-        os.link(src, dst, follow_symlinks=False)
+        os.link(src, dst, src_dir_fd=dir_fd, dst_dir_fd=dir_fd, follow_symlinks=False)
     except (FileExistsError, FileNotFoundError):
         raise
     except (OSError, NotImplementedError):  # Directories, and some filesystems, have no links.
-        if os.path.lexists(dst):
+        with contextlib.suppress(FileNotFoundError):
+            os.lstat(dst, dir_fd=dir_fd)
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
-        os.rename(src, dst)
+        os.rename(src, dst, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
     else:
-        os.unlink(src)
+        os.unlink(src, dir_fd=dir_fd)
 
 
 def lock_file(path: str, *, blocking: bool) -> Callable[[], None] | None:

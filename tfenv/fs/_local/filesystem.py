@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Callable, Hashable
@@ -258,7 +259,8 @@ class LocalFileSystem(BuiltIn):
         import_whole("tfenv.fs._local.versions")
         from tfenv.fs._local.versions import delete_version
 
-        return _call(path, delete_version, path, version)
+        _call(path, held_trees.remove, functools.partial(delete_version, version), path)
+        return True
 
     def file_identity(self, path: str) -> Hashable:
         found = _call(path, os.stat, path)

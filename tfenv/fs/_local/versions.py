@@ -97,21 +97,20 @@ def _written_as(found: os.stat_result) -> str:
     return f"{found.st_ino:x}-{found.st_size:x}-{found.st_mtime_ns:x}-"
 
 
-def delete_version(path: str, version: str) -> bool:
+def delete_version(version: str, path: str, dir_fd: int | None = None) -> None:
     """Move a file aside before the last look, so that a newcomer of its name is never deleted."""
-    if not version.startswith(_written_as(os.stat(path))):
+    if not version.startswith(_written_as(os.stat(path, dir_fd=dir_fd))):
         raise no_longer_at_version(path)
     aside = os.path.join(os.path.dirname(path), temporary_name())
     try:
-        os.rename(path, aside)
-        if not version.startswith(_written_as(os.stat(aside))):
+        os.rename(path, aside, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+        if not version.startswith(_written_as(os.stat(aside, dir_fd=dir_fd))):
             raise no_longer_at_version(path)
-        os.unlink(aside)
+        os.unlink(aside, dir_fd=dir_fd)
     except BaseException:
         with contextlib.suppress(FileNotFoundError):
-            rename_without_replacing(aside, path)
+            rename_without_replacing(aside, path, dir_fd)
         raise
-    return True
 
 
 def _wait_out_tick(path: str, stamp: int) -> bool:

@@ -65,7 +65,7 @@ def scan(read: Callable[[str | int], T], path: str) -> T:
 
 
 def remove(unlink: Callable[..., None], path: str) -> None:
-    """Call `os.unlink` or `os.rmdir`, with the parent's descriptor if that is in the tree."""
+    """Call the like of `os.unlink`, with the parent's descriptor if that is in the tree."""
     if (tree := _thread_state.tree) is None or not (names := tree.names_in(path)):
         return unlink(path)
     try:

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tfenv.errors import (
@@ -18,7 +18,7 @@ from tfenv.errors import (
 from tfenv.fs import _paths
 from tfenv.fs._interface import Progress
 from tfenv.fs._objects.names import ancestors
-from tfenv.fs._ops import times, trees
+from tfenv.fs._ops import held_trees, times, trees
 from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._transfer import disks, files, removal
 from tfenv.fs._transfer.engine import Copy, Tools
@@ -136,13 +136,14 @@ class Move(Copy):
             for each in carried:
                 if self._failures.is_server_lost:
                     return
-                finish = functools.partial(self._note_deletion, each.item.pair)
-                batch.start(functools.partial(error_of, removal.delete_carried, each), finish)
+                pair = each.item.pair
+                delete = functools.partial(_in_its_tree, pair, removal.delete_carried, each)
+                batch.start(delete, functools.partial(self._note_deletion, pair))
         # A tree that has moved up into its own parent may have filled its old directories again.
         filled = {each for item in arrived for each in ancestors(item.destination + "/.")}
         for pair, old in directories:
             if pair not in self.failed_pairs and old.rstrip("/") not in filled:
-                self._note_deletion(pair, error_of(self._remove_directory, pair, old))
+                self._note_deletion(pair, _in_its_tree(pair, self._remove_directory, pair, old))
 
     def _note_deletion(self, pair: Pair, error: OpError | None) -> None:
         if error:
@@ -155,6 +156,12 @@ class Move(Copy):
         # A directory that is named by itself may hold more than was to be moved.
         with contextlib.suppress(*[FailedPreconditionError] * (not pair.is_tree)):
             trees.delete_emptied(pair.src_fs, path)
+
+
+def _in_its_tree(pair: Pair, delete: Callable[..., None], *args: object) -> OpError | None:
+    # The top may become a link too, so the hold begins above it.
+    with held_trees.holding(os.path.dirname(pair.src.rstrip("/"))):
+        return error_of(delete, *args)
 
 
 def _is_on_disks(pair: Pair) -> bool:
