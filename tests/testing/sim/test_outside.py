@@ -291,7 +291,7 @@ def test_a_thread_reads_a_queue_of_multiprocessing():
 def test_blockbuster_does_not_see_the_simulators_own_reads():
     pytest.importorskip("blockbuster")
     result = run_python("""
-        import asyncio
+        import asyncio, os
         from blockbuster import blockbuster_ctx
         async def main():
             child = await asyncio.create_subprocess_exec("true")
@@ -300,6 +300,8 @@ def test_blockbuster_does_not_see_the_simulators_own_reads():
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         with simulate(), blockbuster_ctx():
             asyncio.run(main())
+        # blockbuster leaves closures in built-in types, and Python 3.11 may crash as it frees them.
+        os._exit(0)
     """)
     assert result.returncode == 0, result.stderr
 
