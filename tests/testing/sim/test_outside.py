@@ -139,6 +139,66 @@ def test_an_older_thread_that_was_not_asked_fills_an_older_queue(kind):
     timer.join()
 
 
+def test_the_last_act_of_the_last_older_thread_ends_a_wait():
+    # A child has no older thread of the test runner's.
+    result = run_python("""
+        for _ in range(3):
+            event = threading.Event()
+            (timer := threading.Timer(0.15, event.set)).start()
+            with simulate():
+                assert event.wait()
+            timer.join()
+    """)
+    assert result.returncode == 0, result.stderr
+
+
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+@pytest.mark.parametrize("seconds", [0, 0.1])
+def test_wait_idle_waits_for_an_older_pool_and_passes_no_time(seconds):
+    with older_pool() as pool, simulate(stuck_after=60) as env:
+        for _ in range(3):
+            future, start = pool.submit(compute, seconds), time.monotonic_ns()
+            env.wait_idle()
+            assert future.done() and time.monotonic_ns() == start
+
+
+def test_wait_idle_fails_the_block_if_an_older_thread_never_blocks():
+    with (
+        older_pool() as pool,
+        pytest.raises(errors.DeadlineExceededError, match="for thread 'ThreadPoolExecutor"),
+        simulate(stuck_after=0.2) as env,
+    ):
+        pool.submit(compute, 1)
+        env.wait_idle()
+
+
+def test_an_older_worker_is_heard_again_after_the_clock_has_gone_on_without_it():
+    requests = queue.Queue()
+
+    def serve():
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if (answer := requests.get(timeout=0.05)) is None:
+                    return
+                answer.set()
+
+    (worker := threading.Thread(target=serve)).start()
+    try:
+        with simulate(stuck_after=0.5):
+            for _ in range(2):
+                time.sleep(3600)
+                requests.put(answer := threading.Event())
+                assert answer.wait(30)
+    finally:
+        requests.put(None)
+        worker.join()
+
+
 def test_an_older_thread_that_polls_finds_an_event_of_the_block():
     events = []
 

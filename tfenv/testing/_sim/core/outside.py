@@ -40,20 +40,38 @@ class Outside:
         self.pauses = 0  # The watchdog sees by this count that the scheduler is not stuck.
         self.given_up: dict[str, None] = {}  # The clock has jumped past these causes.
         self._silent_seconds: dict[tuple[tuple[str, int], bool], float] = {}
+        self._never_blocks: str | None = None
 
     def admit(self, waits: Waits) -> None:
         for key in list(self.woken):  # With no GIL, `list` copies in one step and `tuple` does not.
             waits.end_all_for(self.woken.pop(key))
 
+    def wait_for_threads_to_block(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:
+        """Pass no time, and stop early if a task is ready. Return a thread that would not block."""
+        if not self.threads.have_existed:
+            return None
+        give_up = real.time.monotonic() + self._settings.stuck_after_seconds
+        while True:
+            stirring = self.threads.stirring()
+            self.admit(waits)
+            waits.poll()
+            if waits.ready or not stirring or is_ending():
+                return None
+            if real.time.monotonic() > give_up:
+                return stirring[0]
+            self._pause(_SHORTEST_PAUSE_SECONDS)
+
     def wait(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:
         """Wait until a thread is ready or the clock may jump. Return the cause that forbids it."""
+        if self.given_up and not self._never_blocks:  # A silent thread may have been woken since.
+            self._never_blocks = self.wait_for_threads_to_block(waits, is_ending)
         deadline_nanos = waits.earliest_nanos()
         start, pause = real.time.monotonic(), _SHORTEST_PAUSE_SECONDS
         start_nanos = now_nanos = self._time.monotonic_nanos
         forbidding = None
         while True:
             causes = self._causes(waits)
-            if causes or self.threads.exist:
+            if causes or self.threads.have_existed:
                 # The outside may have acted just before it came to rest.
                 self.admit(waits)
                 waits.poll()

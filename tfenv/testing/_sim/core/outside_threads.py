@@ -34,16 +34,23 @@ class OutsideThreads:
         self._in_stacks: dict[tuple[str, int], bool] = {}
         self._loops: dict[Any, set[Any]] = {}  # Each has the tasks that it had before it was asked.
         self.may_act_unasked = False  # At the latest look, some thread was not merely idle.
+        self._have_existed = False
 
     @property
     def exist(self) -> bool:
         # The count leaves out the main thread, and takes in the watchdog.
         return _thread._count() > len(self._tasks) + len(_endpoint_threads.idents)
 
+    @property
+    def have_existed(self) -> bool:
+        """A thread that has gone may have ended a wait as its last act."""
+        self._have_existed = self._have_existed or self.exist
+        return self._have_existed
+
     def note_places(self) -> None:
         """Let threads that were just started, or have just answered, come to rest first."""
         self._seen = None
-        if not self.exist:
+        if not self.have_existed:
             return
         give_up = real.time.monotonic() + _MOST_SECONDS_TO_SETTLE
         while [*filter(_is_stirring, self._threads())] and real.time.monotonic() < give_up:
@@ -56,6 +63,11 @@ class OutsideThreads:
         """Note work for an outside event loop, whose thread looks the same with work or without."""
         if loop not in self._loops and all(task.ident != loop._thread_id for task in self._tasks):
             self._loops[loop] = asyncio.all_tasks(loop)
+
+    def stirring(self) -> list[str]:
+        """Name the threads that are not blocked, or have not been so since the last look."""
+        threads = () if self._are_as_last_seen() else self._threads()
+        return [f"thread {thread.name!r}" for thread in threads if _is_stirring(thread)]
 
     def at_work(self, *, counts_sleepers: bool) -> dict[tuple[str, int], bool]:
         """Return causes, as `outside` has them. A sleeper runs the user's code on a timer."""

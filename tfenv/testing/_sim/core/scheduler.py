@@ -395,11 +395,15 @@ class Scheduler:
 
     def _when_all_wait(self) -> None:
         """Do the first that applies: poll, end a `wait_idle`, move time, or call a deadlock."""
-        waits = self._waits
+        waits, cause = self._waits, None
         waits.poll()
         if not waits.ready and id(UNKNOWN) in waits.by_target and not self._is_any_held_up():
-            waits.end_all_for(UNKNOWN)  # Only `wait_idle` waits for no object in particular.
-        if not waits.ready and (cause := self.outside.wait(waits, lambda: self.ending)):
+            cause = self.outside.wait_for_threads_to_block(waits, lambda: self.ending)
+            if not waits.ready:
+                waits.end_all_for(UNKNOWN)  # Only `wait_idle` waits for no object in particular.
+        elif not waits.ready:
+            cause = self.outside.wait(waits, lambda: self.ending)
+        if cause:
             self.fail(self.messages.unanswered(self, cause), hit_limit=True)
         if self.ending:
             return
