@@ -60,16 +60,41 @@ def test_a_check_that_follows_a_stored_path_never_passes_on_the_real_files(folde
     assert os.stat is stat
 
 
+@pytest.mark.parametrize("name", ["alias", "here/data", "here/here/alias"])
+def test_a_stat_through_a_link_does_not_pass_on_the_real_files(folder, name):
+    (folder / "alias").symlink_to("data")
+    (folder / "here").symlink_to(".")
+    run = record_an_index(folder)
+    with pytest.raises(errors.FailedPreconditionError, match=f"real folder.*{folder}/data"):
+        run.check(lambda state: (folder / name).stat().st_size == 4)
+    run.check(lambda state: os.path.islink(folder / "here/alias"))
+
+
+def test_a_folder_that_is_named_through_a_link_is_guarded(folder, tmp_path):
+    (link := tmp_path / "link to it").symlink_to(folder)
+    with pytest.raises(errors.FailedPreconditionError, match=f"real folder.*{folder}/data"):
+        record_an_index(link).check(follow_the_index(READERS["stat"]))
+
+
+def test_a_changed_link_is_not_read_in_the_real_folder(folder):
+    with record(folder) as run:
+        (folder / "latest").symlink_to("step1")
+    with pytest.raises(errors.FailedPreconditionError, match=f"real folder.*{folder}/latest"):
+        run.check(lambda state: os.readlink(folder / "latest") == "step1")
+
+
 def test_what_no_cut_could_change_may_be_read_in_the_real_folder(folder):
     (folder / "settings").write_text("x")
     record_an_index(folder).check(lambda state: (folder / "settings").read_text() == "x")
 
 
-def test_kept_states_are_not_checked_on_the_real_folder(folder):
+@pytest.mark.parametrize("name", ["data", "alias"])
+def test_kept_states_are_not_checked_on_the_real_folder(folder, name):
+    (folder / "alias").symlink_to("data")
     states = list(record_an_index(folder).crash_states())
     with pytest.raises(errors.FailedPreconditionError, match=r"real folder.*del _state"):
         for _state in states:
-            (folder / "data").read_text()
+            (folder / name).read_text()
     assert (folder / "data").read_text() == "rows"
 
 

@@ -119,7 +119,6 @@ class Runs:
         self._strace, _ = find_strace(), this_processor()
         self.folder = os.path.realpath(os.fsdecode(folder))
         self.timeout, self._work, self._guard = timeout, work, Guard()
-        self._spelling = os.path.abspath(os.fsdecode(folder))
         entries = first_scan(self.folder)
         self._files = {p for p, entry in entries.items() if not stat.S_ISDIR(entry.status.st_mode)}
         self._top = _as_snapshot(self.folder, entries)
@@ -165,7 +164,6 @@ class Runs:
         else:
             changed = self._files | {self.folder + path.removeprefix(copy) for path in scan(copy)}
         files = changed & self._files
-        files |= {self._spelling + path.removeprefix(self.folder) for path in files}
         self._guard.start(changed, files)
         try:
             yield files
@@ -185,7 +183,7 @@ class Runs:
         with contextlib.closing(Tracer(self._strace, str(copy))) as tracer:
             tracer.launch(TRACED_CALLS)
             session = Session(str(copy))
-            recording = FolderRecording(session, str(copy))
+            recording = FolderRecording(session)
             with Fork(lambda channel: self._be_the_work(channel, session, copy)) as child:
                 try:
                     child.channel.recv(1)

@@ -13,6 +13,7 @@ from typing import Any
 
 from tfenv.errors import FailedPreconditionError
 from tfenv.testing._crash.variables import variables_holding
+from tfenv.testing._trace.real_folder import way_to
 from tfenv.testing._trace.scratch import is_in_a_lost_copy
 
 _kept = weakref.WeakValueDictionary[int, Any]()
@@ -74,12 +75,13 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and arguments[2] & os.O_WRONLY:
         return
     try:
-        path = os.path.abspath(os.fsdecode(arguments[0]))
-    except (TypeError, OSError):  # It is a descriptor, or the current directory is gone.
+        way = list(way_to(os.fsdecode(arguments[0]), follows=True))
+    except (TypeError, ValueError, OSError):  # It is no path, or the current directory is gone.
         return
     if not os.path.isabs(arguments[0]) and event == "open" and arguments[1] is None:
         return  # `os.open` does not tell of its `dir_fd`.
-    if not any(path in getattr(each(), "_real_paths", ()) for each in _kept.valuerefs()):
+    watched = [getattr(each(), "_real_paths", ()) for each in _kept.valuerefs()]
+    if not (path := next((each for each in way for paths in watched if each in paths), None)):
         return
     for name, holder, is_in_turn in variables_holding(_kept, sys._getframe()):
         if is_in_turn and path in vars(holder)["_real_paths"]:

@@ -17,6 +17,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _IN_ACCESS, _IN_OPEN = 0x1, 0x20
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_MOST_LINKS = 40  # Linux follows no more in one path.
+_read_link = os.readlink  # The one in `os` is watched.
 _EVENT = struct.Struct("iIII")
 _REMEDY = (
     "Name files from the copy: `state.path`, `trial.path`, or a command's current directory. If the"
@@ -118,9 +120,9 @@ _stats_watched = contextlib.ExitStack()
 
 
 def _watch_stats() -> None:
-    for name in "stat", "lstat", "access":
+    for name, follows in {"stat": True, "access": True, "lstat": False, "readlink": False}.items():
         original = getattr(os, name)
-        setattr(os, name, watching := _watching(original))
+        setattr(os, name, watching := _watching(original, follows))
         _stats_watched.callback(_put_back, name, watching, original)
         for able in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
             if original in able:  # shutil looks a function up in these before it uses it.
@@ -133,18 +135,32 @@ def _put_back(name: str, watching: object, original: object) -> None:
         setattr(os, name, original)
 
 
-def _watching(original: Callable[..., Any]) -> Callable[..., Any]:
+def _watching(original: Callable[..., Any], follows: bool) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(path: Any, *arguments: Any, **options: Any) -> Any:
         if options.get("dir_fd") is None and isinstance(path, str | bytes | os.PathLike):
-            with contextlib.suppress(OSError):
-                whole = os.path.abspath(os.fsdecode(path))
-                for guard in [*_guards]:
-                    if whole in guard._come_and_go:
-                        guard._touched = guard._touched or whole
+            with contextlib.suppress(OSError, ValueError):
+                for each in way_to(os.fsdecode(path), options.get("follow_symlinks", follows)):
+                    for guard in [*_guards]:
+                        if each in guard._come_and_go:
+                            guard._touched = guard._touched or each
         return original(path, *arguments, **options)
 
     return call
+
+
+def way_to(path: str, follows: bool) -> Iterator[str]:
+    """Yield each path that the kernel looks up. `follows` is about a link at the end."""
+    here, names = "/" if path.startswith("/") else os.getcwd(), path.split("/")[::-1]
+    links = 0
+    while names and links <= _MOST_LINKS:
+        yield (here := os.path.normpath(os.path.join(here, names.pop())))
+        if names or follows:
+            with contextlib.suppress(OSError):
+                target = _read_link(here)
+                here = "/" if target.startswith("/") else os.path.dirname(here)
+                names += target.split("/")[::-1]
+                links += 1
 
 
 def _checked(result: int) -> int:

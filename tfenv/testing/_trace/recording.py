@@ -86,7 +86,7 @@ def recording(
     """Do as `record`. Each write to the `printout` is a mark as well."""
     strace = find_strace()
     session = Session(os.path.realpath(os.fsdecode(folder)), printout)
-    run = FolderRecording(session, os.path.abspath(os.fsdecode(folder)))
+    run = FolderRecording(session)
     tracer = Tracer(strace, session.folder, printout.terminal if printout else None)
     try:
         tracer.launch(TRACED_CALLS)
@@ -137,12 +137,11 @@ class FolderState(BaseState):
 class Copies:
     """Builds states as real folders, one at a time, and watches that the real one is left alone."""
 
-    def __init__(self, folder: str, spelling: str, outcome: Outcome) -> None:
+    def __init__(self, folder: str, outcome: Outcome) -> None:
         self._folder, self._outcome = folder, outcome
         self.has_other_owners = outcome.has_other_owners
         self._guard: Guard | None = None
         self.files = outcome.differ - outcome.always_directories
-        self.files |= {spelling + path.removeprefix(folder) for path in self.files}
         self._scratch = self.new_scratch()
 
     def new_scratch(self) -> Scratch:
@@ -178,10 +177,9 @@ class FolderRecording(BaseRecording[FolderState]):
     A child process that is given this object may call `mark`, with a value that can be pickled.
     """
 
-    def __init__(self, session: Session, spelling: str) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__("folder", is_mostly_writes=True)
         self._folder, self._notes = session.folder, session.notes
-        self._spelling = spelling  # This is the user's path, which may pass through links.
         self._session: Session | None = session
         self._pid = os.getpid()
         self._outcome: Outcome | OpError | None = None
@@ -272,7 +270,7 @@ class FolderRecording(BaseRecording[FolderState]):
     def _new_copies(self) -> Copies:
         assert isinstance(self._outcome, Outcome)
         # The recording holds this too, so that a path outlives the state that gave it.
-        self._copies.append(copies := Copies(self._folder, self._spelling, self._outcome))
+        self._copies.append(copies := Copies(self._folder, self._outcome))
         return copies
 
 
