@@ -714,7 +714,8 @@ class Env:
         - Nothing is written outside `dst`, so a key with `..`, or a link in the way, is a failure.
         - A link to a file is copied as that file. Any other is copied as a link between local
           disks, and is a failure elsewhere. A link to nothing never replaces a file.
-        - On local disks and SFTP, a new directory shuts out whom its source does.
+        - On local disks and SFTP, a new directory shuts out whom its source does, and a link's copy
+          whom the directories on the way to its file do.
         - A pipe, a device, or an object `d/` that has content is a failure.
         - A key such as `t//x` is copied as `t/x`, unless another file has that name. Two sources
           never share a destination, even on a disk that ignores case.
@@ -752,9 +753,9 @@ class Env:
         no files. With `dry_run` nothing changes, and the result says what would.
 
         Even a file that is skipped gets its source's permission bits, where both ends have any. One
-        whose bits cannot be set in place, such as another user's, is copied again, which a dry run
-        does not foresee. On local disks and SFTP, a subdirectory with files in it shuts out whom
-        its source does, if its bits may be set.
+        that is another user's, has hard links, or is on SFTP is copied again for that, which a dry
+        run does not foresee. On local disks and SFTP, a subdirectory with files in it shuts out
+        whom its source does, if its bits may be set.
 
         Each copy gets its source's time, which an object keeps in its metadata as `mtime`, as with
         rclone. Two files of one size are the same if any of these holds:

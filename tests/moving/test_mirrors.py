@@ -447,9 +447,51 @@ def test_a_mirror_over_sftp_follows_a_chmod(over_sftp, size):
         (source / "d/f").chmod(bits)
         env.mirror_tree(src, dst, dry_run=True)
         assert (copy / "d/f").stat().st_mode & 0o777 == before
-        assert env.mirror_tree(src, dst).copied == []
+        # A server does not say whether a file has other names, so it gets a new copy.
+        assert env.mirror_tree(src, dst).copied == ["d/f", "link"] * (dst != copy)
         modes = [(copy / name).stat().st_mode & 0o777 for name in ("d", "d/f", "link")]
-        assert modes == [0o700, bits, before := bits]
+        assert modes == [0o700, before := bits, bits & 0o700]
+        assert env.mirror_tree(src, dst).copied == []
+
+
+def test_a_chmod_does_not_reach_a_snapshot_made_of_hard_links(over_sftp):
+    env, src, dst, source, copy = over_sftp
+    (source / "d/f").touch(0o600)
+    env.mirror_tree(src, dst)
+    (copy / "snapshot").hardlink_to(copy / "d/f")
+    (source / "d/f").chmod(0o644)
+    assert env.mirror_tree(src, dst).copied == ["d/f"]
+    assert [(copy / name).stat().st_mode & 0o777 for name in ("d/f", "snapshot")] == [0o644, 0o600]
+
+
+@pytest.mark.parametrize("call", ["copy_tree", "mirror_tree"])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_link_does_not_bring_a_file_out_of_a_private_folder(over_sftp, call, is_local):
+    env, src, dst, source, copy = over_sftp
+    (source / "top/beside").mkdir(parents=True)
+    for name in "d/f", "top/beside/f":
+        (source / name).write_bytes(b"1")
+        (source / name).chmod(0o644)
+    (source / "top/private").symlink_to("../d/f")
+    (source / "top/public").symlink_to("beside/f")
+    for name, mode in {"": 0o700, "d": 0o750, "top": 0o755, "top/beside": 0o755}.items():
+        (source / name).chmod(mode)
+    for _ in range(2):
+        getattr(env, call)(f"{source if is_local else src}/top", copy if is_local else dst)
+        modes = [(copy / name).stat().st_mode & 0o777 for name in ("private", "public")]
+        assert modes == [0o640, 0o644]
+
+
+def test_a_private_file_that_is_moved_over_an_open_one_stays_private(over_sftp):
+    env, src, dst, source, copy = over_sftp
+    copy.mkdir(exist_ok=True)
+    for path, mode in {source / "d/key": 0o600, copy / "key": 0o644}.items():
+        path.write_text(oct(mode))
+        path.chmod(mode)
+    with use_env(env):
+        assert main(["mv", f"{src}/d/key", f"{dst}/key"]) == 0
+    assert os.listdir(copy) == ["key"] and os.listdir(source / "d") == []
+    assert ((copy / "key").read_text(), (copy / "key").stat().st_mode & 0o777) == ("0o600", 0o600)
 
 
 @pytest.mark.parametrize("call", ["copy_tree", "mirror_tree"])

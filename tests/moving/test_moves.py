@@ -21,6 +21,17 @@ def move(env, *paths):
         return main(["mv", *map(str, paths)])
 
 
+def test_a_link_is_moved_with_the_file_that_it_leads_to(tmp_path):
+    (top := tmp_path / "top").mkdir()
+    names = [f"{number}{kind}" for number in range(100) for kind in ("a", "z")]
+    for number in range(100):
+        (top / f"{number}a").write_bytes(b"data")
+    for number in range(100):
+        (top / f"{number}z").symlink_to("0a")
+    assert move(env := Env(), top, moved := f"memory://{unique_name()}") == 0
+    assert tree(env, moved) == dict.fromkeys(names, b"data") and not top.exists()
+
+
 def test_a_link_to_a_directory_is_not_moved_to_a_store_as_an_empty_one(tmp_path, capsys):
     fill(env := Env(), str(tmp_path), {"d/f": b"data"})
     (tmp_path / "link").symlink_to("d")

@@ -276,6 +276,12 @@ class LocalFileSystem(BuiltIn):
         """Return the bits of a file or a directory."""
         return stat.S_IMODE(_call(path, os.stat, path).st_mode)
 
+    def real_path(self, path: str) -> str:
+        return _call(path, os.path.realpath, path)
+
+    def link_count(self, path: str) -> int:
+        return _call(path, os.stat, path).st_nlink
+
     def chmod(self, path: str, bits: int) -> None:
         _call(path, os.chmod, path, bits)
 

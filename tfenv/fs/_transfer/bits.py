@@ -8,13 +8,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from tfenv.errors import OpError, naming
+from tfenv.errors import OpError, about, naming, redact
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import ForwardingFileSystem, backend_of
-from tfenv.fs._interface import ABSENT, FileSystem
+from tfenv.fs._interface import ABSENT, FileSystem, Progress
 from tfenv.fs._local.copying import sibling_of
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._retrier import TRANSIENT
+from tfenv.fs._transfer import files
 from tfenv.fs._transfer.plans import Item, Pair
 
 K = TypeVar("K")
@@ -36,28 +37,20 @@ class Bits:
         # These are the bits that a new file gets when it asks for others, once that has been tried.
         self._granted: dict[int, int | None] = {}
 
-    def changed(self, item: Item) -> int | None:
-        """Return the source's bits, if there is a copy that has others."""
-        if item.entry.kind == "file":
-            with contextlib.suppress(*ABSENT):
-                copys = _bits(item.target.fs, item.destination)
-                sources = _bits(item.pair.src_fs, item.entry.path)
-                if copys is not None and copys != sources:
-                    return sources
-        return None
-
     def follow(self, item: Item) -> bool:
         """Give a copy that is the same its source's bits. Return False if only a new copy can."""
         fs, path = item.target.fs, item.destination
         if item.entry.kind != "file":
             return True
         sources, copys = self._listed(item.pair.src_fs, item.entry.path), self._listed(fs, path)
+        sources = sources and sources & most_bits(item)
         if sources is None or copys in (None, sources, self._granted.get(sources)):
             return True
-        if (wanted := self.changed(item)) is None:  # The listings were out of date.
+        if (wanted := changed_bits(item)) is None:  # The listings were out of date.
             return True
-        # A wrapper that sees writes may forbid this change, so it gets a new copy instead.
-        if backend_of(fs, "open_write", "rename_file") is backend_of(fs):
+        # A wrapper that sees writes may forbid this change, and a hard link would share it.
+        is_unguarded = backend_of(fs, "open_write", "rename_file") is backend_of(fs)
+        if is_unguarded and _call(fs, "link_count", path) == 1:
             _try_chmod(fs, path, wanted)
         if (now := _bits(fs, path)) is None or now == wanted:
             return True
@@ -78,6 +71,47 @@ class Bits:
         directory, name = _paths.split(path)
         listing = self._listings.get((fs, directory)) if _paths.scheme_of(path) else {}
         return listing[name] if name in listing else _bits(fs, path)
+
+
+def most_bits(item: Item) -> int:
+    """Leave out the bits of those whom a directory keeps from a file that a link leads to."""
+    fs, path, most = item.pair.src_fs, item.entry.path, 0o777
+    is_followed = item.entry.is_link and item.entry.kind == "file"
+    if is_followed and item.pair.is_tree and _method(fs, "real_path"):
+        beside = _call(fs, "real_path", _paths.parent(path))
+        file = _call(fs, "real_path", _paths.follow_links(fs.read_link, path))
+        for directory in set(ancestors(file)) - {beside, *ancestors(beside)}:
+            mode = _call(fs, "mode", directory)
+            for may_enter in 0o010, 0o001:
+                if mode is not None and not mode & may_enter:
+                    most &= ~(0o7 * may_enter)
+    return most
+
+
+def changed_bits(item: Item) -> int | None:
+    """Return the bits that a new copy would get, if there is a copy that has others."""
+    ends = item.pair.src_fs, item.target.fs
+    if item.entry.kind == "file" and not any(fs.capabilities.is_store for fs in ends):
+        with contextlib.suppress(*ABSENT):
+            copys = _bits(item.target.fs, item.destination)
+            sources = _bits(item.pair.src_fs, item.entry.path)
+            if copys is not None and copys != (wanted := sources and sources & most_bits(item)):
+                return wanted
+    return None
+
+
+def carry_anew(item: Item, how: files.How, progress: Progress) -> None:
+    """Replace a file. The usual write keeps its access, and so could show what is private."""
+    fs, sibling = item.target.fs, sibling_of(item.destination)
+    try:
+        files.carry(item.pair.src_fs, item.entry.path, fs, sibling, how, progress)
+        fs.rename_file(sibling, item.destination, overwrite=True)
+    except BaseException as error:
+        with contextlib.suppress(OpError):
+            fs.delete_file(sibling)
+        if isinstance(error, OpError) and error.filename == redact(sibling):
+            about(error, item.destination)
+        raise
 
 
 def guard_directory(pair: Pair, name: str) -> None:

@@ -18,7 +18,7 @@ from tfenv.fs._local.copying import copy_over
 from tfenv.fs._ops.batches import Batch, Begun, NewBatch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._transfer import disks, files, plans, threadless
-from tfenv.fs._transfer.bits import guard_directory
+from tfenv.fs._transfer.bits import guard_directory, most_bits
 from tfenv.fs._transfer.failures import Failures, error_of
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.sources import Entry, Excludes, Source, entry_at, into_itself
@@ -288,18 +288,23 @@ class Copy:
     def _copy(self, item: Item, is_checked: bool, progress: Progress) -> None:
         src_fs, dst_fs = item.pair.src_fs, item.pair.dst_fs
         src, dst = item.entry.path, item.destination
+        how = self._how_for(item, is_checked)
         if item.entry.kind == "link":
             self._copy_link(item)
-        elif is_checked and self._is_on_disks and self._how.overwrite:
+        elif is_checked and self._is_on_disks and how.overwrite and how.most_bits == 0o777:
             copy_over(src, dst, progress, disks.set_times if self.keeps_time else None)
         else:
             if item.name and not item.entry.length:
                 src_fs.permissions(src)  # This refuses a pipe, which would never end.
             # A server copies by itself only if nobody is watching.
             watcher = None if src_fs is dst_fs and dst_fs.capabilities.is_store else progress
-            how = self._checked_how if is_checked else self._how
             copy = files.carry if is_checked else files.copy_file
             copy(src_fs, src, dst_fs, dst, how, watcher)
+
+    def _how_for(self, item: Item, is_checked: bool) -> files.How:
+        how = self._checked_how if is_checked else self._how
+        has_bits = item.entry.is_link and not item.target.fs.capabilities.is_store
+        return how._replace(most_bits=most_bits(item)) if has_bits else how
 
     def _copy_link(self, item: Item, *, keeps_all: bool = False) -> None:
         if not (disks.is_real(item.pair.src_fs) and disks.is_real(item.target.fs)):

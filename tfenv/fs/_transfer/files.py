@@ -40,6 +40,7 @@ class How(NamedTuple):
     keeps_time: bool = False
     is_move: bool = False
     options: WriteOptions = _NOTHING_ASKED
+    most_bits: int = 0o777  # The copy has a new owner, so it must not be set-user-ID.
 
 
 def copy_file(
@@ -61,7 +62,7 @@ def carry(
     src_fs: FileSystem, src: str, dst_fs: FileSystem, dst: str, how: How, progress: Progress | None
 ) -> None:
     """Copy a file to a name that is known not to be its own."""
-    if src_fs is dst_fs and not how.is_move:
+    if src_fs is dst_fs and not how.is_move and how.most_bits == 0o777:
         options = how.options
         if how.keeps_time:
             options = _with_time(options, stamped := src_fs.file_info(src), dst_fs, dst, how)
@@ -140,14 +141,13 @@ def _open_copy(
     info: FileInfo, bits: int | None, fs: FileSystem, path: str, how: How
 ) -> tuple[Writer, WriteOptions | None]:
     """Return the writer, and the source's attributes if a wrapper takes no options for them."""
-    # The copy has a new owner, so it must not be set-user-ID.
     start = functools.partial(
         open_atomic,
         fs,
         path,
         "w" if how.overwrite else "x",
         durable=how.is_move,
-        permissions=bits and bits & 0o777,
+        permissions=bits and bits & how.most_bits,
     )
     own = FileInfo("", 0, None, False) if _paths.is_web_address(info.path) else info
     own_type = None if own.content_type in NO_TYPES else own.content_type

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import os
@@ -14,14 +13,12 @@ from tfenv.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     OpError,
-    about,
     from_errno,
     redact,
 )
 from tfenv.fs import _paths
 from tfenv.fs._forwarding import backend_of
 from tfenv.fs._interface import Progress
-from tfenv.fs._local.copying import sibling_of
 from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import held_trees, trees
 from tfenv.fs._ops.atomic import keep_time
@@ -29,7 +26,7 @@ from tfenv.fs._ops.batches import Batch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._ops.patterns import name_matcher
 from tfenv.fs._transfer import disks, files, plans, sameness
-from tfenv.fs._transfer.bits import Bits
+from tfenv.fs._transfer.bits import Bits, carry_anew, changed_bits
 from tfenv.fs._transfer.engine import Copy, Tools
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.removal import is_one_directory
@@ -176,18 +173,8 @@ class Mirror(Update):
         super()._copy(item, is_checked, progress)
 
     def _replace(self, item: Item, is_checked: bool, progress: Progress) -> None:
-        if not is_checked and self._bits and self._bits.changed(item) is not None:
-            # The usual write keeps the old file's access, and so could show what is now private.
-            fs, sibling = item.target.fs, sibling_of(item.destination)
-            try:
-                files.carry(item.pair.src_fs, item.entry.path, fs, sibling, self._how, progress)
-                fs.rename_file(sibling, item.destination, overwrite=True)
-            except BaseException as error:
-                with contextlib.suppress(OpError):
-                    fs.delete_file(sibling)
-                if isinstance(error, OpError) and error.filename == redact(sibling):
-                    about(error, item.destination)
-                raise
+        if not is_checked and self._bits and changed_bits(item) is not None:
+            carry_anew(item, self._how_for(item, is_checked), progress)
         elif self.creates:
             super()._replace(item, is_checked, progress)
         elif item.entry.kind == "link" and all(

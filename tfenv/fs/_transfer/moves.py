@@ -21,6 +21,7 @@ from tfenv.fs._objects.names import ancestors
 from tfenv.fs._ops import held_trees, times, trees
 from tfenv.fs._ops.checksums import Checksum
 from tfenv.fs._transfer import disks, files, removal
+from tfenv.fs._transfer.bits import carry_anew, changed_bits
 from tfenv.fs._transfer.engine import Copy, Tools
 from tfenv.fs._transfer.failures import error_of
 from tfenv.fs._transfer.plans import Item, Pair
@@ -101,7 +102,7 @@ class Move(Copy):
             tells = info.version is not None or times.is_settled(
                 info.mtime_nsec, self._how.now_nanos()
             )
-            if info.version and disks.may_hide_stores(fs, src):
+            if info.version and not link and disks.may_hide_stores(fs, src):
                 content = Checksum.of(fs, src)
             if _is_on_disks(item.pair):
                 self._mover.copy(src, dst, info.version, progress)
@@ -109,10 +110,12 @@ class Move(Copy):
                 if not is_checked:
                     item.target.refuse_link(item.name)
                 fs.permissions(src)  # This refuses a pipe or a device.
-                how = self._checked_how if is_checked else self._how
                 keeps_time = not item.target.fs.capabilities.is_store
-                how = how._replace(is_move=True, keeps_time=keeps_time)
-                files.carry(fs, src, item.target.fs, dst, how, progress)
+                how = self._how_for(item, is_checked)._replace(is_move=True, keeps_time=keeps_time)
+                if not is_checked and changed_bits(item) is not None:
+                    carry_anew(item, how, progress)
+                else:
+                    files.carry(fs, src, item.target.fs, dst, how, progress)
         self._carried.append(Carried(item, link or info, tells, content))
 
     def _delete_sources(self) -> None:

@@ -244,9 +244,13 @@ class SftpFileSystem(FileSystem):
             if found.type == REGULAR
         }
 
-    def file_identity(self, path: str) -> Hashable:
+    def real_path(self, path: str) -> str:
         with naming(path):
-            return self._split(path)[0], self._ask(path, "realpath")
+            found: str = self._ask(path, "realpath").decode(errors="surrogateescape")
+        return self._split(path)[0] + found
+
+    def file_identity(self, path: str) -> Hashable:
+        return self.real_path(path)
 
     def is_root(self, path: str) -> bool:
         return self._split(path)[1].strip("/") in ("", "~")
