@@ -168,13 +168,34 @@ def test_wait_idle_waits_for_an_older_pool_and_passes_no_time(seconds):
 
 
 def test_wait_idle_fails_the_block_if_an_older_thread_never_blocks():
-    with (
-        older_pool() as pool,
-        pytest.raises(errors.DeadlineExceededError, match="for thread 'ThreadPoolExecutor"),
-        simulate(stuck_after=0.2) as env,
-    ):
-        pool.submit(compute, 1)
-        env.wait_idle()
+    with older_pool() as pool:
+        time.sleep(0.1)  # On a busy machine the worker may take a while to come to rest.
+        with (
+            pytest.raises(errors.DeadlineExceededError, match="for thread 'ThreadPoolExecutor"),
+            simulate(stuck_after=0.2) as env,
+        ):
+            pool.submit(compute, 1)
+            env.wait_idle()
+
+
+@pytest.mark.parametrize("pause", [None, 0.0001])
+def test_time_passes_beside_an_older_thread_that_was_never_at_rest(pause):
+    is_over = []
+
+    def stir():
+        while not is_over:
+            time.sleep(pause) if pause else compute(0.001)
+
+    (thread := threading.Thread(target=stir)).start()
+    try:
+        with simulate(stuck_after=0.5) as env:
+            start = time.monotonic()
+            for _ in range(100):
+                env.advance(60)
+            assert time.monotonic() - start == pytest.approx(6000)
+    finally:
+        is_over.append(True)
+        thread.join()
 
 
 def test_an_older_worker_is_heard_again_after_the_clock_has_gone_on_without_it():

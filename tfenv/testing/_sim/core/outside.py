@@ -40,31 +40,40 @@ class Outside:
         self.pauses = 0  # The watchdog sees by this count that the scheduler is not stuck.
         self.given_up: dict[str, None] = {}  # The clock has jumped past these causes.
         self._silent_seconds: dict[tuple[tuple[str, int], bool], float] = {}
-        self._never_blocks: str | None = None
+        self._never_blocking: set[str] = set()
 
     def admit(self, waits: Waits) -> None:
         for key in list(self.woken):  # With no GIL, `list` copies in one step and `tuple` does not.
             waits.end_all_for(self.woken.pop(key))
 
     def wait_for_threads_to_block(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:
-        """Pass no time, and stop early if a task is ready. Return a thread that would not block."""
+        """Pass no time, and stop early if a task is ready. Return a thread that forbids going on.
+
+        That is one which will not block, although it was at rest before the block gave it work.
+        """
         if not self.threads.have_existed:
             return None
         give_up = real.time.monotonic() + self._settings.stuck_after_seconds
+        throughout = stirring = set(self.threads.stirring()) - self._never_blocking
         while True:
-            stirring = self.threads.stirring()
             self.admit(waits)
             waits.poll()
             if waits.ready or not stirring or is_ending():
                 return None
             if real.time.monotonic() > give_up:
-                return stirring[0]
+                self._never_blocking |= stirring
+                self.given_up |= dict.fromkeys(sorted(stirring))
+                at_work = self.threads.at_work(counts_sleepers=False)
+                owing = {words for (words, _), owes in at_work.items() if owes}
+                return min((throughout & owing).difference(self.threads.restless), default=None)
             self._pause(_SHORTEST_PAUSE_SECONDS)
+            stirring = set(self.threads.stirring()) - self._never_blocking
+            throughout = throughout & stirring
 
     def wait(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:
         """Wait until a thread is ready or the clock may jump. Return the cause that forbids it."""
-        if self.given_up and not self._never_blocks:  # A silent thread may have been woken since.
-            self._never_blocks = self.wait_for_threads_to_block(waits, is_ending)
+        if self.given_up:  # A silent thread may have been woken since.
+            self.wait_for_threads_to_block(waits, is_ending)
         deadline_nanos = waits.earliest_nanos()
         start, pause = real.time.monotonic(), _SHORTEST_PAUSE_SECONDS
         start_nanos = now_nanos = self._time.monotonic_nanos

@@ -35,6 +35,7 @@ class OutsideThreads:
         self._loops: dict[Any, set[Any]] = {}  # Each has the tasks that it had before it was asked.
         self.may_act_unasked = False  # At the latest look, some thread was not merely idle.
         self._have_existed = False
+        self.restless: list[str] = []  # These did not come to rest as the block began.
 
     @property
     def exist(self) -> bool:
@@ -53,8 +54,9 @@ class OutsideThreads:
         if not self.have_existed:
             return
         give_up = real.time.monotonic() + _MOST_SECONDS_TO_SETTLE
-        while [*filter(_is_stirring, self._threads())] and real.time.monotonic() < give_up:
+        while (stirring := self.stirring()) and real.time.monotonic() < give_up:
             real.time.sleep(_PAUSE_SECONDS)
+        self.restless = stirring
         self._places = {ident: _place(frame) for ident, frame in _frames_of_others().items()}
         for tid in _cpu_nanos.keys() - {thread.native_id for thread in self._threads()}:
             del _cpu_nanos[tid]
