@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.tracing import AT_FDCWD, contents, libc, sh, sync, tree, trees
 from tfenv import errors
-from tfenv.testing import record
+from tfenv.testing import each_fault, record
 from tfenv.testing._trace.recording import why_mounting_fails
 
 
@@ -74,6 +74,29 @@ def test_a_folder_that_is_named_through_a_link_is_guarded(folder, tmp_path):
     (link := tmp_path / "link to it").symlink_to(folder)
     with pytest.raises(errors.FailedPreconditionError, match=f"real folder.*{folder}/data"):
         record_an_index(link).check(follow_the_index(READERS["stat"]))
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("tool", ["record", "each_fault"])
+def test_a_real_file_is_not_read_through_a_link_that_changed(folder, tool, read):
+    for step in "01":
+        (folder / step).mkdir()
+        (folder / f"blob{step}").write_text("rows")
+        (folder / step / "w").symlink_to(f"../blob{step}")
+    (folder / "latest").symlink_to("0")
+
+    def promote(path):
+        (path / "latest").unlink()
+        (path / "latest").symlink_to("1")
+
+    with pytest.raises(errors.FailedPreconditionError, match="read the real folder"):
+        if tool == "record":
+            with record(folder) as run:
+                promote(folder)
+            run.check(lambda state: read(folder / "latest/w"))
+        else:
+            for _ in each_fault(folder, promote):
+                assert read(folder / "latest/w")
 
 
 def test_a_changed_link_is_not_read_in_the_real_folder(folder):

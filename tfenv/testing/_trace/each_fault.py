@@ -36,7 +36,7 @@ from tfenv.testing._trace.forks import Ending, Fork, in_words
 from tfenv.testing._trace.kept import CopyPath, check_is_there, guarding_those_kept
 from tfenv.testing._trace.real_folder import Guard
 from tfenv.testing._trace.recording import FolderRecording, FolderState
-from tfenv.testing._trace.scan import Identity, Kind, Scan, identity, owner_of, scan
+from tfenv.testing._trace.scan import Identity, Kind, Scan, behind_links, identity, owner_of, scan
 from tfenv.testing._trace.scratch import Scratch
 from tfenv.testing._trace.seccomp import Listener, hold_my_calls, this_processor
 from tfenv.testing._trace.session import Outcome, Session, first_scan
@@ -119,7 +119,7 @@ class Runs:
         self._strace, _ = find_strace(), this_processor()
         self.folder = os.path.realpath(os.fsdecode(folder))
         self.timeout, self._work, self._guard = timeout, work, Guard()
-        entries = first_scan(self.folder)
+        self._entries = entries = first_scan(self.folder)
         self._files = {p for p, entry in entries.items() if not stat.S_ISDIR(entry.status.st_mode)}
         self._top = _as_snapshot(self.folder, entries)
         self.has_other_owners = any(owner_of(entry.status) for entry in entries.values())
@@ -164,7 +164,7 @@ class Runs:
         else:
             changed = self._files | {self.folder + path.removeprefix(copy) for path in scan(copy)}
         files = changed & self._files
-        self._guard.start(changed, files)
+        self._guard.start(changed | behind_links(changed, self._entries), files)
         try:
             yield files
             self._guard.check()

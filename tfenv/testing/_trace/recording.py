@@ -127,9 +127,10 @@ class FolderState(BaseState):
         `tfenv-state-*`. Asking again builds the copy anew, but on a path whose copy has gone,
         `exists`, `glob` and their like raise `FailedPreconditionError`.
 
-        To read a changed file in the real folder instead is an error. Any `open` of it is noticed,
-        but a bare `stat` only from Python in the test's process. For states kept in a list, while a
-        loop's variable or a parameter holds one, Python's own `open` and `sqlite3` are refused.
+        To read a changed file in the real folder instead is an error, and so is one that a changed
+        link leads to. Any `open` of it is noticed, but a bare `stat` only from Python in the test's
+        process. For states kept in a list, while a loop's variable or a parameter holds one,
+        Python's own `open` and `sqlite3` are refused.
         """
         return CopyPath(self._place())
 
@@ -158,7 +159,7 @@ class Copies:
     def watch(self) -> None:
         """Raise if the real folder has been read since the first call."""
         if not self._guard:
-            (guard := Guard()).start(self._outcome.differ, self.files)
+            (guard := Guard()).start(self._outcome.differ | self._outcome.behind_links, self.files)
             self._guard = guard
             self._close_guard = weakref.finalize(self, self._guard.close)
         self._guard.check()

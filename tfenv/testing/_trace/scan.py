@@ -95,6 +95,18 @@ def scan(folder: str, earlier: Scan | None = None) -> Scan:
     return found
 
 
+def behind_links(paths: set[str], real: Scan) -> set[str]:
+    """Return all in a folder that can be reached through a link that is one of these paths."""
+    found: set[str] = set()
+    while links := [p for p in paths if p in real and stat.S_ISLNK(real[p].status.st_mode)]:
+        targets, paths = set(map(os.path.realpath, links)), set()
+        for path in real:
+            if path not in found and (path in targets or os.path.dirname(path) in paths):
+                paths.add(path)
+        found |= paths
+    return found
+
+
 def first_change(earlier: Scan, later: Scan) -> str | None:
     """Return a path that differs, and the deepest of those, since its directory differs too."""
     before, after = ({(p, version(e.status)) for p, e in each.items()} for each in (earlier, later))

@@ -31,7 +31,14 @@ from tfenv.testing._trace.names import Names, Node
 from tfenv.testing._trace.printing import Printout
 from tfenv.testing._trace.processes import is_running, read_processes, tasks_of
 from tfenv.testing._trace.replay import Replay
-from tfenv.testing._trace.scan import Scan, check_is_one_filesystem, first_change, scan, version
+from tfenv.testing._trace.scan import (
+    Scan,
+    behind_links,
+    check_is_one_filesystem,
+    first_change,
+    scan,
+    version,
+)
 from tfenv.testing._trace.tasks import Launch
 from tfenv.testing._trace.tracer import Tracer, own_processes
 from tfenv.testing._trace.unlogged import DiskAtEnd, all_that_entered
@@ -44,12 +51,14 @@ class Outcome(NamedTuple):
     """No state holds more than `most_bytes`.
 
     The paths in `differ` are not the same in every state, and `always_directories` always exist.
+    Those in `behind_links` can be reached through a link that differs.
     """
 
     journal: Journal
     most_bytes: int
     has_other_owners: bool
     differ: set[str]
+    behind_links: set[str]
     always_directories: set[str]
     warnings: list[str]
 
@@ -151,12 +160,14 @@ class Session:
         journal = replay.run(lambda s: self._origin(s.task, s.time, s.launch), self._printout)
         check_replay(journal, self.folder, end)
         before, after = ({(p, version(e.status)) for p, e in s.items()} for s in (self._start, end))
+        differ = {path for path, _ in before ^ after}.union(*map(Node.paths, mapped))
         both = self._start.keys() & end.keys()
         return Outcome(
             journal,
             most_bytes=sum(len(node.data or b"") for node in nodes) + replay.added_bytes,
             has_other_owners=any(node.owner for node in nodes),
-            differ={path for path, _ in before ^ after}.union(*map(Node.paths, mapped)),
+            differ=differ,
+            behind_links=behind_links(differ, end),
             always_directories={path for path in both if stat.S_ISDIR(end[path].status.st_mode)},
             warnings=[*self._warnings(machine)],
         )
