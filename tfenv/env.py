@@ -768,9 +768,9 @@ class Env:
 
         A time counts for nothing if the source has been renamed or given a time since it was
         copied, if the source was given a whole second, as by an archive, or if either file is on
-        tmpfs. Such files are read on each run. A large local source that changed in the last five
-        minutes is synced before it is read, since only then does a store through a mapping move its
-        time.
+        tmpfs. Such files are read on each run, as is a local copy with hard links and another time.
+        A large local source that changed in the last five minutes is synced before it is read,
+        since only then does a store through a mapping move its time.
 
         A difference can therefore go unseen only between files of one size and one exact time: if
         the copy was edited and its time put back, if either is on SFTP, or if two sources got that

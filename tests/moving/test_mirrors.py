@@ -482,6 +482,45 @@ def test_a_link_does_not_bring_a_file_out_of_a_private_folder(over_sftp, call, i
         assert modes == [0o640, 0o644]
 
 
+@pytest.mark.parametrize("update", [False, True])
+def test_a_copy_shuts_others_out_once_its_link_leads_to_a_private_folder(over_sftp, update):
+    env, src, dst, source, copy = over_sftp
+    (source / "link").symlink_to("d/f")
+    for mode, text in (0o755, "open"), (0o700, "a secret"):
+        (source / "d/f").write_text(text)
+        (source / "d/f").chmod(0o644)
+        (source / "d").chmod(mode)
+        env.copy_tree(src, dst, update=update)
+        assert (copy / "link").read_text() == text
+        assert (copy / "link").stat().st_mode & 0o777 == 0o644 & mode
+        for path in copy / "link", copy / "d/f":
+            os.utime(path, (1, 1))
+
+
+def test_a_new_time_does_not_reach_a_snapshot_made_of_hard_links(tmp_path):
+    env, src, dst = Env(), tmp_path / "src", tmp_path / "dst"
+    fill(env, str(src), {"f": b"1" * LARGE})
+    os.utime(src / "f", (1.5, 1.5))
+    env.mirror_tree(src, dst)
+    (tmp_path / "snapshot").hardlink_to(dst / "f")
+    os.utime(src / "f", (9.5, 9.5))
+    assert env.mirror_tree(src, dst).copied == []
+    assert (tmp_path / "snapshot").stat().st_mtime == 1.5
+
+
+@pytest.mark.parametrize("bits", [0o600, 0o644])
+def test_a_move_replaces_a_link_and_not_the_file_that_it_leads_to(over_sftp, bits):
+    env, src, dst, source, copy = over_sftp
+    copy.mkdir(exist_ok=True)
+    for path, mode in {source / "d/new": bits, copy / "old": 0o644}.items():
+        path.write_text(path.name)
+        path.chmod(mode)
+    (copy / "current").symlink_to("old")
+    with use_env(env):
+        assert main(["mv", f"{src}/d/new", f"{dst}/current"]) == 0
+    assert [(copy / name).read_text() for name in ("current", "old")] == ["new", "old"]
+
+
 def test_a_private_file_that_is_moved_over_an_open_one_stays_private(over_sftp):
     env, src, dst, source, copy = over_sftp
     copy.mkdir(exist_ok=True)

@@ -50,17 +50,17 @@ class Bits:
             return True
         # A wrapper that sees writes may forbid this change, and a hard link would share it.
         is_unguarded = backend_of(fs, "open_write", "rename_file") is backend_of(fs)
-        if is_unguarded and _call(fs, "link_count", path) == 1:
+        if is_unguarded and has_other_names(fs, path) is False:
             _try_chmod(fs, path, wanted)
         if (now := _bits(fs, path)) is None or now == wanted:
             return True
         # The file may be another user's. But FAT and some servers keep no bits for any file.
-        is_too_open = now & ~wanted
+        excess = now & ~wanted
         if wanted not in self._granted:
-            with contextlib.suppress(*[PermissionError] * (not is_too_open)):
+            with contextlib.suppress(*[PermissionError] * (not excess)):
                 self._granted[wanted] = _granted_beside(fs, path, wanted)
         granted = self._granted.get(wanted)
-        return granted is None or not (granted == wanted or (is_too_open and not granted & ~wanted))
+        return granted is None or not (granted == wanted or (excess and not granted & ~wanted))
 
     def guard_directories(self, name: str) -> None:
         """Let nobody into the directories above a name whom their sources keep out."""
@@ -98,6 +98,19 @@ def changed_bits(item: Item) -> int | None:
             if copys is not None and copys != (wanted := sources and sources & most_bits(item)):
                 return wanted
     return None
+
+
+def is_too_open(item: Item, most: int) -> bool:
+    """Say whether there is a copy that has more than these bits."""
+    with contextlib.suppress(*ABSENT):
+        return most != 0o777 and bool((_bits(item.target.fs, item.destination) or 0) & ~most)
+    return False
+
+
+def has_other_names(fs: FileSystem, path: str) -> bool | None:
+    """Say whether a file has hard links, or return None if the backend does not tell."""
+    count = _call(fs, "link_count", path)
+    return None if count is None else count > 1
 
 
 def carry_anew(item: Item, how: files.How, progress: Progress) -> None:

@@ -18,7 +18,7 @@ from tfenv.fs._local.copying import copy_over
 from tfenv.fs._ops.batches import Batch, Begun, NewBatch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._transfer import disks, files, plans, threadless
-from tfenv.fs._transfer.bits import guard_directory, most_bits
+from tfenv.fs._transfer.bits import carry_anew, guard_directory, is_too_open, most_bits
 from tfenv.fs._transfer.failures import Failures, error_of
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.sources import Entry, Excludes, Source, entry_at, into_itself
@@ -293,6 +293,8 @@ class Copy:
             self._copy_link(item)
         elif is_checked and self._is_on_disks and how.overwrite and how.most_bits == 0o777:
             copy_over(src, dst, progress, disks.set_times if self.keeps_time else None)
+        elif not is_checked and how.overwrite and is_too_open(item, how.most_bits):
+            carry_anew(item, how, progress)
         else:
             if item.name and not item.entry.length:
                 src_fs.permissions(src)  # This refuses a pipe, which would never end.

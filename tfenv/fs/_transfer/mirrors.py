@@ -26,7 +26,7 @@ from tfenv.fs._ops.batches import Batch, map_side_by_side
 from tfenv.fs._ops.copies import SMALL_BYTES
 from tfenv.fs._ops.patterns import name_matcher
 from tfenv.fs._transfer import disks, files, plans, sameness
-from tfenv.fs._transfer.bits import Bits, carry_anew, changed_bits
+from tfenv.fs._transfer.bits import Bits, carry_anew, changed_bits, has_other_names
 from tfenv.fs._transfer.engine import Copy, Tools
 from tfenv.fs._transfer.plans import Item, Pair
 from tfenv.fs._transfer.removal import is_one_directory
@@ -110,7 +110,9 @@ class Update(Copy):
         if entry.length <= SMALL_BYTES or (time := source.time()) is None:
             return
         is_guarded = backend_of(copy.fs, "open_write") is not backend_of(copy.fs)
-        if copy.was_read and not is_guarded and entry_at(copy.fs, entry.path, entry.name) == entry:
+        if not copy.was_read or is_guarded or has_other_names(copy.fs, entry.path):
+            return
+        if entry_at(copy.fs, entry.path, entry.name) == entry:
             now = self._tools.now_nanos()
             keep_time(copy.fs, entry.path, files.time_to_keep(time, entry.length, entry.path, now))
 

@@ -110,9 +110,9 @@ class Move(Copy):
                 if not is_checked:
                     item.target.refuse_link(item.name)
                 fs.permissions(src)  # This refuses a pipe or a device.
-                keeps_time = not item.target.fs.capabilities.is_store
-                how = self._how_for(item, is_checked)._replace(is_move=True, keeps_time=keeps_time)
-                if not is_checked and changed_bits(item) is not None:
+                is_disk = not item.target.fs.capabilities.is_store
+                how = self._how_for(item, is_checked)._replace(is_move=True, keeps_time=is_disk)
+                if is_disk and not is_checked and _needs_a_new_file(item):
                     carry_anew(item, how, progress)
                 else:
                     files.carry(fs, src, item.target.fs, dst, how, progress)
@@ -165,6 +165,11 @@ def _in_its_tree(pair: Pair, delete: Callable[..., None], *args: object) -> OpEr
     # The top may become a link too, so the hold begins above it.
     with held_trees.holding(os.path.dirname(pair.src.rstrip("/"))):
         return error_of(delete, *args)
+
+
+def _needs_a_new_file(item: Item) -> bool:
+    """Say whether a write in the usual way would go through a link, or keep other bits."""
+    return item.target.fs.read_link(item.destination) is not None or changed_bits(item) is not None
 
 
 def _is_on_disks(pair: Pair) -> bool:
