@@ -19,7 +19,7 @@ import pytest
 
 from tests.support.tracing import ends_soon, modes, sh, sync, tree
 from tfenv import Env, errors
-from tfenv.testing import each_fault
+from tfenv.testing import each_fault, record
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +53,19 @@ def test_tfenvs_atomic_write_passes_with_a_cut_after_each_trial(folder):
         failed.add((str(trial).split()[1], getattr(trial.error, "errno", None)))
     assert {(name, errno.ENOSPC) for name in ("open", "write", "fsync", "rename")} <= failed
     assert ("fsync", errno.EIO) in failed  # This is the directory's.
+
+
+@pytest.mark.parametrize("keep", [iter, list])
+def test_the_guards_of_an_outer_loop_add_no_calls_to_the_work(folder, keep):
+    def calls(top):
+        trials = each_fault(top, lambda path: (path / "f").exists() and (path / "f").read_text())
+        return [str(trial).splitlines()[0] for trial in trials]
+
+    alone = calls(folder)
+    with record(folder) as run:
+        (folder / "g").write_text("new")
+    for state in keep(run.crash_states(2)):
+        assert calls(state.path) == alone
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])

@@ -33,8 +33,13 @@ from tfenv.testing._trace import notes
 from tfenv.testing._trace.failing import Failer
 from tfenv.testing._trace.follow import TRACED_CALLS
 from tfenv.testing._trace.forks import Ending, Fork, in_words
-from tfenv.testing._trace.kept import CopyPath, check_is_there, guarding_those_kept
-from tfenv.testing._trace.real_folder import Guard
+from tfenv.testing._trace.kept import (
+    CopyPath,
+    check_is_there,
+    forget_those_kept,
+    guarding_those_kept,
+)
+from tfenv.testing._trace.real_folder import Guard, forget_guards
 from tfenv.testing._trace.recording import FolderRecording, FolderState
 from tfenv.testing._trace.scan import Identity, Kind, Scan, behind_links, identity, owner_of, scan
 from tfenv.testing._trace.scratch import Scratch
@@ -201,6 +206,9 @@ class Runs:
         return Run(copy, None, ending, recording), failer, session
 
     def _be_the_work(self, channel: socket.socket, session: Session, copy: Path) -> object:
+        # Guards that came with the fork would read links, and those calls are not the work's.
+        forget_guards()
+        forget_those_kept()
         allow_tracer(os.getppid())
         channel.send(b".")
         (poller := select.poll()).register(channel, select.POLLIN)

@@ -64,6 +64,10 @@ def guarding_those_kept() -> Iterator[Callable[[Any, Collection[str]], Any]]:
             _listen()
 
 
+def forget_those_kept() -> None:
+    _kept.clear()
+
+
 @functools.cache
 def _listen() -> None:
     sys.addaudithook(_hear)

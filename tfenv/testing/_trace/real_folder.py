@@ -119,6 +119,10 @@ _guards: set[Guard] = set()
 _stats_watched = contextlib.ExitStack()
 
 
+def forget_guards() -> None:
+    _guards.clear()
+
+
 def _watch_stats() -> None:
     for name, follows in {"stat": True, "access": True, "lstat": False, "readlink": False}.items():
         original = getattr(os, name)
@@ -138,8 +142,8 @@ def _put_back(name: str, watching: object, original: object) -> None:
 def _watching(original: Callable[..., Any], follows: bool) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(path: Any, *arguments: Any, **options: Any) -> Any:
-        if options.get("dir_fd") is None and isinstance(path, str | bytes | os.PathLike):
-            with contextlib.suppress(OSError, ValueError):
+        if _guards and options.get("dir_fd") is None and not isinstance(path, int):
+            with contextlib.suppress(OSError, TypeError, ValueError):
                 for each in way_to(os.fsdecode(path), options.get("follow_symlinks", follows)):
                     for guard in [*_guards]:
                         if each in guard._come_and_go:
