@@ -4,6 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import asyncssh
 import paramiko
 import pytest
 
@@ -53,6 +54,18 @@ def test_passphrase(server, tmp_path, form):
     assert "is not usable" in message and "barley" not in message
     log_in(server, key_filename=key, passphrase="open sesame")
     log_in(server, key_filename=key, password="open sesame")
+
+
+def test_a_wrong_passphrase_that_happens_to_give_valid_padding(server, tmp_path):
+    key = make_key(tmp_path / "key", "rsa", "-m", "PEM", passphrase="open sesame")
+
+    def gives_nonsense(guess):
+        with pytest.raises(ValueError) as raised:
+            asyncssh.read_private_key(key, guess)
+        return "decrypt" not in str(raised.value)
+
+    guess = next(filter(gives_nonsense, map(str, range(100_000))))
+    assert "is not usable" in refusal(server, key_filename=key, passphrase=guess)
 
 
 @pytest.mark.parametrize("case", ["empty", "binary", "public", "cut", "folder", "absent"])

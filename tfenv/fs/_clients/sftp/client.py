@@ -89,8 +89,7 @@ class Client(asyncssh.SSHClient):
             )
         except ValueError as error:
             self._unusable.append(f"the key {label} is not usable ({error})")
-            is_locked = any(word in str(error).lower() for word in ("passphrase", "decrypt"))
-            if is_named and not is_locked:
+            if is_named and not _needs_a_passphrase(source):
                 self._failure = InvalidArgumentError
         else:
             self._keys += [(f"the key {label}", pair) for pair in pairs]
@@ -122,3 +121,12 @@ class Client(asyncssh.SSHClient):
         reasons = [*self._unusable, *(f"{it} did not suffice" for it in self.offered.values())]
         detail = "; ".join(reasons) or "there is no password or key that the server takes"
         return self._failure(f"Cannot log in: {detail} ({error})")
+
+
+def _needs_a_passphrase(source: Any) -> bool:
+    """Ask with none, since a wrong one sometimes makes a PEM key look damaged."""
+    try:
+        asyncssh.load_keypairs([source])
+    except ValueError as error:
+        return "passphrase" in str(error).lower()
+    return False
