@@ -214,7 +214,8 @@ def place(request, tmp_path):
     if request.param == "local":
         return str(tmp_path / "leader"), {}, ROUNDS["local"]
     endpoint = request.getfixturevalue(f"{request.param}_endpoint")
-    return f"s3://bucket/{unique_name()}/leader", s3_options(endpoint), ROUNDS[request.param]
+    options = s3_options(endpoint, deadline=600)  # SeaweedFS may hold up a write for long.
+    return f"s3://bucket/{unique_name()}/leader", options, ROUNDS[request.param]
 
 
 def check_race(racers, kind, path, options, rounds):

@@ -44,7 +44,8 @@ class TestS3(FileSystemContract):
     @staticmethod
     def s3_env(request):
         endpoint = request.getfixturevalue(f"{request.param}_endpoint")
-        return Env(storage_options={"s3": s3_options(endpoint)})
+        # SeaweedFS may keep the last of eight racing writers waiting for over half a minute.
+        return Env(storage_options={"s3": s3_options(endpoint, deadline=600)})
 
     @pytest.fixture
     def location(self, s3_env):
