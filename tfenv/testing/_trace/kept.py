@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -16,6 +16,7 @@ from tfenv.testing._crash.variables import variables_holding
 from tfenv.testing._trace.real_folder import way_to
 from tfenv.testing._trace.scratch import is_in_a_lost_copy
 
+_NO_PATHS = frozenset[str]()
 _kept = weakref.WeakValueDictionary[int, Any]()
 
 
@@ -45,14 +46,14 @@ for _name in {"exists", "glob", "is_dir", "is_file", "is_symlink", "rglob", "wal
 
 
 @contextlib.contextmanager
-def guarding_those_kept() -> Iterator[Callable[[Any, Collection[str]], Any]]:
+def guarding_those_kept() -> Iterator[Callable[[Any, set[str]], Any]]:
     """Give a function that notes a state or trial, with the real paths that it stands in for.
 
     Nothing of tfenv's runs between the turns of a loop over a list, so this listens for `open`.
     """
     drawn = weakref.WeakValueDictionary[int, Any]()
 
-    def note(holder: Any, real_paths: Collection[str]) -> Any:
+    def note(holder: Any, real_paths: set[str]) -> Any:
         holder._real_paths, drawn[id(holder)] = real_paths, holder
         return holder
 
@@ -84,14 +85,13 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if not os.path.isabs(arguments[0]) and event == "open" and arguments[1] is None:
         return  # `os.open` does not tell of its `dir_fd`.
-    watched = [getattr(each(), "_real_paths", ()) for each in _kept.valuerefs()]
-    if not (path := next((each for each in way for paths in watched if each in paths), None)):
+    if all(getattr(each(), "_real_paths", _NO_PATHS).isdisjoint(way) for each in _kept.valuerefs()):
         return
     for name, holder, is_in_turn in variables_holding(_kept, sys._getframe()):
-        if is_in_turn and path in vars(holder)["_real_paths"]:
+        if is_in_turn and (touched := vars(holder)["_real_paths"].intersection(way)):
             raise FailedPreconditionError(
                 f"A check read the real folder, which no cut or failure has touched, while `{name}`"
                 " holds a kept state or trial. Name files from its `path`, in the loop that draws"
                 f" it. If you mean the real folder, read it earlier, or `del {name}`",
-                filename=path,
+                filename=min(touched),
             )
