@@ -60,7 +60,7 @@ class TestThroughAJumpHost(FileSystemContract):
 def test_the_usual_file_and_the_home_folder(target, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".ssh").mkdir()
-    text = section("box", target, "RemoteCommand tmux", "RequestTTY force")
+    text = section("box", target, "RemoteCommand tmux", "RequestTTY force", "ConnectTimeout 1m")
     (tmp_path / ".ssh/config").write_text(text)
     env = Env(storage_options={"sftp": {"allow_agent": False}})
     env.recursively_create_dir("sftp://box/~/d/e")
@@ -144,6 +144,38 @@ def test_revoked_host_keys(target, tmp_path):
     subprocess.run([program("ssh-keygen"), "-qk", "-f", revoked, f"{key}.pub"], check=True)
     with pytest.raises(errors.InvalidArgumentError, match="binary"):
         connect()
+
+
+# Each of these leads from a short name to 127.0.0.1, whose section only a second pass can match.
+SECOND_PASSES = {
+    "box": "CanonicalizeHostname yes\nHost box\n  HostName 127.0.0.1\n",
+    "last": "Host last\n  HostName 127.0.0.1\nMatch final all\n",
+    "127.0": "CanonicalizeHostname yes\nCanonicalDomains 0.1\n",
+}
+
+
+@pytest.mark.parametrize("name", SECOND_PASSES)
+def test_the_section_of_the_full_name_applies(target, tmp_path, name):
+    (revoked := tmp_path / "revoked").touch()
+    text = SECOND_PASSES[name] + section("127.0.0.1", target, f"RevokedHostKeys {revoked}")
+    assert configured(tmp_path, text, deadline=5).is_directory(f"sftp://{name}/")
+    revoked.write_text(public_key(target.folder / "host_ed25519"))
+    with pytest.raises(errors.UnauthenticatedError, match="is revoked"):
+        configured(tmp_path, text, deadline=5).stat(f"sftp://{name}/")
+
+
+def test_the_jump_host_of_the_full_name_is_used(target, jump, tmp_path):
+    before = jump.log_count("Accepted publickey")
+    text = SECOND_PASSES["box"] + section("gate", jump, "ProxyJump none")
+    text += section("127.0.0.1", target, "ProxyJump gate")
+    assert configured(tmp_path, text).is_directory("sftp://box/")
+    assert jump.log_count("Accepted publickey") == before + 1
+
+
+def test_a_command_in_a_match_runs_once(target, tmp_path):
+    text = f'Match exec "echo ran >> {tmp_path}/runs"\n' + section("box", target)
+    assert configured(tmp_path, text).is_directory("sftp://box/")
+    assert (tmp_path / "runs").read_text() == "ran\n"
 
 
 @pytest.fixture

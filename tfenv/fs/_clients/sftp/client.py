@@ -33,7 +33,7 @@ class Client(asyncssh.SSHClient):
         self._failure: type[OpError] = UnauthenticatedError
         alias = server.host_key_alias  # As in OpenSSH, it stands for the port too.
         self._read_known_hosts(alias or server.host, 22 if alias else server.port)
-        self.revoked += revoked_keys(options, is_final=self._config.has_match_final())
+        self.revoked += revoked_keys(self._config)
         self._keys: list[tuple[str, Any]] = []
         self._wanted: list[bytes] = []
         self._agent: Any = None

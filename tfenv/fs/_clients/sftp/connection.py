@@ -11,11 +11,10 @@ import asyncssh
 
 from tfenv.errors import InvalidArgumentError, UnauthenticatedError
 from tfenv.fs._clients.sftp.client import Client
-from tfenv.fs._clients.sftp.config import config_files
+from tfenv.fs._clients.sftp.config import SETTLED, read_settings
 
 _MOST_JUMPS = 8
 _KEEPALIVE_SECONDS = 15  # This finds a dead connection even if every call on it is cancelled.
-_WINDOW_BYTES = 16 << 20
 _ADDRESS = ("host", "port", "username", "password")
 _OWN = (
     *("key_filename", "passphrase", "pkey", "allow_agent", "look_for_keys", "known_hosts"),
@@ -76,7 +75,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 
 async def connect(options: Mapping[str, Any], jumps: str = "", depth: int = 0) -> Any:
     """Log in to a server. Jump hosts are judged by the same options, but get no password."""
-    server = await asyncio.to_thread(_settings, options)
+    server = await read_settings(options)
     if not (jumps := jumps or server.tunnel):
         return await _log_in(options, server, None)
     if depth == _MOST_JUMPS:
@@ -90,16 +89,6 @@ async def connect(options: Mapping[str, Any], jumps: str = "", depth: int = 0) -
         tunnel.abort()
         raise
     return connection
-
-
-def _settings(options: Mapping[str, Any]) -> Any:
-    fixed: dict[str, Any] = {"client_keys": None, "agent_forwarding": False, "command": None}
-    fixed |= {"request_pty": False, "utf8_decode_errors": "replace", "window": _WINDOW_BYTES}
-    given = {name: options[name] for name in ("host", "port", "username") if name in options}
-    server = asyncssh.SSHClientConnectionOptions(config=config_files(options), **fixed, **given)
-    if server.config.has_match_final():
-        server.update(reload=True, final=True)
-    return server
 
 
 async def _log_in(options: Mapping[str, Any], server: Any, tunnel: Any, flaw: str = "") -> Any:
@@ -120,15 +109,15 @@ async def _log_in(options: Mapping[str, Any], server: Any, tunnel: Any, flaw: st
         more["gss_host"] = None
     try:
         return await asyncssh.connect(
-            options["host"],
+            server.host,
             server.port,
-            config=config_files(options),
             options=server,
             tunnel=tunnel,
             client_factory=lambda: client,
             known_hosts=([] if client.takes_any else client.listed, signers, client.revoked),
             password=client.password if "password" in options else None,
             keepalive_interval=config.get("ServerAliveInterval", _KEEPALIVE_SECONDS),
+            **SETTLED,
             **more,
         )
     except (asyncssh.HostKeyNotVerifiable, asyncssh.KeyExchangeFailed) as error:
