@@ -19,6 +19,7 @@ from tests.testing.sim.test_endings import run_python
 from tests.testing.sim.test_sockets import post, serving
 from tfenv import errors
 from tfenv.testing import explore, simulate
+from tfenv.testing._sim.core import real
 from tfenv.testing._sim.core.active import current_scheduler
 
 pytestmark = [
@@ -196,6 +197,24 @@ def test_time_passes_beside_an_older_thread_that_was_never_at_rest(pause):
     finally:
         is_over.append(True)
         thread.join()
+
+
+def test_wait_idle_waits_again_for_a_pool_that_was_busy_at_first():
+    is_over = []
+
+    def stir():
+        while not is_over:
+            compute(0.001)
+
+    with older_pool() as pool:
+        pool.submit(stir)
+        with simulate(stuck_after=1) as env:
+            env.wait_idle()
+            is_over.append(True)
+            real.time.sleep(0.2)
+            future = pool.submit(compute, 0.02)
+            env.wait_idle()
+            assert future.done()
 
 
 def test_an_older_worker_is_heard_again_after_the_clock_has_gone_on_without_it():

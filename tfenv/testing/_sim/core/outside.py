@@ -40,7 +40,7 @@ class Outside:
         self.pauses = 0  # The watchdog sees by this count that the scheduler is not stuck.
         self.given_up: dict[str, None] = {}  # The clock has jumped past these causes.
         self._silent_seconds: dict[tuple[tuple[str, int], bool], float] = {}
-        self._never_blocking: set[str] = set()
+        self.never_blocking: set[str] = set()  # `wait_idle` has stopped waiting for these threads.
 
     def admit(self, waits: Waits) -> None:
         for key in list(self.woken):  # With no GIL, `list` copies in one step and `tuple` does not.
@@ -54,21 +54,25 @@ class Outside:
         if not self.threads.have_existed:
             return None
         give_up = real.time.monotonic() + self._settings.stuck_after_seconds
-        throughout = stirring = set(self.threads.stirring()) - self._never_blocking
+        throughout = stirring = set(self.threads.stirring()) - self.never_blocking
         while True:
             self.admit(waits)
             waits.poll()
             if waits.ready or not stirring or is_ending():
                 return None
             if real.time.monotonic() > give_up:
-                self._never_blocking |= stirring
+                self.never_blocking |= stirring
                 self.given_up |= dict.fromkeys(sorted(stirring))
                 at_work = self.threads.at_work(counts_sleepers=False)
                 owing = {words for (words, _), owes in at_work.items() if owes}
                 return min((throughout & owing).difference(self.threads.restless), default=None)
             self._pause(_SHORTEST_PAUSE_SECONDS)
-            stirring = set(self.threads.stirring()) - self._never_blocking
+            stirring = set(self.threads.stirring()) - self.never_blocking
             throughout = throughout & stirring
+
+    def note_rests(self) -> None:
+        """Wait again for threads that have run out of work, since the block may give them more."""
+        self.never_blocking -= self.threads.out_of_work(self.never_blocking)
 
     def wait(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:
         """Wait until a thread is ready or the clock may jump. Return the cause that forbids it."""

@@ -69,7 +69,16 @@ class OutsideThreads:
     def stirring(self) -> list[str]:
         """Name the threads that are not blocked, or have not been so since the last look."""
         threads = () if self._are_as_last_seen() else self._threads()
-        return [f"thread {thread.name!r}" for thread in threads if _is_stirring(thread)]
+        return [_words_for(thread) for thread in threads if _is_stirring(thread)]
+
+    def out_of_work(self, among: Collection[str]) -> set[str]:
+        """Name those of some threads that wait for something to do, and go on waiting a moment."""
+        frames = _frames_of_others()
+        named = (thread for thread in self._threads() if _words_for(thread) in among)
+        idle = [t for t in named if (stack := _stack(frames.get(t.ident or 0))) and _is_idle(stack)]
+        if [thread for thread in idle if _is_stirring(thread)]:
+            real.time.sleep(_PAUSE_SECONDS)
+        return {_words_for(thread) for thread in idle if not _is_stirring(thread)}
 
     def at_work(self, *, counts_sleepers: bool) -> dict[tuple[str, int], bool]:
         """Return causes, as `outside` has them. A sleeper runs the user's code on a timer."""
@@ -77,7 +86,7 @@ class OutsideThreads:
         if not self._are_as_last_seen():
             self._seen, threads = None, list(self._threads())
             stirring = filter(_is_stirring, threads)
-            causes = {(f"thread {thread.name!r}", thread.ident or 0): False for thread in stirring}
+            causes = {(_words_for(thread), thread.ident or 0): False for thread in stirring}
             self._in_stacks = self._read_stacks(threads, counts_sleepers)
             self._seen = [(each, _cpu_nanos.get(each.native_id or 0, 0)) for each in threads]
         causes |= self._in_stacks
@@ -107,7 +116,7 @@ class OutsideThreads:
             stack = _stack(frames.get(ident))
             if stack and not _is_idle(stack) and not _is_test_runners(thread, stack):
                 self.may_act_unasked = True
-                cause = f"thread {thread.name!r}", ident
+                cause = _words_for(thread), ident
                 if ident not in self._places:  # It may be a server's, with an idle connection.
                     if stack[0].f_globals.get("__name__") not in _WAITING_ON_SOCKETS:
                         causes[cause] = False
@@ -125,6 +134,10 @@ class OutsideThreads:
             *(task.ident for task in self._tasks),
         }
         return (thread for thread in threading.enumerate() if thread.ident not in simulated)
+
+
+def _words_for(thread: threading.Thread) -> str:
+    return f"thread {thread.name!r}"
 
 
 def _is_stirring(thread: threading.Thread) -> bool:

@@ -197,6 +197,8 @@ def _acquire(
     treatment = treatment_of(caller)
     if treatment is REAL:
         return kind.acquire(lock, blocking, timeout)
+    if scheduler.outside.never_blocking:  # Pools, queues and events take a lock to hand over work.
+        scheduler.outside.note_rests()
     deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout, blocking)
     if treatment is PREEMPTIBLE:
         scheduler.switch(_ACQUIRE, lock, WRITES)
