@@ -1,4 +1,4 @@
-"""`~/.ssh/config`, jump hosts and the home folder."""
+"""OpenSSH's configuration, jump hosts and the home folder."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.openssh import make_key, openssh, program, public_key
 from tfenv import Env, errors, use_env
+from tfenv.fs._clients.sftp import config
 from tfenv.testing import FileSystemContract
 
 ALONE = {"allow_agent": False, "look_for_keys": False}
@@ -91,16 +92,60 @@ def test_a_jump_hosts_key_is_checked_too(target, jump, tmp_path):
             env.stat("sftp://box/")
 
 
-def test_a_proxy_command(target, tmp_path):
+@pytest.mark.parametrize(
+    ("earlier", "home", "later"),
+    [("", "~", ""), ("ProxyJump none", "$HOME", ""), ("", "~", "ProxyJump 127.0.0.1:1")],
+)
+def test_a_proxy_command(target, tmp_path, monkeypatch, earlier, home, later):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "relay.py").write_text("""import os, select, socket, sys
 with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as server:
     ends = {0: server.fileno(), server.fileno(): 1}
     while data := os.read(ready := select.select(ends, [], [])[0][0], 4096):
         os.write(ends[ready], data)
 """)
-    command = f"ProxyCommand {sys.executable} {tmp_path}/relay.py %h {target.options['port']}"
-    env = configured(tmp_path, section("box", target, command, "Port 1"))
+    command = f"ProxyCommand {sys.executable} {home}/relay.py %h {target.options['port']}"
+    env = configured(
+        tmp_path, section("box", target, earlier, command, "Port 1", later), deadline=5
+    )
     assert env.is_directory("sftp://box/")
+
+
+@pytest.mark.parametrize(
+    ("lines", "jumps"),
+    [(("ProxyCommand none", "ProxyJump gate"), 0), (("ProxyJump gate", "ProxyCommand false"), 1)],
+)
+def test_the_first_route_counts(target, jump, tmp_path, lines, jumps):
+    before = jump.log_count("Accepted publickey")
+    text = section("box", target, *lines) + section("gate", jump)
+    assert configured(tmp_path, text, deadline=5).is_directory("sftp://box/")
+    assert jump.log_count("Accepted publickey") == before + jumps
+
+
+def test_the_systems_file_comes_after_the_users(target, tmp_path, monkeypatch):
+    assert config._USUAL_FILES == ("~/.ssh/config", "/etc/ssh/ssh_config")
+    user, system, revoked = tmp_path / "user", tmp_path / "system", tmp_path / "revoked"
+    monkeypatch.setattr(config, "_USUAL_FILES", (user, system))
+    user.write_text(section("127.0.0.1", target))
+    system.write_text(f"Port 1\nRevokedHostKeys {revoked}\n")
+    revoked.write_text(public_key(target.folder / "host_ed25519"))
+    with pytest.raises(errors.UnauthenticatedError, match="is revoked"):
+        Env(storage_options={"sftp": {**ALONE, "deadline": 5}}).stat("sftp://127.0.0.1/")
+    assert configured(tmp_path, user.read_text()).is_directory("sftp://127.0.0.1/")
+
+
+def test_a_command_that_lists_hosts(target, tmp_path):
+    def connect(command, *more):
+        text = section("box", target, f"KnownHostsCommand {command}", *more)
+        return configured(tmp_path, text).is_directory("sftp://box/")
+
+    key = public_key(target.folder / "host_ed25519")
+    assert connect(f'/bin/echo "%H {key}"', "UserKnownHostsFile none")
+    for command, words in [(f"/bin/echo @revoked %H {key}", "revoked"), ("/bin/false", "with 1")]:
+        with pytest.raises(errors.UnauthenticatedError, match=words):
+            connect(command)
+    with pytest.raises(errors.InvalidArgumentError, match="'%K' in KnownHostsCommand"):
+        connect("/bin/echo %K")
 
 
 @pytest.mark.parametrize(

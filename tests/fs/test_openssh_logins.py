@@ -143,6 +143,12 @@ def test_agent(server, tmp_path_factory, monkeypatch):
         subprocess.run([program("ssh-add"), "-q", server.options["key_filename"]], check=True)
         log_in(server, key_filename=None, allow_agent=True)
         refusal(server, key_filename=None, allow_agent=False)
+        config = address.with_name("config")
+        for value in ("SSH_AUTH_SOCK", "$SSH_AUTH_SOCK", address):
+            config.write_text(f"IdentityAgent {value}")
+            log_in(server, key_filename=None, allow_agent=True, ssh_config=config)
+        config.write_text("IdentityAgent none")
+        refusal(server, key_filename=None, allow_agent=True, ssh_config=config)
         # The server takes three tries, so a key that is named must come before the agent's.
         strangers = [make_key(address.with_name(str(number))) for number in range(4)]
         subprocess.run([program("ssh-add"), "-qD"], check=True)

@@ -12,7 +12,7 @@ from typing import Any
 import asyncssh
 
 from tfenv.errors import InvalidArgumentError, OpError, UnauthenticatedError
-from tfenv.fs._clients.sftp.config import revoked_keys
+from tfenv.fs._clients.sftp.config import hosts_from_command, revoked_keys
 
 _USUAL_KEYS = [f"~/.ssh/id_{kind}" for kind in ("rsa", "ecdsa", "ed25519")]
 _USUAL_HOSTS = {
@@ -31,8 +31,7 @@ class Client(asyncssh.SSHClient):
         self._options, self._config = options, server.config
         self.doubt, self.offered, self._unusable = "", dict[bytes, str](), list[str]()
         self._failure: type[OpError] = UnauthenticatedError
-        alias = server.host_key_alias  # As in OpenSSH, it stands for the port too.
-        self._read_known_hosts(alias or server.host, 22 if alias else server.port)
+        self._read_known_hosts(server)
         self.revoked += revoked_keys(self._config)
         self._keys: list[tuple[str, Any]] = []
         self._wanted: list[bytes] = []
@@ -49,16 +48,19 @@ class Client(asyncssh.SSHClient):
             with contextlib.suppress(OSError):
                 self._load(repr(name), name, is_named=False)
 
-    def _read_known_hosts(self, host: str, port: int) -> None:
+    def _read_known_hosts(self, server: Any) -> None:
+        alias = server.host_key_alias  # As in OpenSSH, it stands for the port too.
+        host, port = alias or server.host, 22 if alias else server.port
+        self._name = host if port == 22 else f"[{host}]:{port}"
         named, hosts = self._options.get("known_hosts"), asyncssh.SSHKnownHosts()
         usual = [name for pair in _USUAL_HOSTS.items() for name in self._config.get(*pair)]
-        for file in (Path(name).expanduser() for name in ([named] if named else usual)):
-            is_read = named or os.access(file, os.R_OK)
-            for words in map(str.split, file.read_text("latin-1").split("\n") if is_read else ()):
-                # asyncssh would stop at a damaged line, and miss one with an accent in its comment.
-                with contextlib.suppress(ValueError, IndexError):
-                    hosts.load(" ".join(words[: 3 + words[0].startswith("@")]))
-        self._name = host if port == 22 else f"[{host}]:{port}"
+        files = (Path(name).expanduser() for name in ([named] if named else usual))
+        texts = [file.read_text("latin-1") for file in files if named or os.access(file, os.R_OK)]
+        texts += [] if named else [hosts_from_command(server, self._name)]
+        for words in map(str.split, "\n".join(texts).split("\n")):
+            # asyncssh would stop at a damaged line, and miss one with an accent in its comment.
+            with contextlib.suppress(ValueError, IndexError):
+                hosts.load(" ".join(words[: 3 + words[0].startswith("@")]))
         # A line with no port may vouch for a key, but cannot contradict one.
         self._is_listed = bool(hosts.match(self._name, "", None)[0])
         self.listed, self.signers, revoked, _, cancelled, *_ = hosts.match(
@@ -101,8 +103,8 @@ class Client(asyncssh.SSHClient):
             if key and key.public_data not in self.offered:
                 self.offered[key.public_data] = label
                 return [key]
-            if not key and (path := self._config.get("IdentityAgent", os.getenv("SSH_AUTH_SOCK"))):
-                self._agent = asyncssh.SSHAgentClient(os.path.expanduser(path))
+            if not key and (path := _agent_path(self._config)):
+                self._agent = asyncssh.SSHAgentClient(path)
                 with contextlib.suppress(ValueError):
                     wanted = self._wanted if self._config.get("IdentitiesOnly") else None
                     keys = await self._agent.get_keys(wanted) if wanted != [] else []
@@ -121,6 +123,13 @@ class Client(asyncssh.SSHClient):
         reasons = [*self._unusable, *(f"{it} did not suffice" for it in self.offered.values())]
         detail = "; ".join(reasons) or "there is no password or key that the server takes"
         return self._failure(f"Cannot log in: {detail} ({error})")
+
+
+def _agent_path(config: Any) -> str:
+    given: str = config.get("IdentityAgent", "SSH_AUTH_SOCK") or ""
+    if given == "SSH_AUTH_SOCK" or given.startswith("$"):
+        return os.getenv(given.removeprefix("$"), "")
+    return os.path.expanduser(given)
 
 
 def _needs_a_passphrase(source: Any) -> bool:

@@ -1,9 +1,11 @@
-"""Reading `~/.ssh/config` before connecting, so that tfenv and asyncssh act on one result."""
+"""Reading OpenSSH's configuration once, so that tfenv and asyncssh act on one result."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import re
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,9 @@ from typing import Any
 import asyncssh
 from asyncssh.config import SSHClientConfig
 
-from tfenv.errors import InvalidArgumentError
+from tfenv.errors import InvalidArgumentError, UnauthenticatedError
 
+_USUAL_FILES = ("~/.ssh/config", "/etc/ssh/ssh_config")
 _FIXED: dict[str, Any] = {
     "client_keys": None,
     "agent_forwarding": False,
@@ -30,16 +33,18 @@ SETTLED: dict[str, Any] = {
 }
 
 # asyncssh skips a line that it does not know, and has no public way to learn one.
-SSHClientConfig._handlers.setdefault(
-    "revokedhostkeys", ("RevokedHostKeys", SSHClientConfig._set_string)
-)
+for _keyword, _handler in (
+    ("RevokedHostKeys", SSHClientConfig._set_string),
+    ("KnownHostsCommand", SSHClientConfig._set_string_list),
+):
+    SSHClientConfig._handlers.setdefault(_keyword.lower(), (_keyword, _handler))
 
 
 async def read_settings(options: Mapping[str, Any]) -> Any:
     """Return asyncssh's options for a server, after the second pass that OpenSSH would make."""
     server = await asyncio.to_thread(_first_pass, options)
     is_canonical, host = bool(server.canonicalize_hostname), None
-    is_direct = not (server.tunnel or server.proxy_command)
+    is_direct = not any(route(server))
     if server.canonical_domains and (is_direct or server.canonicalize_hostname == "always"):
         host = await asyncssh.connection._canonicalize_host(asyncio.get_running_loop(), server)
     if is_canonical or server.config.has_match_final():
@@ -49,12 +54,38 @@ async def read_settings(options: Mapping[str, Any]) -> Any:
 
 
 def _first_pass(options: Mapping[str, Any]) -> Any:
-    usual = os.path.expanduser("~/.ssh/config")
-    names = options.get("ssh_config", usual if os.access(usual, os.R_OK) else None) or []
+    usual = [name for name in map(os.path.expanduser, _USUAL_FILES) if os.access(name, os.R_OK)]
+    names = options.get("ssh_config", usual) or []
     names = [names] if isinstance(names, str | os.PathLike) else names
     files = [Path(name).expanduser() for name in names]
     given = {name: options[name] for name in ("host", "port", "username") if name in options}
     return asyncssh.SSHClientConnectionOptions(config=files, **_FIXED, **given)
+
+
+def route(server: Any) -> tuple[str, list[str]]:
+    """Return the jump hosts and the proxy command. As in OpenSSH, only the first one set counts."""
+    keywords = [key for key in server.config.get_options(False) if key.startswith("Proxy")]
+    if server.tunnel and keywords[0] == "ProxyJump":
+        return server.tunnel, []
+    return "", [os.path.expandvars(os.path.expanduser(word)) for word in server.proxy_command or ()]
+
+
+def hosts_from_command(server: Any, name: str) -> str:
+    """Run the `KnownHostsCommand`, as OpenSSH does before it has seen the server's key."""
+    if not (words := server.config.get("KnownHostsCommand")):
+        return ""
+    tokens = {"%H": name, "%h": server.host, "%p": server.port, "%r": server.username}
+    tokens |= {"%I": "ORDER", "%%": "%"}
+    try:
+        command = [re.sub("%.", lambda found: str(tokens[found[0]]), word) for word in words]
+    except KeyError as error:
+        raise InvalidArgumentError(
+            f"tfenv cannot fill in {error} in KnownHostsCommand; give the option known_hosts"
+        ) from None
+    ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="latin-1")
+    if ran.returncode:
+        raise UnauthenticatedError(f"KnownHostsCommand ended with {ran.returncode}: {ran.stderr!r}")
+    return ran.stdout
 
 
 def revoked_keys(config: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Connecting to a server, as the options and `~/.ssh/config` say."""
+"""Connecting to a server, as the options and OpenSSH's configuration say."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import asyncssh
 
 from tfenv.errors import InvalidArgumentError, UnauthenticatedError
 from tfenv.fs._clients.sftp.client import Client
-from tfenv.fs._clients.sftp.config import SETTLED, read_settings
+from tfenv.fs._clients.sftp.config import SETTLED, read_settings, route
 
 _MOST_JUMPS = 8
 _KEEPALIVE_SECONDS = 15  # This finds a dead connection even if every call on it is cancelled.
@@ -76,7 +76,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 async def connect(options: Mapping[str, Any], jumps: str = "", depth: int = 0) -> Any:
     """Log in to a server. Jump hosts are judged by the same options, but get no password."""
     server = await read_settings(options)
-    if not (jumps := jumps or server.tunnel):
+    if not (jumps := jumps or route(server)[0]):
         return await _log_in(options, server, None)
     if depth == _MOST_JUMPS:
         raise InvalidArgumentError(f"ProxyJump leads through more than {depth} hosts")
@@ -107,12 +107,14 @@ async def _log_in(options: Mapping[str, Any], server: Any, tunnel: Any, flaw: st
     more |= {key.replace("deleg_", "delegate_"): options[key] for key in options.keys() & _GSS}
     if not (more.get("gss_auth") or more.get("gss_kex") or config.get("GSSAPIAuthentication")):
         more["gss_host"] = None
+    more.setdefault("gss_kex", config.get("GSSAPIKeyExchange", False))  # It skips the host's key.
     try:
         return await asyncssh.connect(
             server.host,
             server.port,
             options=server,
             tunnel=tunnel,
+            proxy_command=route(server)[1],
             client_factory=lambda: client,
             known_hosts=([] if client.takes_any else client.listed, signers, client.revoked),
             password=client.password if "password" in options else None,
