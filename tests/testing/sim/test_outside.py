@@ -199,22 +199,29 @@ def test_time_passes_beside_an_older_thread_that_was_never_at_rest(pause):
         thread.join()
 
 
-def test_wait_idle_waits_again_for_a_pool_that_was_busy_at_first():
-    is_over = []
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+def test_wait_idle_waits_again_for_a_worker_that_was_busy_at_first(kind):
+    jobs, is_over, done = kind(), [], []
 
-    def stir():
+    def work():
         while not is_over:
             compute(0.001)
+        while seconds := jobs.get(timeout=60):
+            done.append(compute(seconds))
 
-    with older_pool() as pool:
-        pool.submit(stir)
+    (worker := threading.Thread(target=work)).start()
+    try:
         with simulate(stuck_after=1) as env:
             env.wait_idle()
             is_over.append(True)
-            real.time.sleep(0.2)
-            future = pool.submit(compute, 0.02)
+            real.time.sleep(0.5)
+            jobs.put(0.02)
             env.wait_idle()
-            assert future.done()
+            assert done
+    finally:
+        is_over.append(True)
+        jobs.put(None)
+        worker.join()
 
 
 def test_an_older_worker_is_heard_again_after_the_clock_has_gone_on_without_it():

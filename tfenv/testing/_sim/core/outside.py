@@ -41,6 +41,7 @@ class Outside:
         self.given_up: dict[str, None] = {}  # The clock has jumped past these causes.
         self._silent_seconds: dict[tuple[tuple[str, int], bool], float] = {}
         self.never_blocking: set[str] = set()  # `wait_idle` has stopped waiting for these threads.
+        self._next_look, self._pauses_at_last_look = 0.0, 0
 
     def admit(self, waits: Waits) -> None:
         for key in list(self.woken):  # With no GIL, `list` copies in one step and `tuple` does not.
@@ -71,8 +72,17 @@ class Outside:
             throughout = throughout & stirring
 
     def note_rests(self) -> None:
-        """Wait again for threads that have run out of work, since the block may give them more."""
-        self.never_blocking -= self.threads.out_of_work(self.never_blocking)
+        """Wait again for threads that have come to rest, since the block may give them work."""
+        start = real.time.monotonic()
+        if self.pauses == self._pauses_at_last_look and start < self._next_look:
+            return
+        for _ in range(2):  # The first pause lets a thread finish what it has just reported.
+            self._pause(_LONGEST_PAUSE_SECONDS)
+            stirring = self.threads.stirring()
+        self.never_blocking.intersection_update(stirring)
+        # To look takes at most a tenth of the time, unless the block has waited for the outside.
+        self._next_look = start + 10 * (real.time.monotonic() - start)
+        self._pauses_at_last_look = self.pauses
 
     def wait(self, waits: Waits, is_ending: Callable[[], bool]) -> str | None:
         """Wait until a thread is ready or the clock may jump. Return the cause that forbids it."""

@@ -71,15 +71,6 @@ class OutsideThreads:
         threads = () if self._are_as_last_seen() else self._threads()
         return [_words_for(thread) for thread in threads if _is_stirring(thread)]
 
-    def out_of_work(self, among: Collection[str]) -> set[str]:
-        """Name those of some threads that wait for something to do, and go on waiting a moment."""
-        frames = _frames_of_others()
-        named = (thread for thread in self._threads() if _words_for(thread) in among)
-        idle = [t for t in named if (stack := _stack(frames.get(t.ident or 0))) and _is_idle(stack)]
-        if [thread for thread in idle if _is_stirring(thread)]:
-            real.time.sleep(_PAUSE_SECONDS)
-        return {_words_for(thread) for thread in idle if not _is_stirring(thread)}
-
     def at_work(self, *, counts_sleepers: bool) -> dict[tuple[str, int], bool]:
         """Return causes, as `outside` has them. A sleeper runs the user's code on a timer."""
         causes: dict[tuple[str, int], bool] = {}

@@ -87,8 +87,10 @@ def rlock_acquire_restore(lock: object, state: tuple[int, int]) -> None:
 
 def queue_put(items: object, item: object, block: bool = True, timeout: object = None) -> None:
     callers.switch_point(Action.CALL, items, WRITES)
+    if (scheduler := current_scheduler()) and scheduler.outside.never_blocking:
+        scheduler.outside.note_rests()
     real.SimpleQueue.put(items, item)
-    if scheduler := current_scheduler():
+    if scheduler:
         scheduler.outside.own.add(id(items))  # Its age cannot be told, so who fills it decides.
     _after_release(items, find_caller() if current_scheduler() else None)
 
@@ -197,7 +199,7 @@ def _acquire(
     treatment = treatment_of(caller)
     if treatment is REAL:
         return kind.acquire(lock, blocking, timeout)
-    if scheduler.outside.never_blocking:  # Pools, queues and events take a lock to hand over work.
+    if scheduler.outside.never_blocking:  # A queue or an event takes a lock to hand over work.
         scheduler.outside.note_rests()
     deadline_nanos = None if timeout == -1 else deadline_of(scheduler, timeout, blocking)
     if treatment is PREEMPTIBLE:
