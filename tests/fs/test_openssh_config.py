@@ -123,15 +123,26 @@ def test_the_first_route_counts(target, jump, tmp_path, lines, jumps):
 
 
 def test_the_systems_file_comes_after_the_users(target, tmp_path, monkeypatch):
-    assert config._USUAL_FILES == ("~/.ssh/config", "/etc/ssh/ssh_config")
-    user, system, revoked = tmp_path / "user", tmp_path / "system", tmp_path / "revoked"
-    monkeypatch.setattr(config, "_USUAL_FILES", (user, system))
+    user, system, revoked = tmp_path / ".ssh/config", tmp_path / "etc", tmp_path / "revoked"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(config, "_SYSTEM_FOLDER", system)
+    user.parent.mkdir()
     user.write_text(section("127.0.0.1", target))
-    system.write_text(f"Port 1\nRevokedHostKeys {revoked}\n")
+    system.mkdir()
+    (system / "ssh_config").write_text("Port 1\nInclude *.conf\n")
+    (system / "keys.conf").write_text(f"RevokedHostKeys {revoked}\n")
     revoked.write_text(public_key(target.folder / "host_ed25519"))
     with pytest.raises(errors.UnauthenticatedError, match="is revoked"):
         Env(storage_options={"sftp": {**ALONE, "deadline": 5}}).stat("sftp://127.0.0.1/")
     assert configured(tmp_path, user.read_text()).is_directory("sftp://127.0.0.1/")
+
+
+def test_a_key_that_was_given_is_offered(target, tmp_path):
+    text = section("box", target, "PubkeyAuthentication no")
+    with pytest.raises(errors.UnauthenticatedError):
+        configured(tmp_path, text).stat("sftp://box/")
+    env = configured(tmp_path, text, key_filename=target.options["key_filename"])
+    assert env.is_directory("sftp://box/")
 
 
 def test_a_command_that_lists_hosts(target, tmp_path):

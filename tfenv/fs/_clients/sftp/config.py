@@ -15,7 +15,7 @@ from asyncssh.config import SSHClientConfig
 
 from tfenv.errors import InvalidArgumentError, UnauthenticatedError
 
-_USUAL_FILES = ("~/.ssh/config", "/etc/ssh/ssh_config")
+_SYSTEM_FOLDER = Path("/etc/ssh")
 _FIXED: dict[str, Any] = {
     "client_keys": None,
     "agent_forwarding": False,
@@ -32,12 +32,21 @@ SETTLED: dict[str, Any] = {
     "canonicalize_hostname": False,
 }
 
+
+def _include(config: Any, keyword: str, patterns: list[str]) -> None:
+    """asyncssh would look in `~/.ssh` even for what the system's files include."""
+    if config._path.is_relative_to(_SYSTEM_FOLDER):
+        patterns[:] = [str(_SYSTEM_FOLDER / os.path.expanduser(each)) for each in patterns]
+    SSHClientConfig._include(config, keyword, patterns)
+
+
 # asyncssh skips a line that it does not know, and has no public way to learn one.
-for _keyword, _handler in (
-    ("RevokedHostKeys", SSHClientConfig._set_string),
-    ("KnownHostsCommand", SSHClientConfig._set_string_list),
-):
-    SSHClientConfig._handlers.setdefault(_keyword.lower(), (_keyword, _handler))
+SSHClientConfig._handlers = {
+    "revokedhostkeys": ("RevokedHostKeys", SSHClientConfig._set_string),
+    "knownhostscommand": ("KnownHostsCommand", SSHClientConfig._set_string_list),
+    **SSHClientConfig._handlers,
+    "include": ("Include", _include),
+}
 
 
 async def read_settings(options: Mapping[str, Any]) -> Any:
@@ -54,8 +63,8 @@ async def read_settings(options: Mapping[str, Any]) -> Any:
 
 
 def _first_pass(options: Mapping[str, Any]) -> Any:
-    usual = [name for name in map(os.path.expanduser, _USUAL_FILES) if os.access(name, os.R_OK)]
-    names = options.get("ssh_config", usual) or []
+    usual = os.path.expanduser("~/.ssh/config"), _SYSTEM_FOLDER / "ssh_config"
+    names = options.get("ssh_config", [name for name in usual if os.access(name, os.R_OK)]) or []
     names = [names] if isinstance(names, str | os.PathLike) else names
     files = [Path(name).expanduser() for name in names]
     given = {name: options[name] for name in ("host", "port", "username") if name in options}

@@ -102,6 +102,9 @@ async def _log_in(options: Mapping[str, Any], server: Any, tunnel: Any, flaw: st
     more = {_ALGORITHMS[key]: "-" + ",".join(names) for key, names in disabled.items() if names}
     if not config.get("Ciphers"):  # In Python, the usual first choice costs twice as much.
         more.setdefault("encryption_algs", "^aes128-gcm@openssh.com")
+    # A credential that was given is offered, whatever the configuration turns off.
+    more |= {"password_auth": True} if "password" in options else {}
+    more |= {"public_key_auth": True} if options.keys() & {"key_filename", "pkey"} else {}
     if options.get("compress"):
         more["compression_algs"] = "zlib@openssh.com,zlib,none"
     more |= {key.replace("deleg_", "delegate_"): options[key] for key in options.keys() & _GSS}
