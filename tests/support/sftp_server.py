@@ -1,6 +1,7 @@
 """An SFTP server: `python sftp_server.py FOLDER PORT` serves FOLDER/files."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,14 @@ class PasswordServer(asyncssh.SSHServer):
         return (username, password) == ("test", "s3cret/word")
 
 
+class Files(asyncssh.SFTPServer):
+    def open(self, path, *more):
+        # A test can make the whole server fall silent by asking for a named pipe.
+        if (local := Path(os.fsdecode(self.map_path(path)))).is_fifo():
+            local.open().close()
+        return super().open(path, *more)
+
+
 async def serve(folder, port):
     key = asyncssh.generate_private_key("ssh-ed25519")
     (folder / "known_hosts").write_bytes(b"[127.0.0.1]:%d " % port + key.export_public_key())
@@ -24,7 +33,7 @@ async def serve(folder, port):
         server_factory=PasswordServer,
         server_host_keys=[key],
         gss_host=None,
-        sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(folder / "files")),
+        sftp_factory=lambda channel: Files(channel, chroot=bytes(folder / "files")),
     )
     await asyncio.Event().wait()
 
