@@ -59,6 +59,14 @@ def test_credentials_in_the_url_stay_out_of_messages(sftp_server):
     assert [text for text in shown if "s3cret" in text or server not in text] == []
 
 
+def test_a_password_that_was_given_is_offered(sftp_server, tmp_path):
+    (config := tmp_path / "config").write_text(
+        "PasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+    )
+    env = Env(storage_options={"sftp": {**sftp_server[0], "ssh_config": config}})
+    assert env.is_directory("sftp://127.0.0.1/")
+
+
 def test_links_and_permissions(sftp):
     env, url, folder = sftp
     (folder / "keep").mkdir()
